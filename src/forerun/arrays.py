@@ -1,0 +1,6 @@
+"""The array type that the packages pass to each other."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]

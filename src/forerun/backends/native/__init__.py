@@ -1,0 +1,1 @@
+"""The Llama family on our own CPU kernels."""

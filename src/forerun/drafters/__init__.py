@@ -1,0 +1,1 @@
+"""Drafters propose tokens. They never decide what is emitted."""

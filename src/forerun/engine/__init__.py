@@ -1,0 +1,1 @@
+"""The one decoding loop, with its policy, batch and prefix reuse."""

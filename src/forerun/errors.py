@@ -1,0 +1,17 @@
+"""The errors that Forerun raises on purpose."""
+
+
+class ForerunError(Exception):
+    """A failure whose message names, in one line, the cause and the remedy."""
+
+
+class RequestError(ForerunError):
+    """The request is at fault, not the engine. `field` names the option to mend, if one does."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class ContextError(RequestError):
+    """The prompt leaves no room for a reply."""
