@@ -1,0 +1,1 @@
+"""Measurements and checks that show what speculation gains, and that it changes nothing."""

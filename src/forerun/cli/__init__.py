@@ -1,0 +1,1 @@
+"""The commands: arguments in, requests down, events out."""

@@ -1,0 +1,108 @@
+"""The `forerun` command: picks a subcommand, and turns its failures into one line."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+import typer
+
+from forerun.cli import output
+from forerun.errors import ForerunError
+
+# Each is a module of this package with a `command` function or a typer `app`. The summaries are
+# here so that a run imports only its own module.
+COMMANDS = {
+    "generate": "Answer one prompt.",
+    "chat": "Talk with a model in the terminal.",
+    "serve": "Serve a model over OpenAI's HTTP API.",
+    "bench": "Time speculative against plain decoding.",
+    "verify": "Check that drafting leaves a model's output unchanged.",
+    "theory": "Work out what speculation can gain.",
+    "simulate": "Run the acceptance rule on synthetic distributions.",
+    "train": "Distil a draft model, or train Medusa heads.",
+}
+
+# As a shell reports a process that SIGINT or SIGPIPE ended.
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+
+def main() -> NoReturn:
+    output.tolerate_any_encoding()
+    status = run(sys.argv[1:])
+    try:
+        output.flush()
+    except OSError:
+        # Already reported. Python would try the same write again at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(status)
+
+
+def run(args: Sequence[str]) -> int:
+    """Run a command line and return its exit status."""
+    try:
+        with output.notices():
+            _dispatch(args)
+        output.flush()
+    except typer.Exit as stop:
+        return stop.exit_code
+    except typer.TyperException as error:
+        _report_usage(error, args)
+        return error.exit_code
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+    except BrokenPipeError:
+        return PIPE_CLOSED
+    except (ForerunError, OSError) as error:
+        output.error(str(error))
+        return 1
+    except MemoryError:
+        output.error("out of memory; try a smaller --dtype or --context, or a smaller model")
+        return 1
+    return 0
+
+
+def _dispatch(args: Sequence[str]) -> None:
+    if not args or args[0] in ("-h", "--help"):
+        output.write(_overview())
+        return
+    name = args[0]
+    if name not in COMMANDS:
+        output.error(f"{name!r} is not a command; start with one of {', '.join(COMMANDS)}")
+        raise typer.Exit(2)
+    module = import_module(f"forerun.cli.{name}")
+    root = typer.Typer(
+        callback=lambda: None,  # keeps a lone command a subcommand
+        add_completion=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
+    )
+    if hasattr(module, "command"):
+        root.command(name)(module.command)
+    else:
+        root.add_typer(module.app, name=name)
+    group = typer.main.get_command(root)
+    with group.make_context("forerun", list(args)) as context:
+        group.invoke(context)
+
+
+def _overview() -> str:
+    commands = "".join(f"  {name:10}{summary}\n" for name, summary in COMMANDS.items())
+    return (
+        "Usage: forerun COMMAND [ARGS]...\n\n"
+        "  Speculative decoding: the same answers from open language models, sooner.\n\n"
+        f"Commands:\n{commands}\n"
+        "`forerun COMMAND --help` lists a command's flags.\n"
+    )
+
+
+def _report_usage(error: typer.TyperException, args: Sequence[str]) -> None:
+    message = error.format_message()
+    if message.startswith("Usage:"):  # a group called with no arguments answers with its help
+        output.note(message)
+        return
+    context = getattr(error, "ctx", None)
+    command = context.command_path if context else f"forerun {args[0]}"
+    output.error(f"{message.rstrip('.')}; see `{command} --help`")

@@ -1,0 +1,160 @@
+"""What commands print: results on stdout; progress, notices and statistics on stderr.
+
+Nothing here reads markup, and no control character in the text given reaches a terminal. rich is
+imported on first use, because streaming a reply does not need it.
+"""
+
+import json
+import logging
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, is_dataclass
+from io import TextIOWrapper
+from typing import TYPE_CHECKING, Any, TextIO
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
+
+DIM, RED, YELLOW = "2", "31", "33"  # SGR codes
+
+
+def safe(text: str) -> str:
+    """`text` with its control characters spelled out, so that a terminal shows and never obeys."""
+    return _CONTROLS.sub(lambda match: "" if match[0] == "\r" else f"\\x{ord(match[0]):02x}", text)
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty()
+
+
+def has_colour(stream: TextIO | None) -> bool:
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return is_terminal(stream) and not plain
+
+
+def paint(text: str, code: str | None, stream: TextIO | None) -> str:
+    """Safe `text`, in the SGR style `code` if `stream` shows colour."""
+    text = safe(text)
+    return f"\x1b[{code}m{text}\x1b[0m" if code and text and has_colour(stream) else text
+
+
+def write(text: str) -> None:
+    """Put text on stdout at once: made safe for a terminal, exact for a file or a pipe."""
+    print(safe(text) if is_terminal(sys.stdout) else text, end="", flush=True)
+
+
+def flush() -> None:
+    print(end="", flush=True)
+
+
+def note(text: str, code: str | None = None) -> None:
+    """A line on stderr."""
+    if sys.stderr is not None:  # with a closed stderr, print would fall back on stdout
+        print(paint(text, code, sys.stderr), file=sys.stderr, flush=True)
+
+
+def error(message: str) -> None:
+    note("error: " + " ".join(line.strip() for line in message.splitlines()), RED)
+
+
+def print_json(value: Any) -> None:
+    """One line of strict JSON. Takes dataclasses and NumPy values; NaN and infinity become null."""
+    print(json.dumps(_jsonable(value)), flush=True)
+
+
+def _jsonable(value: Any) -> Any:
+    if is_dataclass(value) and not isinstance(value, type):
+        value = asdict(value)
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_jsonable(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def console(*, stderr: bool = False) -> "Console":
+    """A rich console that prints strings as they are. Files and pipes get unwrapped lines."""
+    from rich.console import Console
+
+    width = None if is_terminal(sys.stderr if stderr else sys.stdout) else 1000
+    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def print_table(
+    title: str | None, columns: Sequence[str], rows: Iterable[Sequence[object]]
+) -> None:
+    """A table on stdout, then a blank line. The first column is set left, the others right."""
+    from rich import box
+    from rich.table import Table
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, column in enumerate(columns):
+        table.add_column(safe(column), justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(safe(str(cell)) for cell in row))
+    out = console()
+    if title:
+        out.print(safe(title), style="bold")
+    out.print(table)
+    out.print()
+
+
+@contextmanager
+def progress(label: str, total: int) -> Iterator[Callable[[], None]]:
+    """A bar on a terminal's stderr. Call what it yields after each of `total` steps.
+
+    It is redrawn only then, so no thread competes with what is being timed.
+    """
+    if not is_terminal(sys.stderr):
+        yield lambda: None
+        return
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    out = console(stderr=True)
+    with Progress(
+        *columns, console=out, auto_refresh=False, transient=True, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task(safe(label), total=total)
+        yield lambda: bar.update(task, advance=1, refresh=True)
+
+
+class _NoticeHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            if record.levelno >= logging.WARNING:
+                note(f"{record.levelname.lower()}: {self.format(record)}", YELLOW)
+            else:
+                note(self.format(record), DIM)
+        except OSError:  # a full or closed stderr must not fail the work that was reporting
+            self.handleError(record)
+
+
+@contextmanager
+def notices() -> Iterator[None]:
+    """Print what the library logs on stderr."""
+    logger, handler = logging.getLogger("forerun"), _NoticeHandler()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False  # a plug-in that sets up logging would double every line
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+def tolerate_any_encoding() -> None:
+    """Spell out the characters that stdout's encoding lacks, rather than fail on them."""
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
