@@ -1,0 +1,185 @@
+"""Tiny random checkpoints that both Forerun and transformers load."""
+
+import json
+import string
+import zlib
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")  # ids 256, 257 and 258
+VOCAB_SIZE = 256 + len(SPECIAL_TOKENS)
+DRAFT_NOISE = 0.07  # a draft with this noise guesses about 70% of the target's greedy tokens
+CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+
+def make_checkpoint(
+    folder,
+    *,
+    model_type="llama",
+    seed=0,
+    dtype="f32",
+    vocab_size=None,
+    noise=0.0,
+    tokenizer=None,
+    generation_config=None,
+    **config,
+):
+    """Write a model into `folder`. `config` adds to or replaces the keys of config.json.
+
+    A tensor depends only on `seed`, `noise`, its name and its shape, so checkpoints that differ in
+    vocabulary padding or depth share their other weights. `tokenizer` is a `tokenizers.Tokenizer`.
+    A vocabulary under 256 gets one letter per token and no chat template.
+    """
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    vocab_size = vocab_size or (tokenizer.get_vocab_size() if tokenizer else VOCAB_SIZE)
+    if tokenizer is None and vocab_size < 256:
+        tokenizer = letter_tokenizer(vocab_size)
+    elif tokenizer is None:
+        tokenizer = byte_tokenizer(SPECIAL_TOKENS[: vocab_size - 256])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": None}
+    if vocab_size >= 256:
+        tokenizer_config["chat_template"] = CHATML
+    write_json(folder / "tokenizer_config.json", tokenizer_config)
+
+    config = {
+        "architectures": [f"{model_type.capitalize()}ForCausalLM"],
+        "model_type": model_type,
+        "vocab_size": vocab_size,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 10000.0,
+        "tie_word_embeddings": False,
+        "bos_token_id": None,
+        "eos_token_id": None,
+        "dtype": {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}[dtype],
+        **({"sliding_window": None} if model_type == "mistral" else {}),
+        **config,
+    }
+    if model_type == "qwen3":  # whose default is 128 whatever the width
+        config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    write_json(folder / "config.json", config)
+    if generation_config is not None:
+        write_json(folder / "generation_config.json", generation_config)
+
+    tensors = {name: _values(name, shape, seed, noise) for name, shape in _shapes(config).items()}
+    if vocab_size >= 256:
+        # Only printable ASCII gets large logits, so greedy text is readable.
+        ids = np.arange(vocab_size)
+        head = tensors.get("lm_head.weight", tensors["model.embed_tokens.weight"])
+        head[(ids < 32) | (ids > 126)] *= 0.4
+    save_tensors(folder / "model.safetensors", tensors, dtype)
+    return folder
+
+
+def byte_tokenizer(special_tokens=SPECIAL_TOKENS):
+    """A byte-level tokenizer without merges, in which a byte's id is its value."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (char for char in alphabet if ord(char) > 255)
+    vocab = {(chr(b) if chr(b) in alphabet else next(stand_ins)): b for b in range(256)}
+    tokenizer = Tokenizer(models.BPE(vocab, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(special_tokens))
+    return tokenizer
+
+
+def letter_tokenizer(size):
+    """Id 0 is "a", id 1 is "b", and so on. Other characters are dropped."""
+    letters = string.ascii_letters + "".join(map(chr, range(0x4E00, 0x4F00)))
+    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters[:size])}, []))
+    tokenizer.decoder = decoders.Fuse()
+    return tokenizer
+
+
+def write_json(path, value):
+    Path(path).write_text(json.dumps(value, indent=2), encoding="utf-8")
+
+
+def edit_json(path, *, drop=(), **changes):
+    value = {**json.loads(Path(path).read_bytes()), **changes}
+    write_json(path, {key: item for key, item in value.items() if key not in drop})
+
+
+def save_tensors(path, tensors, dtype="f32"):
+    """Write a safetensors file. The safetensors package cannot write bf16 from NumPy."""
+    header, body = {"__metadata__": {"format": "pt"}}, bytearray()
+    for name, values in tensors.items():
+        values = np.asarray(values, "<f2" if dtype == "f16" else "<f4")
+        if dtype == "bf16":
+            bits = values.view("<u4")
+            values = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2")  # ties to even
+        offsets = [len(body), len(body) + values.nbytes]
+        header[name] = {"dtype": dtype.upper(), "shape": values.shape, "data_offsets": offsets}
+        body += values.tobytes()
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    Path(path).write_bytes(len(encoded).to_bytes(8, "little") + encoded + body)
+
+
+def _shapes(config):
+    model_type, hidden = config["model_type"], config["hidden_size"]
+    inner, heads = config["intermediate_size"], config["num_attention_heads"]
+    head_dim = config.get("head_dim") or hidden // heads
+    queries, keys = heads * head_dim, (config["num_key_value_heads"] or heads) * head_dim
+    out_bias = model_type in ("llama", "qwen3") and config.get("attention_bias")
+    qkv_bias = model_type == "qwen2" or out_bias
+    mlp_bias = model_type == "llama" and config.get("mlp_bias")
+    projections = {
+        "self_attn.q_proj": (queries, hidden, qkv_bias),
+        "self_attn.k_proj": (keys, hidden, qkv_bias),
+        "self_attn.v_proj": (keys, hidden, qkv_bias),
+        "self_attn.o_proj": (hidden, queries, out_bias),
+        "mlp.gate_proj": (inner, hidden, mlp_bias),
+        "mlp.up_proj": (inner, hidden, mlp_bias),
+        "mlp.down_proj": (hidden, inner, mlp_bias),
+    }
+    norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
+    if model_type == "qwen3":
+        norms |= {"self_attn.q_norm": head_dim, "self_attn.k_norm": head_dim}
+
+    shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden)}
+    for layer in range(config["num_hidden_layers"]):
+        for name, (outputs, inputs, bias) in projections.items():
+            shapes[f"model.layers.{layer}.{name}.weight"] = (outputs, inputs)
+            if bias:
+                shapes[f"model.layers.{layer}.{name}.bias"] = (outputs,)
+        for name, width in norms.items():
+            shapes[f"model.layers.{layer}.{name}.weight"] = (width,)
+    shapes["model.norm.weight"] = (hidden,)
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head.weight"] = (config["vocab_size"], hidden)
+    return shapes
+
+
+def _values(name, shape, seed, noise):
+    def normal(stream):
+        rng = np.random.default_rng([seed, zlib.crc32(name.encode()), stream])
+        return rng.standard_normal(shape, np.float32)
+
+    values = normal(0) + noise * normal(1)
+    if name == "model.norm.weight":
+        # Mixed signs, or a tied model would score its own input highest and repeat it.
+        return (1 + 0.2 * values) * np.resize(np.float32([1, -1]), shape)
+    if name.endswith("norm.weight"):
+        return 1 + 0.2 * values
+    if name.endswith("bias"):
+        return 0.1 * values
+    if name.endswith(("embed_tokens.weight", "lm_head.weight")):
+        return values * (2 / shape[1] ** 0.5)  # logits with a deviation near 2
+    if name.endswith(("o_proj.weight", "down_proj.weight")):
+        return values * (0.3 / shape[1] ** 0.5)  # the input token still matters at the last layer
+    return values * (1.2 / shape[1] ** 0.5)
