@@ -1,0 +1,1 @@
+"""Text in and out: files, chat templates, token ids, streaming and stop strings."""

@@ -1,0 +1,85 @@
+"""Text files, however they were saved."""
+
+import codecs
+import json
+import os
+from typing import Any
+
+from forerun.errors import ForerunError
+
+MAX_FILE_BYTES = 256 << 20
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "UTF-32-LE"),
+    (codecs.BOM_UTF32_BE, "UTF-32-BE"),
+    (codecs.BOM_UTF16_LE, "UTF-16-LE"),
+    (codecs.BOM_UTF16_BE, "UTF-16-BE"),
+)
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ForerunError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise ForerunError(f"{os.fspath(path)!r} is not a file name. Check the path.") from error
+    return decode_text(data, os.fspath(path))
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, dropping the byte-order mark and ending lines with LF."""
+    if len(data) > MAX_FILE_BYTES:
+        raise ForerunError(f"{name} is over the limit of {MAX_FILE_BYTES >> 20} MiB. Split it.")
+    encoding = _encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        # Legacy encodings cannot be told apart reliably, and a wrong guess is a wrong prompt.
+        line = data[: error.start].decode(encoding).count("\n") + 1
+        raise ForerunError(
+            f"{name} is not valid {encoding} (line {line}, byte 0x{data[error.start]:02X}): it may "
+            "be Shift_JIS, Windows-1252, cut short or not text. Save it as UTF-8."
+        ) from error
+    if "\0" in text:
+        raise ForerunError(
+            f"{name} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark. "
+            "Save it as UTF-8 text."
+        )
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json_object(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Read one of a checkpoint's JSON files."""
+    text = read_text(path)
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ForerunError(
+            f"{path} is not valid JSON ({error}). {replacement_advice(path)}"
+        ) from error
+    if not isinstance(value, dict):
+        raise ForerunError(f"{path} does not hold a JSON object. {replacement_advice(path)}")
+    return value
+
+
+def replacement_advice(path: str | os.PathLike[str]) -> str:
+    """The remedy for a damaged file of a checkpoint."""
+    # The hub's cache holds links. Deleting only the link would bring the same bytes back.
+    if os.path.islink(path):
+        return f"Delete {os.path.realpath(path)} and download it again."
+    return "Replace it with a good copy."
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    # Unmarked UTF-16 shows in its ASCII characters, whose zero bytes all fall on one side.
+    sample = data[:4096]
+    even, odd = sample[0::2].count(0), sample[1::2].count(0)
+    if len(data) % 2 == 0 and max(even, odd) > max(len(sample) // 8, 8 * min(even, odd), 1):
+        return "UTF-16-LE" if odd > even else "UTF-16-BE"
+    return "UTF-8"

@@ -1,0 +1,111 @@
+"""Reading a checkpoint's tokenizer files the way transformers combines them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer, pre_tokenizers
+
+from forerun.errors import ForerunError
+from forerun.text.files import read_json_object, read_text, replacement_advice
+
+
+def read_tokenizer_config(folder: Path) -> dict[str, Any]:
+    """tokenizer_config.json, overlaid with the files that take precedence over it."""
+    config = _optional(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in config:  # the older layout
+        config |= _optional(folder / "special_tokens_map.json")
+    if (folder / "chat_template.jinja").exists():
+        config["chat_template"] = read_text(folder / "chat_template.jinja")
+    return config
+
+
+def read_tokenizer(folder: Path, config: Mapping[str, Any], name: str) -> Tokenizer:
+    path = folder / "tokenizer.json"
+    if not path.exists():
+        raise ForerunError(
+            f"{name} has no tokenizer.json. Copy in the one of the model it was made from, or "
+            "write one with transformers' AutoTokenizer.save_pretrained."
+        )
+    text = read_text(path)
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise ForerunError(
+            f"{path} is damaged, or too new for the tokenizers package ({str(error)[:200]!r}). "
+            f"{replacement_advice(path)}"
+        ) from error
+    _add_listed_tokens(tokenizer, config, name)
+    _follow_llama_settings(tokenizer, config)
+    return tokenizer
+
+
+def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """The text of `bos_token`, `eos_token` and the like."""
+    extra = config.get("extra_special_tokens")
+    entries = {key: value for key, value in config.items() if key.endswith("_token")}
+    entries |= extra if isinstance(extra, Mapping) else {}
+    return {key: text for key, value in entries.items() if (text := _content(value))}
+
+
+def default_template(templates: object, name: str) -> str | None:
+    """A model may have one template, or several by name."""
+    if isinstance(templates, list) and all(isinstance(entry, dict) for entry in templates):
+        templates = {str(entry.get("name")): entry.get("template") for entry in templates}
+    if isinstance(templates, dict) and templates:
+        templates = templates.get("default", templates)
+    if templates and not isinstance(templates, str):
+        raise ForerunError(
+            f"The chat_template of {name} is neither text nor a list with one named 'default'. "
+            "Put the template in chat_template.jinja."
+        )
+    return templates if isinstance(templates, str) and templates.strip() else None
+
+
+def _optional(path: Path) -> dict[str, Any]:
+    return read_json_object(path) if path.exists() else {}
+
+
+def _content(token: object) -> str | None:
+    content = token.get("content") if isinstance(token, Mapping) else token
+    return content if isinstance(content, str) else None
+
+
+def _add_listed_tokens(tokenizer: Tokenizer, config: Mapping[str, Any], name: str) -> None:
+    """Fine-tunes often list their new tokens in tokenizer_config.json alone."""
+    flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
+    known = tokenizer.get_added_tokens_decoder()
+    try:
+        listed = {
+            int(key): AddedToken(entry["content"], **{f: entry[f] for f in flags if f in entry})
+            for key, entry in (config.get("added_tokens_decoder") or {}).items()
+        }
+        marked = [
+            *named_tokens(config).values(),
+            *map(_content, config.get("additional_special_tokens") or ()),
+            *map(_content, config.get("extra_special_tokens") or ()),
+        ]
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ForerunError(
+            f"The token lists in the tokenizer_config.json of {name} are malformed. "
+            "Mend the file, or download it again."
+        ) from error
+    tokenizer.add_tokens(
+        [listed[i] for i in sorted(listed) if repr(known.get(i)) != repr(listed[i])]
+    )
+    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    # A token outside the vocabulary has no embedding, so it stays text.
+    tokenizer.add_special_tokens(
+        [t for t in marked if t and t not in added and tokenizer.token_to_id(t) is not None]
+    )
+
+
+def _follow_llama_settings(tokenizer: Tokenizer, config: Mapping[str, Any]) -> None:
+    """Where a SentencePiece vocabulary gets a leading space is set by the config, not the file."""
+    is_llama = config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+    if is_llama and getattr(tokenizer.model, "byte_fallback", False):
+        scheme = "always" if config.get("legacy") else "first"
+        if config.get("add_prefix_space") is False:
+            scheme = "never"
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
