@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 MAX_SCHEMA_CHARS = 100_000
+# llguidance follows $ref by recursion, and about a thousand levels overflow the process's stack.
+MAX_REFERENCE_DEPTH = 500
 # Room to indent, but not for a model that likes blank lines to write them until the limit.
 _WHITESPACE = r"[ \t]|\n[ \t]{0,32}"
 
@@ -116,13 +118,10 @@ def compile_format(
 
 
 def _schema_text(response_format: object) -> str | None:
-    kind = response_format.get("type") if isinstance(response_format, Mapping) else None
-    if not isinstance(response_format, Mapping) or kind not in (
-        "text",
-        "json_object",
-        "json_schema",
-    ):
+    kinds = ("text", "json_object", "json_schema")
+    if not isinstance(response_format, Mapping) or response_format.get("type") not in kinds:
         raise _refusal("must be an object whose type is 'text', 'json_object' or 'json_schema'")
+    kind = response_format["type"]
     if kind == "text":
         return None
     if kind == "json_object":
@@ -140,7 +139,29 @@ def _schema_text(response_format: object) -> str | None:
         raise _refusal(f"has a schema that is not JSON: {_summary(str(error))}") from None
     if len(text) > MAX_SCHEMA_CHARS:
         raise _refusal(f"has a schema of {len(text)} characters; the limit is {MAX_SCHEMA_CHARS}")
+    if (depth := _reference_depth(schema)) > MAX_REFERENCE_DEPTH:
+        raise _refusal(
+            f"has a schema whose $ref links could nest {depth} deep; the limit is "
+            f"{MAX_REFERENCE_DEPTH}, so use fewer definitions"
+        )
     return text
+
+
+def _reference_depth(schema: Mapping[str, Any]) -> int:
+    """A bound on how deep references lead: a chain of them enters each target at most once."""
+    deepest: dict[tuple[int, str], int] = {}
+    stack: list[tuple[object, int, int]] = [(schema, 1, 0)]
+    while stack:
+        node, depth, scope = stack.pop()
+        if isinstance(node, Mapping):
+            if isinstance(node.get("$id", node.get("id")), str):  # links below resolve against it
+                scope = id(node)
+            if isinstance(link := node.get("$ref"), str):
+                deepest[scope, link] = max(depth, deepest.get((scope, link), 0))
+            stack.extend((child, depth + 1, scope) for child in node.values())
+        elif isinstance(node, list | tuple):
+            stack.extend((child, depth, scope) for child in node)
+    return sum(deepest.values())
 
 
 @lru_cache(maxsize=2)  # indexing a vocabulary takes far longer than compiling a schema
