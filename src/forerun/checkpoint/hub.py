@@ -105,10 +105,10 @@ class Repository:
         return None
 
     def _list(self, commit: str | None, subject: str) -> tuple[str, list[str]]:
-        from huggingface_hub import model_info
+        from huggingface_hub import HfApi
 
         with self._explained(subject):
-            info = model_info(self._name, revision=commit, timeout=_LISTING_TIMEOUT_S)
+            info = HfApi().model_info(self._name, revision=commit, timeout=_LISTING_TIMEOUT_S)
             if not _COMMIT.fullmatch(info.sha or ""):
                 raise ValueError("the reply names no commit")
         return str(info.sha), [file.rfilename for file in info.siblings or ()]

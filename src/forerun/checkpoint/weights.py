@@ -130,12 +130,10 @@ def _read_header(path: Path) -> list[Tensor]:
     try:
         entries = json.loads(encoded)
         entries.pop("__metadata__", None)
-        spans = sorted(
-            (*_counts(entry["data_offsets"]), name, entry["dtype"].lower(), _counts(entry["shape"]))
-            for name, entry in entries.items()
-        )
         tensors, position = [], 0
-        for begin, end, name, dtype, shape in spans:
+        for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+            begin, end = _counts(entry["data_offsets"])
+            dtype, shape = entry["dtype"].lower(), _counts(entry["shape"])
             # The format allows no gap or overlap, so damaged offsets cannot pass for right ones.
             wrong_size = (
                 dtype in _ITEM_BYTES and end - begin != math.prod(shape) * _ITEM_BYTES[dtype]
@@ -153,7 +151,7 @@ def _read_header(path: Path) -> list[Tensor]:
     return tensors
 
 
-def _counts(values: list[Any]) -> tuple[Any, ...]:
+def _counts(values: list[Any]) -> tuple[int, ...]:
     if not all(type(value) is int and value >= 0 for value in values):
         raise ValueError(values)
     return tuple(values)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
 
 from forerun.errors import ForerunError
 from forerun.text.files import read_json_object, read_text, replacement_advice
@@ -35,7 +35,13 @@ def read_tokenizer(folder: Path, config: Mapping[str, Any], name: str) -> Tokeni
             f"{path} is damaged, or too new for the tokenizers package ({str(error)[:200]!r}). "
             f"{replacement_advice(path)}"
         ) from error
-    _add_listed_tokens(tokenizer, config, name)
+    try:
+        _add_listed_tokens(tokenizer, config)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ForerunError(
+            f"The tokens listed in the tokenizer_config.json of {name} are malformed. "
+            "Mend the file, or download it again."
+        ) from error
     _follow_llama_settings(tokenizer, config)
     return tokenizer
 
@@ -71,29 +77,23 @@ def _content(token: object) -> str | None:
     return content if isinstance(content, str) else None
 
 
-def _add_listed_tokens(tokenizer: Tokenizer, config: Mapping[str, Any], name: str) -> None:
+def _add_listed_tokens(tokenizer: Tokenizer, config: Mapping[str, Any]) -> None:
     """Fine-tunes often list their new tokens in tokenizer_config.json alone."""
     flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
     known = tokenizer.get_added_tokens_decoder()
-    try:
-        listed = {
-            int(key): AddedToken(entry["content"], **{f: entry[f] for f in flags if f in entry})
-            for key, entry in (config.get("added_tokens_decoder") or {}).items()
-        }
-        marked = [
-            *named_tokens(config).values(),
-            *map(_content, config.get("additional_special_tokens") or ()),
-            *map(_content, config.get("extra_special_tokens") or ()),
-        ]
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ForerunError(
-            f"The token lists in the tokenizer_config.json of {name} are malformed. "
-            "Mend the file, or download it again."
-        ) from error
+    listed = {
+        int(key): AddedToken(entry["content"], **{f: entry[f] for f in flags if f in entry})
+        for key, entry in (config.get("added_tokens_decoder") or {}).items()
+    }
     tokenizer.add_tokens(
         [listed[i] for i in sorted(listed) if repr(known.get(i)) != repr(listed[i])]
     )
     added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    marked = [
+        *named_tokens(config).values(),
+        *map(_content, config.get("additional_special_tokens") or ()),
+        *map(_content, config.get("extra_special_tokens") or ()),
+    ]
     # A token outside the vocabulary has no embedding, so it stays text.
     tokenizer.add_special_tokens(
         [t for t in marked if t and t not in added and tokenizer.token_to_id(t) is not None]
@@ -107,5 +107,8 @@ def _follow_llama_settings(tokenizer: Tokenizer, config: Mapping[str, Any]) -> N
         scheme = "always" if config.get("legacy") else "first"
         if config.get("add_prefix_space") is False:
             scheme = "never"
+            # No space is added, so none may be stripped.
+            steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+            tokenizer.decoder = decoders.Sequence(steps)
         tokenizer.normalizer = None
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
