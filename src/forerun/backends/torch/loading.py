@@ -1,0 +1,214 @@
+"""Load a model through transformers, or adopt one that the caller holds."""
+
+import importlib
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from forerun.backends.interface import Model
+from forerun.checkpoint.source import Checkpoint
+from forerun.errors import ForerunError
+
+_DTYPES = {"auto": "auto", "f32": "float32", "bf16": "bfloat16", "f16": "float16"}
+_TOKENIZER_FILES = (
+    "added_tokens.json",
+    "merges.txt",
+    "sentencepiece.bpe.model",
+    "spiece.model",
+    "tekken.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+)
+# Idle OpenMP threads spin for 10 ms (GNU) or 200 ms (Intel, LLVM), on the cores that a native draft
+# needs next. These keep it near 1 ms, which still spans the gaps inside a pass.
+_SHORT_SPIN = {"GOMP_SPINCOUNT": "30000", "KMP_BLOCKTIME": "1"}
+_SMALLER_MODEL = "choose a smaller model or --dtype bf16, or another --device"
+
+
+def load_model(
+    checkpoint: Checkpoint,
+    *,
+    dtype: str,
+    device: str | None,
+    threads: int | None,
+    trust_remote_code: bool,
+) -> Model:
+    if dtype not in _DTYPES:
+        raise ForerunError(
+            f"{dtype} needs the native back end, and {checkpoint.name} is to run on torch; "
+            "use f32, bf16 or f16"
+        )
+    _import_torch(checkpoint.name)
+    import transformers
+
+    from forerun.backends.torch.device import find_device, within_memory
+
+    place = find_device(device or "cpu")
+    source = _source(checkpoint, trust_remote_code)
+    _check_architecture(checkpoint, trust_remote_code)
+    checkpoint.weights()  # downloads them, and names a missing or damaged file
+
+    def read() -> Any:
+        config = transformers.AutoConfig.from_pretrained(**source)
+        config._attn_implementation = None  # a config could name a kernel to download and run
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            **source,
+            config=config,
+            dtype=_DTYPES[dtype],
+            device_map=None if place.type == "cpu" else {"": place},
+            use_safetensors=True,
+            ignore_mismatched_sizes=True,  # refused below, by name
+            output_loading_info=True,
+        )
+
+    with _explained(f"transformers cannot load {checkpoint.name}"):
+        module, report = within_memory(read, _SMALLER_MODEL)
+    _check_report(checkpoint.name, report)
+    return _fit(module, checkpoint.name, threads)
+
+
+def wrap_model(model: Any, *, threads: int | None) -> Model:
+    """A `Model` over the caller's weights. Their object, its config and its mode do not change."""
+    _import_torch("a transformers model")
+    import transformers
+
+    model = _without_peft(getattr(model, "_orig_mod", model))  # past torch.compile's wrapper
+    kind = type(model).__name__
+    if not isinstance(model, transformers.PreTrainedModel):
+        raise ForerunError(
+            f"the model must be a hub id, a folder or a transformers model, not {kind}"
+        )
+    if not model.can_generate() or model.config.is_encoder_decoder:
+        raise ForerunError(f"{kind} is not a causal language model; load with AutoModelForCausalLM")
+    return _fit(model, model.name_or_path or kind, threads)
+
+
+def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
+    """A transformers tokenizer, for a checkpoint without tokenizer.json."""
+    _import_torch(f"the tokenizer of {checkpoint.name}")
+    import transformers
+
+    files = [checkpoint.fetch(name) for name in _TOKENIZER_FILES if checkpoint.has(name)]
+    if not (files or trust_remote_code or checkpoint.has("tokenizer.json")):
+        # transformers would make an empty tokenizer.
+        raise ForerunError(f"{checkpoint.name} has no tokenizer.json; save its tokenizer beside it")
+    with _explained(f"transformers cannot load the tokenizer of {checkpoint.name}"):
+        return transformers.AutoTokenizer.from_pretrained(**_source(checkpoint, trust_remote_code))
+
+
+def _import_torch(subject: str) -> None:
+    # OpenMP reads its variables once, as torch loads. The user's own choice stands.
+    chosen = "torch" in sys.modules or "OMP_WAIT_POLICY" in os.environ
+    added = [] if chosen else [name for name in _SHORT_SPIN if name not in os.environ]
+    os.environ.update({name: _SHORT_SPIN[name] for name in added})
+    try:
+        importlib.import_module("torch").get_num_threads()  # starts OpenMP
+        importlib.import_module("transformers")
+    except ImportError as error:
+        raise ForerunError(
+            f'{subject} needs the torch extra; run pip install ".[torch]" in the checkout'
+        ) from error
+    finally:
+        for name in added:
+            del os.environ[name]
+
+
+def _fit(module: Any, name: str, threads: int | None) -> Model:
+    import torch
+
+    from forerun.backends.torch.device import using_threads, within_memory
+    from forerun.backends.torch.probe import fit_model
+
+    count = threads or torch.get_num_threads()
+    with _explained(f"{name} fails on a trial pass"), using_threads(count):
+        return within_memory(lambda: fit_model(module, name, count), _SMALLER_MODEL)
+
+
+def _source(checkpoint: Checkpoint, trust_remote_code: bool) -> dict[str, Any]:
+    """Arguments of `from_pretrained`. Only remote code needs files that we do not fetch."""
+    on_hub = not os.path.isdir(os.path.expanduser(checkpoint.name))
+    if trust_remote_code and on_hub:
+        where = {
+            "pretrained_model_name_or_path": checkpoint.name,
+            "revision": checkpoint.folder.name,
+        }
+    else:
+        where = {"pretrained_model_name_or_path": str(checkpoint.folder)}
+    return {**where, "trust_remote_code": trust_remote_code}
+
+
+def _check_architecture(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
+    import transformers
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    name, config = checkpoint.name, checkpoint.config
+    model_type = str(config.get("model_type"))
+    if config.get("is_encoder_decoder"):
+        raise ForerunError(f"{name} is an encoder-decoder; choose a causal language model")
+    if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return
+    if not config.get("auto_map"):
+        raise ForerunError(
+            f"transformers {transformers.__version__} has no causal language model of the type "
+            f"{model_type!r:.60}, which {name} is; choose another model, or upgrade transformers"
+        )
+    if not trust_remote_code:
+        raise ForerunError(
+            f"{name} needs to run code of its own; read it, then pass --trust-remote-code"
+        )
+
+
+def _check_report(name: str, report: Mapping[str, Any]) -> None:
+    """transformers fills missing and misshapen weights with random numbers, and only warns."""
+    remedy = "use the config.json that was saved with these weights"
+    if missing := report["missing_keys"]:
+        raise ForerunError(f"the weights of {name} have no tensor {min(missing)}; {remedy}")
+    if mismatched := report["mismatched_keys"]:
+        tensor, stored, implied = min(mismatched)
+        raise ForerunError(
+            f"{name} stores {tensor} with the shape {tuple(stored)}, but its config.json implies "
+            f"{tuple(implied)}; {remedy}"
+        )
+
+
+def _without_peft(model: Any) -> Any:
+    """The model inside a PEFT wrapper. Adapters such as LoRA live in its layers, so they stay."""
+    if not hasattr(model, "get_base_model"):
+        return model
+    config = model.active_peft_config
+    in_wrapper = (
+        config.is_prompt_learning
+        or config.peft_type in ("POLY", "XLORA")
+        or getattr(config, "alora_invocation_tokens", None)
+    )
+    if in_wrapper:
+        raise ForerunError(
+            f"this {type(config).__name__} adapter works outside the model's layers, where Forerun "
+            "cannot apply it; use an adapter such as plain LoRA"
+        )
+    return model.get_base_model()
+
+
+@contextmanager
+def _explained(failure: str) -> Iterator[None]:
+    """Hold back transformers' progress bars and advice, and make its exceptions one line."""
+    from transformers.utils import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(
+        lambda bar, args, options: bar(*args, **{**options, "disable": True})
+    )
+    try:
+        yield
+    except ForerunError:
+        raise
+    except Exception as error:  # each architecture and quantiser has exceptions of its own
+        cause = " ".join(str(error).split())[:300]
+        raise ForerunError(f"{failure} ({type(error).__name__}: {cause})") from error
+    finally:
+        logging.set_tqdm_hook(hook)
+        logging.set_verbosity(verbosity)

@@ -1,0 +1,118 @@
+"""The `Model` of the torch back end."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from forerun.arrays import Floats
+from forerun.backends.interface import ModelInfo, Output, Segment, chain
+from forerun.backends.torch.cache import FEWER_TOKENS, TorchCache
+from forerun.backends.torch.device import using_threads, within_memory
+from forerun.backends.torch.network import Network
+from forerun.backends.torch.runner import Runner, Span
+from forerun.backends.torch.twin import find_layers, make_twin, skip_layers
+from forerun.errors import ForerunError
+
+
+class TorchModel:
+    def __init__(
+        self, network: Network, runner: Runner[Any], info: ModelInfo, threads: int
+    ) -> None:
+        self.network = network
+        self.runner = runner
+        self.info = info
+        self._threads = threads
+
+    def new_cache(self) -> TorchCache[Any]:
+        return TorchCache(self.runner.new_memory(), rollback=self.runner.rollback)
+
+    def forward(self, segments: Sequence[Segment], *, taps: bool = False) -> Output:
+        if len({id(segment.cache) for segment in segments}) < len(segments):
+            raise ValueError("the segments of a pass need distinct caches")
+        spans = [self._check(segment) for segment in segments]
+        output = within_memory(lambda: self._run(spans, taps), FEWER_TOKENS)
+        for span in spans:
+            span.cache.memory = span.memory
+            span.cache.tree.parents.extend(span.segment.parents)
+        return output
+
+    def _check(self, segment: Segment) -> Span[Any]:
+        cache = segment.cache
+        if not isinstance(cache, TorchCache):
+            raise ValueError("the cache belongs to another back end")
+        return Span(segment, cache, cache.tree.positions(segment, self.info), cache.memory)
+
+    def _run(self, spans: Sequence[Span[Any]], taps: bool) -> Output:
+        if not spans:
+            hidden = np.empty((0, self.info.hidden_size), np.float32) if taps else None
+            return Output(np.empty((0, self.info.vocab_size), np.float32), hidden)
+        with torch.inference_mode(), using_threads(self._threads):
+            scores = self.runner.run(self.network, spans)
+            if not taps:
+                return Output(_to_host(scores.logits))
+            if scores.hidden is None:
+                raise self._no_output_layer()
+            return Output(_to_host(scores.logits), _to_host(scores.hidden))
+
+    def project(self, hidden: Floats) -> Floats:
+        head = self.network.head
+        if head is None:
+            raise self._no_output_layer()
+        if hidden.ndim != 2 or hidden.shape[1] != self.info.hidden_size:
+            raise ValueError(f"expected rows of {self.info.hidden_size} values, not {hidden.shape}")
+        with torch.inference_mode(), using_threads(self._threads):
+            return within_memory(lambda: _to_host(head(self._for_head(head, hidden))), FEWER_TOKENS)
+
+    def _for_head(self, head: nn.Module, hidden: Floats) -> torch.Tensor:
+        weight = next(head.parameters(), None)
+        if weight is None or weight.is_meta or not weight.is_floating_point():
+            return torch.tensor(hidden).to(self.network.device, self.network.module.dtype)
+        return torch.tensor(hidden).to(weight)
+
+    def _no_output_layer(self) -> ForerunError:
+        return ForerunError(
+            f"{self.info.name} hides its output layer; use a draft other than heads"
+        )
+
+    def without_layers(self, layers: Collection[int]) -> "TorchModel":
+        name, num_layers, layers = self.info.name, self.info.num_layers, set(layers)
+        if not layers < set(range(num_layers)):
+            raise ForerunError(
+                f"{name} has layers 0 to {num_layers - 1}; skip some of those, but not all"
+            )
+        refusal = f"{name} cannot run without some of its layers; use another draft"
+        network = Network(make_twin(self.network.module))
+        stack = find_layers(network.module, num_layers)
+        if stack is None or not self.info.rollback:
+            raise ForerunError(refusal)
+        model = TorchModel(network, self.runner, self.info, self._threads)
+        results: list[Any] = []
+        with stack[0].register_forward_hook(lambda _layer, _args, result: results.append(result)):
+            model.forward([chain(model.new_cache(), [0])])
+        cache = model.new_cache()
+        try:
+            skip_layers(stack, layers, None if torch.is_tensor(results[0]) else len(results[0]))
+            model.forward([chain(cache, [0, 0])])
+            model.forward([Segment(cache, [0], [1], [0])])
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise ForerunError(refusal) from error  # a layer that is left needs one that is gone
+        model.info = dataclasses.replace(
+            self.info,
+            num_layers=num_layers - len(layers),
+            weight_bytes=weight_bytes(network.module),
+            cache_bytes_per_token=max(1, cache.memory.bytes_per_token()),
+        )
+        return model
+
+
+def weight_bytes(module: nn.Module) -> int:
+    return sum(weight.numel() * weight.element_size() for weight in module.parameters())
+
+
+def _to_host(tensor: torch.Tensor) -> Floats:
+    # Half-precision values cross the bus before they are widened.
+    return tensor.cpu().float().contiguous().numpy()

@@ -1,0 +1,91 @@
+"""One call of a transformers model, with the output layer applied only to the rows asked for."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+# What transformers' versions and models call their cache, as an argument and as a result.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+_CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_UNSTATED_CONTEXT = 32768  # for models without position embeddings
+
+
+class Scores(NamedTuple):
+    logits: torch.Tensor  # (rows, vocab_size)
+    hidden: torch.Tensor | None  # (rows, hidden_size); None if the model bypasses its output layer
+
+
+class Network:
+    """A model that is ours to change: a twin, or one that we loaded."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.config = self.module.config.get_text_config(decoder=True)
+        self.context = _context(self.config)
+        self.head: nn.Module | None = self.module.get_output_embeddings()
+        # A model whose first layers are offloaded takes its input from the host.
+        self.device: torch.device = self.module.device
+        if self.device.type == "meta":
+            self.device = torch.device("cpu")
+        arguments = inspect.signature(module.forward).parameters
+        self.takes_positions = "position_ids" in arguments
+        self.cache_name = next((name for name in _CACHE_NAMES if name in arguments), None)
+
+    def integers(self, values: Sequence[Any]) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.device)
+
+    def __call__(
+        self,
+        tokens: Sequence[Sequence[int]],
+        rows: Sequence[int],
+        *,
+        use_cache: bool = True,
+        cache: Any = None,
+        positions: Sequence[Sequence[int]] | None = None,
+        padding: torch.Tensor | None = None,
+    ) -> tuple[Scores, Any]:
+        """Score `rows`, which index the flattened `tokens`. Also returns the model's cache."""
+        inputs = {"input_ids": self.integers(tokens), "use_cache": use_cache, "return_dict": True}
+        if cache is not None:
+            inputs[self.cache_name or _CACHE_NAMES[0]] = cache
+        if positions is not None and self.takes_positions:
+            inputs["position_ids"] = self.integers(positions)
+        if padding is not None:
+            inputs["attention_mask"] = padding
+        index = self.integers(rows or [0])  # not every output layer accepts an empty input
+        tapped: list[torch.Tensor] = []
+
+        def select(_head: nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor:
+            tapped.append(args[0].flatten(0, -2)[index.to(args[0].device)])
+            return tapped[-1][None]
+
+        # A hook, since `logits_to_keep` is not in every model and cannot differ along a batch.
+        hook = self.head.register_forward_pre_hook(select) if self.head is not None else None
+        try:
+            output = self.module(**inputs)
+        finally:
+            if hook is not None:
+                hook.remove()
+        logits = output.logits.flatten(0, -2)
+        if tapped:
+            scores = Scores(logits[: len(rows)], tapped[-1][: len(rows)])
+        else:
+            scores = Scores(logits[index.to(logits.device)][: len(rows)], None)
+        cache = getattr(output, self.cache_name or _CACHE_NAMES[0], None)
+        if use_cache and cache is None:
+            raise TypeError("the model has no cache, or keeps its state in its layers")
+        return scores, cache
+
+
+def _context(config: Any) -> int:
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in (rope, *rope.values()):  # one set for the model, or one a kind of layer
+        # LongRoPE changes every position's frequencies once any in the pass is beyond this, which
+        # spoils cached keys and would let one request change the text of another.
+        if isinstance(parameters, dict) and parameters.get("rope_type") == "longrope":
+            return int(parameters["original_max_position_embeddings"])
+    stated = (getattr(config, name, None) for name in _CONTEXT_NAMES)
+    return next((n for n in stated if isinstance(n, int) and n > 0), _UNSTATED_CONTEXT)

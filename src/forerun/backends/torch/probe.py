@@ -1,0 +1,132 @@
+"""Find the fastest way to run a model that gives the model's own logits.
+
+A list of architectures would be out of date with the next release of transformers, and says nothing
+of remote code. So each runner in turn scores a few tokens, and has to agree with a plain pass.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from forerun.arrays import Floats
+from forerun.backends.interface import ModelInfo, Segment, chain
+from forerun.backends.torch.device import OutOfMemoryError, free_bytes
+from forerun.backends.torch.linear import speed_up_linears
+from forerun.backends.torch.model import TorchModel, weight_bytes
+from forerun.backends.torch.network import Network, Scores
+from forerun.backends.torch.packed import PackedRunner
+from forerun.backends.torch.padded import PaddedRunner
+from forerun.backends.torch.recurrent import RecurrentRunner
+from forerun.backends.torch.replay import ReplayRunner
+from forerun.backends.torch.runner import Runner
+from forerun.backends.torch.twin import make_twin
+from forerun.errors import ForerunError
+
+logger = logging.getLogger("forerun")
+
+_DTYPE_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
+
+
+def fit_model(module: nn.Module, name: str, threads: int) -> TorchModel:
+    """A `Model` that shares the weights of `module` and leaves it unchanged."""
+    plain = Network(make_twin(module))
+    texts = _texts(plain.config.vocab_size)
+    with torch.inference_mode():
+        scores, _ = plain(texts, range(12), use_cache=False)
+    expected = scores.logits.cpu().float().numpy().reshape(2, 6, -1)
+    info = _describe(plain, scores, name, threads)
+    # Rounding moves half-precision and quantised logits a little, and may flip an expert.
+    exact = info.dtype == "f32" and not getattr(module, "is_quantized", False)
+    tolerance = (1e-3 if plain.device.type == "cpu" else 1e-2) if exact else 0.25
+    for make_runner in _candidates():
+        network = Network(make_twin(module))
+        speed_up_linears(network.module)
+        try:
+            runner = make_runner(network)
+            info = dataclasses.replace(info, trees=runner.trees, rollback=runner.rollback)
+            model = TorchModel(network, runner, info, threads)
+            bytes_per_token = _check(model, texts, expected, tolerance)
+        except OutOfMemoryError:
+            raise
+        except Exception as error:  # how a model objects to a runner is up to its code
+            logger.debug("%s does not suit a runner: %r", name, error)
+            continue
+        model.info = dataclasses.replace(
+            info,
+            cache_bytes_per_token=max(1, bytes_per_token),
+            free_device_bytes=free_bytes(network.device),
+        )
+        if runner.caveat:
+            logger.warning("%s %s", name, runner.caveat)
+        return model
+    raise ForerunError(
+        f"{name} is not a causal model: its logits change with later tokens; choose a decoder"
+    )
+
+
+def _candidates() -> Iterator[Callable[[Network], Runner[Any]]]:
+    yield PackedRunner
+    yield partial(PaddedRunner, batches=True)
+    yield partial(PaddedRunner, batches=False)
+    yield partial(RecurrentRunner, resumes=True)
+    yield partial(RecurrentRunner, resumes=False)
+    yield lambda _: ReplayRunner()
+
+
+def _texts(vocab_size: int) -> list[list[int]]:
+    """Two texts of six tokens that share their first three."""
+    ids = [(300 + 37 * index) % vocab_size for index in range(9)]
+    return [ids[:6], ids[:3] + ids[6:]]
+
+
+def _check(model: TorchModel, texts: list[list[int]], expected: Floats, tolerance: float) -> int:
+    """Score both texts in pieces, in every way that the model claims. Returns bytes a token."""
+    a, b = texts
+
+    def compare(segments: list[Segment], *rows: tuple[int, int]) -> None:
+        wanted = np.stack([expected[row] for row in rows])
+        logits = model.forward(segments).logits
+        finite = np.isfinite(wanted)  # a NaN from the model itself is for a request to report
+        wanted, logits = np.where(finite, wanted, 0), np.where(finite, logits, 0)
+        # Clipped, since some models rule tokens out with the lowest float.
+        spread = wanted.clip(-1e4).std(axis=1)
+        if not ((logits - wanted).std(axis=1) <= tolerance * spread + 1e-6).all():
+            raise ValueError(f"the logits of rows {rows} differ from those of a plain pass")
+
+    one, two = model.new_cache(), model.new_cache()
+    compare([chain(one, a[:3], [1, 2]), chain(two, b[:1], [0])], (0, 1), (0, 2), (1, 0))
+    one.commit([0, 1, 2])
+    two.commit([0])
+    if model.info.trees:
+        first = Segment(one, [b[3], a[3], b[4], a[4]], [-1, -1, 0, 1], [1, 3])
+        path = [1, 3]
+    else:
+        wrong = [b[5]] if model.info.rollback else []
+        first, path = chain(one, a[3:5] + wrong, [0, 1]), [0, 1]
+    compare([first, chain(two, b[1:5], [0, 3])], (0, 3), (0, 4), (1, 1), (1, 4))
+    one.commit(path)
+    compare([chain(one, a[5:], [0])], (0, 5))
+    return int(one.memory.bytes_per_token())
+
+
+def _describe(network: Network, scores: Scores, name: str, threads: int) -> ModelInfo:
+    device, dtype, config = network.device, network.module.dtype, network.config
+    on_cpu = f"cpu, {threads} thread{'s' * (threads > 1)}"
+    return ModelInfo(
+        name=name,
+        backend="torch",
+        dtype=_DTYPE_NAMES.get(dtype, str(dtype).removeprefix("torch.")),
+        runs_on=on_cpu if device.type == "cpu" else str(device),
+        vocab_size=scores.logits.shape[1],
+        hidden_size=0 if scores.hidden is None else scores.hidden.shape[1],
+        num_layers=getattr(config, "decoder_layers", getattr(config, "num_hidden_layers", 0)),
+        context=network.context,
+        weight_bytes=weight_bytes(network.module),
+        cache_bytes_per_token=1,
+    )
