@@ -56,8 +56,11 @@ def test_a_real_tokenizer(small_model):
     ],
     ids=str,
 )
-def test_one_bos_when_template_and_tokenizer_both_add_it(tmp_path, llama_tokenizer, settings):
-    make_checkpoint(tmp_path, tokenizer=llama_tokenizer)
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+def test_one_bos_when_template_and_tokenizer_both_add_it(
+    tmp_path, llama_tokenizer, model_type, settings
+):
+    make_checkpoint(tmp_path, model_type=model_type, tokenizer=llama_tokenizer)
     config = {
         "tokenizer_class": "LlamaTokenizer",
         "bos_token": {"__type": "AddedToken", "content": "<s>"},
@@ -68,6 +71,21 @@ def test_one_bos_when_template_and_tokenizer_both_add_it(tmp_path, llama_tokeniz
     ids = Codec.from_folder(tmp_path, "model").encode_chat(CHAT, {})
     assert ids[0] == 1 and ids.count(1) == 1
     assert_as_in_transformers(tmp_path)
+
+
+def test_bos_and_eos_that_the_tokenizer_config_leaves_to_its_class(tmp_path, llama_tokenizer):
+    make_checkpoint(tmp_path, tokenizer=llama_tokenizer, bos_token_id=1, eos_token_id=2)
+    config = {"tokenizer_class": "LlamaTokenizer", "chat_template": WITH_BOS}
+    write_json(tmp_path / "tokenizer_config.json", config)
+    assert_as_in_transformers(tmp_path)
+
+
+def test_a_tokenizer_that_would_panic_is_refused_at_load(tmp_path, llama_tokenizer):
+    path = make_checkpoint(tmp_path, tokenizer=llama_tokenizer) / "tokenizer.json"
+    processor = json.loads(path.read_bytes())["post_processor"]
+    edit_json(path, post_processor=processor | {"special_tokens": {}})
+    with pytest.raises(ForerunError, match=r"tokenizer\.json is damaged"):
+        Codec.from_folder(tmp_path, "model")
 
 
 def test_tokens_listed_only_in_the_config(tmp_path):

@@ -52,10 +52,9 @@ class Codec:
 
     @classmethod
     def from_folder(cls, folder: Path, name: str) -> Self:
-        folder = Path(folder)
-        config = tokenizer_files.read_tokenizer_config(folder)
+        tokenizer, config = tokenizer_files.read_tokenizer(Path(folder), name)
         return cls(
-            tokenizer_files.read_tokenizer(folder, config, name),
+            tokenizer,
             name,
             tokenizer_files.default_template(config.get("chat_template"), name),
             tokenizer_files.named_tokens(config),

@@ -9,32 +9,24 @@ from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
 from forerun.errors import ForerunError
 from forerun.text.files import read_json_object, read_text, replacement_advice
 
+_GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 
-def read_tokenizer_config(folder: Path) -> dict[str, Any]:
-    """tokenizer_config.json, overlaid with the files that take precedence over it."""
+
+def read_tokenizer(folder: Path, name: str) -> tuple[Tokenizer, dict[str, Any]]:
+    """The tokenizer, and tokenizer_config.json overlaid with the files that take precedence."""
+    tokenizer = _parse(folder, name)
+    model_config = _optional(folder / "config.json")
     config = _optional(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:  # the older layout
         config |= _optional(folder / "special_tokens_map.json")
     if (folder / "chat_template.jinja").exists():
         config["chat_template"] = read_text(folder / "chat_template.jinja")
-    return config
-
-
-def read_tokenizer(folder: Path, config: Mapping[str, Any], name: str) -> Tokenizer:
-    path = folder / "tokenizer.json"
-    if not path.exists():
-        raise ForerunError(
-            f"{name} has no tokenizer.json. Copy in the one of the model it was made from, or "
-            "write one with transformers' AutoTokenizer.save_pretrained."
-        )
-    text = read_text(path)
-    try:
-        tokenizer = Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
-        raise ForerunError(
-            f"{path} is damaged, or too new for the tokenizers package ({str(error)[:200]!r}). "
-            f"{replacement_advice(path)}"
-        ) from error
+    if config.get("tokenizer_class") not in _GENERIC_CLASSES:
+        # A model's own tokenizer class knows these without being told; its config has their ids.
+        for key in ("bos_token", "eos_token"):
+            token_id = model_config.get(f"{key}_id")
+            if isinstance(token_id, int) and 0 <= token_id < 1 << 32:
+                config.setdefault(key, tokenizer.id_to_token(token_id))
     try:
         _add_listed_tokens(tokenizer, config)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -42,8 +34,9 @@ def read_tokenizer(folder: Path, config: Mapping[str, Any], name: str) -> Tokeni
             f"The tokens listed in the tokenizer_config.json of {name} are malformed. "
             "Mend the file, or download it again."
         ) from error
-    _follow_llama_settings(tokenizer, config)
-    return tokenizer
+    if model_config.get("model_type") == "llama":
+        _follow_llama_settings(tokenizer, config)
+    return tokenizer, config
 
 
 def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
@@ -66,6 +59,27 @@ def default_template(templates: object, name: str) -> str | None:
             "Put the template in chat_template.jinja."
         )
     return templates if isinstance(templates, str) and templates.strip() else None
+
+
+def _parse(folder: Path, name: str) -> Tokenizer:
+    path = folder / "tokenizer.json"
+    if not path.exists():
+        raise ForerunError(
+            f"{name} has no tokenizer.json. Copy in the one of the model it was made from, or "
+            "write one with transformers' AutoTokenizer.save_pretrained."
+        )
+    text = read_text(path)
+    try:
+        tokenizer = Tokenizer.from_str(text)
+        tokenizer.encode("")  # a broken post-processor shows only when it runs
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a Rust panic is no Exception, and its class has no module
+        raise ForerunError(
+            f"{path} is damaged, or too new for the tokenizers package ({str(error)[:200]!r}). "
+            f"{replacement_advice(path)}"
+        ) from error
+    return tokenizer
 
 
 def _optional(path: Path) -> dict[str, Any]:
