@@ -146,6 +146,7 @@ def test_dtype_under_either_key(keys, expected):
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type 'dynamic'"),
         ({"rope_parameters": {"rope_type": "novel"}}, "RoPE type 'novel'"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "differ between layers"),
+        ({"rope_scaling": {"factor": 4}}, "rope_type is missing"),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
         ({"rope_scaling": LLAMA3 | {"high_freq_factor": 1}}, "high_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial rotary"),

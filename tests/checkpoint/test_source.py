@@ -53,6 +53,7 @@ def test_an_index_names_only_safetensors_in_its_folder(tmp_path, shard):
     [
         (None, None, set()),
         (0, None, {0}),
+        (2.0, None, {2}),
         (None, {"eos_token_id": [7, 9]}, {7, 9}),
         (2, {"eos_token_id": [7, 9]}, {7, 9}),
         ([2, 3], {"temperature": 0.6}, {2, 3}),

@@ -56,6 +56,7 @@ def test_plain_text_has_one_prompt_a_line(tmp_path):
         ('{"question": "x"}', r"only \['question'\]"),
         ('{"prompt": " "}', "empty"),
         ('{"turns": []}', "empty"),
+        ('{"prompt": null}', "empty"),
         ("5", "not text"),
         ('{"prompt": "\\ud83d"}', "lone surrogate"),
         ('{"messages": [{"role": "usr", "content": "x"}]}', "role 'usr'"),
@@ -73,6 +74,7 @@ def test_a_bad_record_is_refused_with_its_line(tmp_path, line, cause):
     [
         ("p.txt", "\ufeff \n", "no prompts"),
         ("p.json", "[]", "no prompts"),
+        ("p.txt", "\n".join(["```json", *LINES, "```"]), "line 1 is not valid JSON"),
         ("p.csv", "a,b", "table"),
     ],
 )

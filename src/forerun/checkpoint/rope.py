@@ -19,8 +19,10 @@ def read_rope(config: Fields, head_dim: int, context: int) -> Rope:
         raise config.unsupported("partial rotary embeddings")
     theta = rope.number("rope_theta", 10_000, above=1)
     base = tuple(math.pow(theta, -i / head_dim) for i in range(0, head_dim, 2))
-    kind = rope.values.get("rope_type", rope.values.get("type", "default"))
-    if kind == "default":
+    kind = rope.values.get("rope_type", rope.values.get("type"))
+    if kind is None and "factor" in rope.values:
+        raise rope.invalid("rope_type", "given beside a scaling factor")
+    if kind in ("default", None):
         return Rope(base, context)
     if kind == "linear":
         return Rope(tuple(frequency / rope.number("factor") for frequency in base), context)

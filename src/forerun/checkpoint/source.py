@@ -122,12 +122,12 @@ class Checkpoint:
             if value is None:
                 continue
             ids = value if isinstance(value, list) else [value]
-            if not all(type(token_id) is int for token_id in ids):
+            if not all(type(i) in (int, float) and i % 1 == 0 for i in ids):
                 raise ForerunError(
                     f"eos_token_id is {value!r:.60} in the {filename} of {self.name}. Make it a "
                     "token id or a list of them."
                 )
-            return frozenset(token_id for token_id in ids if token_id >= 0)  # -1 means none
+            return frozenset(int(i) for i in ids if i >= 0)  # -1 means none
         return frozenset()
 
     def _lacks(self, filename: str) -> ForerunError:

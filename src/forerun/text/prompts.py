@@ -34,7 +34,7 @@ def read_prompts(path: str | os.PathLike[str]) -> list[TaskPrompt]:
             "with one prompt a line."
         )
     text = read_text(path)
-    if suffix in (".jsonl", ".ndjson", ".json") or _JSON_START.match(text):
+    if suffix in (".jsonl", ".ndjson", ".json") or _looks_like_json(text):
         prompts = [_from_record(record, where) for where, record in _records(text, path)]
     else:
         # Not splitlines, which also breaks at form feeds and at U+2028 inside a prompt.
@@ -43,6 +43,13 @@ def read_prompts(path: str | os.PathLike[str]) -> list[TaskPrompt]:
     if not prompts:
         raise ForerunError(f"{path} holds no prompts. Write one a line, as text or JSON.")
     return prompts
+
+
+def _looks_like_json(text: str) -> bool:
+    """Records under a title or in a Markdown fence count too, or they would pass for prompts."""
+    lines = [line for line in text[:65_536].split("\n") if line.strip()]
+    records = sum(bool(_JSON_START.match(line)) and line.rstrip()[-1] == "}" for line in lines)
+    return bool(_JSON_START.match(text)) or 2 * records > len(lines)
 
 
 def _records(text: str, path: str | os.PathLike[str]) -> Iterator[tuple[str, object]]:
@@ -67,12 +74,14 @@ def _records(text: str, path: str | os.PathLike[str]) -> Iterator[tuple[str, obj
 
 def _from_record(record: object, where: str) -> TaskPrompt:
     fields = record if isinstance(record, dict) else {"prompt": record}
-    key = next((key for key in _PROMPT_KEYS if fields.get(key) is not None), None)
-    if key is None:
+    keys = [key for key in _PROMPT_KEYS if key in fields]
+    if not keys:
         raise ForerunError(
             f'{where} has no "prompt", "messages" or "turns", only {list(fields)!r:.100}. '
             "Rename the key that holds the prompt."
         )
+    # Exports of mixed records fill the unused keys with null.
+    key = next((key for key in keys if fields[key]), keys[0])
     prompt = fields[key]
     if key == "turns" and isinstance(prompt, list) and prompt:
         prompt = prompt[0]  # later turns answer a reply that the file does not hold
