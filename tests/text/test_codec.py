@@ -120,6 +120,13 @@ def test_truncation_and_padding_left_from_training_are_ignored(tmp_path):
     assert theirs.backend_tokenizer.to_str() == before
 
 
+@pytest.mark.parametrize("add_special", [False, True])
+def test_a_long_text_encodes_like_a_short_one(any_codec, add_special):
+    text = TEXTS[2] * 400
+    expected = any_codec.tokenizer.encode(text, add_special_tokens=add_special).ids
+    assert any_codec.encode(text, add_special=add_special) == expected
+
+
 def test_token_bytes_join_to_the_text(any_codec):
     prompt = any_codec.encode("a", add_special=False)
     ids = any_codec.encode(f"a {TEXTS[0]}", add_special=False)[len(prompt) :]

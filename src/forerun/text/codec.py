@@ -23,6 +23,7 @@ _BYTE_OF = MappingProxyType(
     | {chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))}
 )
 _HIGH_BYTE_TOKEN = re.compile(r"<0x([89A-F][0-9A-F])>")
+_LONG_TEXT = 8192  # characters; shorter texts encode within milliseconds
 
 
 class Codec:
@@ -91,14 +92,19 @@ class Codec:
             raise RequestError(f"Expected text, not {type(text).__name__}.", "prompt")
         check_unicode(text, "prompt")
         try:
-            ids: list[int] = self.tokenizer.encode(text, add_special_tokens=add_special).ids
+            if len(text) < _LONG_TEXT:
+                encoding = self.tokenizer.encode(text, add_special_tokens=add_special)
+            else:  # only the batch call lets other threads run, but it starts a thread pool
+                [encoding] = self.tokenizer.encode_batch_fast(
+                    [text], add_special_tokens=add_special
+                )
         except Exception as error:  # the library raises nothing narrower
             raise RequestError(
                 f"The tokenizer of {self.name} cannot encode this text ({str(error)[:200]!r}). "
                 "Change the text.",
                 "prompt",
             ) from error
-        return ids
+        return list(encoding.ids)
 
     def encode_chat(self, messages: object, template_args: Mapping[str, Any] | None) -> list[int]:
         # The template writes BOS itself if the model wants one.
