@@ -1,14 +1,18 @@
 """A checkpoint in a folder or on the hub, and which of its files are read."""
 
+import logging
 import os
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
+from forerun.checkpoint.architecture import is_native
 from forerun.checkpoint.hub import Repository, is_hub_id
 from forerun.checkpoint.weights import Weights
 from forerun.errors import ForerunError
 from forerun.text.files import read_json_object, replacement_advice
+
+logger = logging.getLogger("forerun")
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -84,11 +88,17 @@ class Checkpoint:
 
     def weights(self) -> Weights:
         """model.safetensors, or else the shards that the index names. No other file is read."""
-        if self.has(_WEIGHTS):
-            return Weights([self.fetch(_WEIGHTS)])
-        if not self.has(_INDEX):
+        if not self.has(_WEIGHTS) and not self.has(_INDEX):
             raise self._lacks(_WEIGHTS)
-        return Weights([self.fetch(shard) for shard in self._shards()])
+        filenames = [_WEIGHTS] if self.has(_WEIGHTS) else self._shards()
+        weights = Weights([self.fetch(filename) for filename in filenames])
+        # Cutting layers by editing the config can be deliberate, so transformers only warns too.
+        layers = self.config.get("num_hidden_layers")
+        if is_native(self.config) and f"model.layers.{layers}.input_layernorm.weight" in weights:
+            logger.warning(
+                "%s stores more layers than the %s that its config.json uses.", self.name, layers
+            )
+        return weights
 
     def _shards(self) -> list[str]:
         path = self.fetch(_INDEX)
