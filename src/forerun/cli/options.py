@@ -4,7 +4,7 @@ import functools
 import inspect
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import typer
@@ -12,6 +12,7 @@ import typer
 from forerun.engine.request import Options
 from forerun.engine.settings import BACKENDS, DTYPES, Settings
 from forerun.errors import ForerunError
+from forerun.sampling.params import SamplingParams, check_whole
 
 
 @dataclass(frozen=True)
@@ -152,10 +153,20 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     def wrapper(**values: Any) -> None:
         for name, (defaults, flags) in groups.items():
             given = [(flag, values.pop(flag.field)) for flag in flags]
-            fields = {flag.field: flag.parse(value) for flag, value in given if value is not None}
-            values[name] = replace(defaults, **fields)
+            parsed = {flag.field: flag.parse(value) for flag, value in given if value is not None}
+            values[name] = replace(defaults, **parsed)
+            if isinstance(values[name], Options):
+                _check(values[name])
         command(**values)
 
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
+
+
+def _check(options: Options) -> None:
+    """Refuse what is wrong for any model now, not after one has been downloaded and loaded."""
+    given = {field.name: getattr(options, field.name) for field in fields(SamplingParams)}
+    SamplingParams(**{name: value for name, value in given.items() if value is not None})
+    if options.max_tokens is not None:
+        check_whole("max_tokens", options.max_tokens, 1)

@@ -1,0 +1,76 @@
+"""Races ways of decoding against each other on one runtime."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from forerun.engine.request import Options, Request
+from forerun.engine.results import Reply, Tally
+from forerun.engine.runtime import Runtime
+from forerun.errors import ContextError, ForerunError, RequestError
+from forerun.text.prompts import TaskPrompt
+
+_WARM_UP_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Case:
+    number: int  # the prompt's place in its list, from 1
+    task: str
+    request: Request
+
+
+@dataclass(frozen=True)
+class Run:
+    case: Case
+    reply: Reply
+    tally: Tally
+
+
+def prepare_cases(runtime: Runtime, prompts: Sequence[TaskPrompt], options: Options) -> list[Case]:
+    """Check every prompt before any is timed. Those too long for the model are left out."""
+    cases = []
+    for number, item in enumerate(prompts, 1):
+        try:
+            cases.append(Case(number, item.task, runtime.prepare(item.prompt, options)))
+        except ContextError as error:
+            logging.getLogger("forerun").warning("prompt %d is left out: %s", number, error)
+        except RequestError as error:
+            if error.field not in (None, "prompt", "messages"):
+                raise  # an option is at fault, whatever the prompt
+            raise ForerunError(f"prompt {number}: {error}") from error
+    if not cases:
+        raise ForerunError(
+            f"no prompt fits the context of {runtime.context} tokens; give shorter ones"
+        )
+    return cases
+
+
+def race(
+    runtime: Runtime,
+    cases: Sequence[Case],
+    gammas: Sequence[int | None],
+    on_run: Callable[[], None] = lambda: None,
+) -> dict[int | None, list[Run]]:
+    """Run each case once at each draft length: 0 is plain, None the engine's own choice.
+
+    The contestants take turns prompt by prompt, and turns at going first, so that the machine's
+    drift falls on all alike.
+    """
+    first = cases[0].request
+    warm_up = replace(
+        first,
+        prompt_ids=first.prompt_ids[-_WARM_UP_TOKENS:],
+        max_tokens=min(first.max_tokens, _WARM_UP_TOKENS),
+    )
+    runtime.finish(warm_up)
+    runs: dict[int | None, list[Run]] = {gamma: [] for gamma in gammas}
+    for index, case in enumerate(cases):
+        lead = index % len(gammas)
+        for gamma in [*gammas[lead:], *gammas[:lead]]:
+            runtime.forget()  # or this run would replay the last one's prefix and reply
+            event = runtime.finish(replace(case.request, gamma=gamma))
+            assert event.reply is not None and event.tally is not None
+            runs[gamma].append(Run(case, event.reply, event.tally))
+            on_run()
+    return runs
