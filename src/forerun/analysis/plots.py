@@ -91,11 +91,11 @@ def plot_simulation(path: StrPath, simulation: "Simulation") -> None:
         shares.set(ylabel="probability")
         band = 1.96 * np.sqrt(target * (1 - target) / samples)
         errors.bar(rank, 2 * band, 1, bottom=-band, color="#D5D5D5", label="95% sampling band")
-        errors.plot(rank, output - target, "o", color=_GREEN, markersize=4, label="output")
+        errors.plot(rank, output - target, "o", color=_GREEN, markersize=4)
         errors.axhline(0, color=_GREY, linewidth=1)
         errors.set(title="Error of the output", ylabel="output − target")
         for axes in (shares, errors):
-            axes.set_xlabel(f"the {len(shown)} likeliest of {len(simulation.target):,} tokens")
+            axes.set_xlabel(f"token, by rank among {len(simulation.target):,}")
             _whole_ticks(axes)
             axes.legend(loc="upper right")
 
