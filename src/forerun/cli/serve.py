@@ -1,0 +1,50 @@
+"""`forerun serve`."""
+
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from forerun.cli.options import with_flags
+from forerun.engine.loading import load_runtime
+from forerun.engine.settings import Settings
+from forerun.server.access import KEY_VARIABLE, Access
+from forerun.server.host import reserve, serve
+from forerun.server.limits import Limits
+
+
+@with_flags
+def command(
+    settings: Settings,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Where to listen. 0.0.0.0 is every interface.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free port.")
+    ] = 8000,
+    api_key: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", envvar=KEY_VARIABLE, help="Ask clients for this bearer token."),
+    ] = None,
+    cors_origin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ORIGIN", help="Admit web pages from this origin. Repeatable."),
+    ] = None,
+    share_prefixes: Annotated[
+        bool,
+        typer.Option(
+            help="Let a request reuse another's prompt. Clients can then test what others asked."
+        ),
+    ] = True,
+    share_replies: Annotated[
+        bool,
+        typer.Option(
+            help="Let lookup draft from other requests' replies. Statistics can then reveal them."
+        ),
+    ] = False,
+) -> None:
+    """Serve a model over OpenAI's HTTP API."""
+    access = Access(api_key, tuple(cors_origin or ()))
+    settings = replace(settings, share_prefixes=share_prefixes, share_replies=share_replies)
+    with reserve(host, port) as listener, load_runtime(settings) as runtime:
+        serve(runtime, listener, access, Limits())

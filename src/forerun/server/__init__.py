@@ -1,0 +1,1 @@
+"""The OpenAI-compatible HTTP application, on one machine or on Ray Serve."""

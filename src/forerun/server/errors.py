@@ -1,0 +1,49 @@
+"""Failures in OpenAI's error form."""
+
+import json
+from typing import Any
+
+from fastapi import Response
+
+from forerun.errors import ContextError, ForerunError, RequestError
+
+_KINDS = {401: "authentication_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class HttpError(ForerunError):
+    """A failure with a status of its own."""
+
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+
+def error_status(error: ForerunError) -> int:
+    if isinstance(error, HttpError):
+        return error.status
+    return 400 if isinstance(error, RequestError) else 500
+
+
+def error_body(error: ForerunError) -> dict[str, Any]:
+    status = error_status(error)
+    code = error.code if isinstance(error, HttpError) else None
+    return {
+        "error": {
+            "message": str(error),
+            "type": _KINDS.get(status, "invalid_request_error" if status < 500 else "server_error"),
+            "param": error.field if isinstance(error, RequestError) else None,
+            "code": "context_length_exceeded" if isinstance(error, ContextError) else code,
+        }
+    }
+
+
+def error_response(error: ForerunError) -> Response:
+    status = error_status(error)
+    return Response(to_json(error_body(error)), status, _HEADERS.get(status), "application/json")
+
+
+def to_json(value: object) -> bytes:
+    """ASCII only, so no character can break the encoding or pass for the end of a line."""
+    return json.dumps(value, separators=(",", ":")).encode()

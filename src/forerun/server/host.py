@@ -1,0 +1,99 @@
+"""Serving on one machine: the socket, uvicorn and a graceful exit."""
+
+import asyncio
+import ipaddress
+import logging
+import signal
+import socket
+import time
+
+import uvicorn
+
+from forerun.engine.runtime import Runtime
+from forerun.errors import ForerunError
+from forerun.server.access import Access
+from forerun.server.app import create_app
+from forerun.server.limits import Limits
+
+_LAST_READ_S = 5.0  # how long clients get to read finished replies when the server is stopping
+
+
+def reserve(host: str, port: int) -> socket.socket:
+    """Bind without listening, so that a taken port shows before the model is loaded."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
+    except (OSError, UnicodeError) as error:
+        raise _cannot_listen(host, port, error) from None
+    family, kind, protocol, _, address = min(found, key=lambda entry: entry[0])  # IPv4 if both
+    listener = socket.socket(family, kind, protocol)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind(address)
+    except OSError as error:
+        listener.close()
+        raise _cannot_listen(host, port, error) from None
+    return listener
+
+
+def serve(runtime: Runtime, listener: socket.socket, access: Access, limits: Limits) -> None:
+    """Answer requests until SIGTERM or SIGINT, then finish the replies under way."""
+    config = uvicorn.Config(
+        create_app(runtime, access, limits),
+        ws="none",
+        lifespan="off",
+        log_level="warning",
+        access_log=False,
+        server_header=False,
+        timeout_keep_alive=75,  # longer than clients keep theirs, or they reuse a closing one
+    )
+    server = _Server(config, runtime)
+    # uvicorn raises the signal again once it has stopped, which would make a clean exit a failure.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+    host, port = listener.getsockname()[:2]
+    try:
+        listener.listen(config.backlog)
+    except OSError as error:
+        raise _cannot_listen(host, port, error) from None
+    log = logging.getLogger("forerun")
+    if access.api_key is None and not ipaddress.ip_address(host).is_loopback:
+        log.warning("anyone who can reach this machine can use the server; set --api-key")
+    log.info("listening on http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
+    server.run([listener])
+    if runtime.failure:
+        raise runtime.failure
+
+
+class _Server(uvicorn.Server):
+    """uvicorn waits for every connection to close, so one stalled client would keep it up."""
+
+    def __init__(self, config: uvicorn.Config, runtime: Runtime) -> None:
+        super().__init__(config)
+        self._runtime = runtime
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._is_busy():
+            logging.getLogger("forerun").info("finishing the replies under way; Ctrl-C drops them")
+        closing = asyncio.create_task(super().shutdown(sockets))
+        last_busy = time.monotonic()
+        while not closing.done():
+            await asyncio.wait([closing], timeout=0.05)
+            if self._is_busy():
+                last_busy = time.monotonic()
+            if self.force_exit or time.monotonic() > last_busy + _LAST_READ_S:
+                for connection in list(self.server_state.connections):
+                    connection.transport.abort()
+        if self.server_state.tasks:  # dropped connections' handlers, about to notice
+            await asyncio.wait(self.server_state.tasks, timeout=_LAST_READ_S)
+        closing.result()
+
+    def _is_busy(self) -> bool:
+        runtime = self._runtime
+        return not runtime.failure and runtime.num_running + runtime.num_waiting > 0
+
+
+def _cannot_listen(host: str, port: int, error: Exception) -> ForerunError:
+    cause = getattr(error, "strerror", None) or "not a host name"
+    return ForerunError(
+        f"cannot listen on {host!r}, port {port} ({cause}); change --host or --port"
+    )

@@ -1,0 +1,102 @@
+"""The same engine and HTTP application as replicas of a Ray Serve deployment."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+from fastapi import FastAPI
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from forerun.engine.loading import load_runtime
+from forerun.engine.settings import DEFAULT_MODEL, Settings
+from forerun.errors import ForerunError
+from forerun.server.access import KEY_VARIABLE, Access
+from forerun.server.app import create_app
+from forerun.server.limits import Limits
+
+__all__ = ["build"]
+
+# Requests with one x-session-id header go to one replica, which has their prefix.
+_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+
+
+class _Args(BaseModel):
+    """The flags of `forerun serve`, but for host, port and threads, which Ray decides."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    model: str = DEFAULT_MODEL
+    draft: str | list[str] = "auto"
+    gamma: int | Literal["auto"] = "auto"
+    dtype: str = "auto"
+    draft_dtype: str = "auto"
+    backend: str = "auto"
+    device: str | None = None
+    context: int | None = None
+    trust_remote_code: bool = False
+    share_replies: bool = False
+    share_prefixes: bool = True
+    api_key: str | None = None
+    cors_origin: str | list[str] = []
+
+
+class _Replica:
+    def __init__(self, settings: Settings, access: Access) -> None:
+        import ray
+
+        if access.api_key is None:
+            access = replace(access, api_key=os.environ.get(KEY_VARIABLE) or None)
+        self._access = access
+        cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
+        self._runtime = load_runtime(replace(settings, threads=max(1, math.floor(cpus))))
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return create_app(self._runtime, self._access, Limits())
+
+    async def check_health(self) -> None:
+        if self._runtime.failure:
+            raise self._runtime.failure
+
+    def __del__(self) -> None:
+        if hasattr(self, "_runtime"):  # loading may have failed
+            self._runtime.close()
+
+
+def build(args: Mapping[str, Any]) -> Any:
+    """The application for `serve run` and Serve config files. Its deployment is named Forerun."""
+    settings, access = _read(args)
+    try:
+        from ray import serve
+        from ray.serve.config import RequestRouterConfig
+    except ImportError:
+        raise ForerunError('Ray Serve is missing; pip install ".[ray]" in the checkout') from None
+    deployment = serve.deployment(
+        name="Forerun",
+        # Above our own limit, so that a full replica answers 429 and Ray holds nothing back.
+        max_ongoing_requests=2 * Limits().queue,
+        graceful_shutdown_timeout_s=600,
+        request_router_config=RequestRouterConfig(request_router_class=_ROUTER),
+    )
+    return deployment(serve.ingress()(_Replica)).bind(settings, access)
+
+
+def _read(args: Mapping[str, Any]) -> tuple[Settings, Access]:
+    if "threads" in args:
+        raise ForerunError("a replica's threads are its CPUs; set ray_actor_options.num_cpus")
+    try:
+        given = _Args.model_validate({name.replace("-", "_"): args[name] for name in args})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ForerunError(
+            f"argument {first['loc'][0]} is not valid: {first['msg']}; "
+            f"the arguments are {', '.join(_Args.model_fields)}"
+        ) from None
+    flags = given.model_dump(exclude={"draft", "api_key", "cors_origin"})
+    key = given.api_key if given.api_key is not None else os.environ.get(KEY_VARIABLE) or None
+    return Settings(draft=_many(given.draft), **flags), Access(key, _many(given.cors_origin))
+
+
+def _many(value: str | list[str]) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value)
