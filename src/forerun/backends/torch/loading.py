@@ -198,7 +198,7 @@ def _explained(failure: str) -> Iterator[None]:
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
+    logging.set_verbosity(logging.log_levels["critical"])
     hook = logging.set_tqdm_hook(
         lambda bar, args, options: bar(*args, **{**options, "disable": True})
     )
