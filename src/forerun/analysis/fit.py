@@ -58,7 +58,7 @@ def pool(counts: Counts, probs: ArrayLike, nearby: Sequence[ArrayLike] = ()) -> 
     low = high = exact = exact / exact.sum()
     for other in nearby:
         low, high = np.minimum(low, other), np.maximum(high, other)
-    frequent = np.count_nonzero(exact * counts.sum() >= _MIN_EXPECTED)
+    frequent = int(np.count_nonzero(exact * counts.sum() >= _MIN_EXPECTED))
     order = np.argsort(-exact, kind="stable")
     tokens, rest = np.split(order, [min(max(frequent, 1), _MAX_CELLS)])
     rest = rest[high[rest] > 0]
@@ -69,7 +69,12 @@ def pool(counts: Counts, probs: ArrayLike, nearby: Sequence[ArrayLike] = ()) -> 
 
     impossible = np.flatnonzero((counts > 0) & (high == 0))
     return Cells(
-        tokens, gather(counts).astype(np.int64), *map(gather, (exact, low, high)), impossible
+        tokens=tokens,
+        counts=gather(counts).astype(np.int64),
+        probs=gather(exact),
+        low=gather(low),
+        high=gather(high),
+        impossible=impossible,
     )
 
 
@@ -93,7 +98,7 @@ def goodness_of_fit(groups: Sequence[Cells], level: float, random: np.random.Gen
         slack += n * float(np.maximum(cells.high - cells.probs, cells.probs - cells.low).sum())
 
     # Ties count against an alarm, even where two equal sums were rounded differently.
-    p_value = (1 + np.count_nonzero(null >= chi_square - 1e-9)) / (len(null) + 1)
+    p_value = (1 + int(np.count_nonzero(null >= chi_square - 1e-9))) / (len(null) + 1)
     if any(cells.impossible.size for cells in groups):
         p_value = 0.0
     # A bias that moves the counts by d adds Σ d² / scale to the statistic's mean, and by
@@ -103,7 +108,7 @@ def goodness_of_fit(groups: Sequence[Cells], level: float, random: np.random.Gen
         samples=samples,
         chi_square=chi_square,
         degrees_of_freedom=sum(len(cells.probs) - 1 for cells in groups),
-        p_value=float(p_value),
+        p_value=p_value,
         missable_bias=min(moved / (2 * samples), 1.0) if samples else 1.0,
     )
 
