@@ -1,0 +1,39 @@
+// AVX2 with FMA and F16C: 16 registers of 8 lanes.
+#include <immintrin.h>
+
+#define FORERUN_LANES 8
+#define FORERUN_SHORT_Q4_SUMS
+#include "isa/vectors.h"
+
+namespace forerun {
+namespace {
+
+// 6 x 2 sums, two weights and a broadcast. The integer tiles also hold magnitudes and constants.
+constexpr int kFloatRows = 6, kIntRows = 4;
+constexpr int kAccumulators = 8;
+constexpr int kQ8Offset = 0;
+
+FORERUN_INLINE F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
+FORERUN_INLINE F from_f16(Halves halves) { return _mm256_cvtph_ps((__m128i)halves); }
+FORERUN_INLINE Halves to_f16(F x) { return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+
+FORERUN_INLINE I widen(I pairs) {
+  return (I)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
+}
+
+// Offset weights would saturate the 16-bit products, so their signs move to the activations.
+FORERUN_INLINE I dot_q8(I sum, U weights, I x) {
+  __m256i w = (__m256i)(weights ^ 0x80808080);
+  return sum + widen((I)_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8((__m256i)x, w)));
+}
+
+// A block's sums stay in 16 bits until `widen`: at most 16 * 15 * 127 each.
+FORERUN_INLINE I dot_q4(I pairs, U weights, I x) {
+  return (I)_mm256_add_epi16((__m256i)pairs, _mm256_maddubs_epi16((__m256i)weights, (__m256i)x));
+}
+
+}  // namespace
+}  // namespace forerun
+
+#include "kernels/table.h"
+constinit const forerun::Kernels forerun::kAvx2 = forerun::table("avx2");

@@ -1,0 +1,30 @@
+// AVX-512 with VNNI: 32 registers of 16 lanes.
+#pragma once
+
+#include <immintrin.h>
+
+#define FORERUN_LANES 16
+#include "isa/vectors.h"
+
+namespace forerun {
+namespace {
+
+constexpr int kFloatRows = 12, kIntRows = 12;  // 12 x 2 sums, two weights and a broadcast
+constexpr int kAccumulators = 24;
+constexpr int kQ8Offset = 128;
+
+FORERUN_INLINE F fma(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
+FORERUN_INLINE F from_f16(Halves halves) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves); }
+FORERUN_INLINE Halves to_f16(F x) {
+  return (Halves)_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
+}
+
+// In assembly because GCC copies the intrinsic's accumulator to another register at each use.
+FORERUN_INLINE I dot_q4(I sum, U weights, I x) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
+  return sum;
+}
+FORERUN_INLINE I dot_q8(I sum, U weights, I x) { return dot_q4(sum, weights, x); }
+
+}  // namespace
+}  // namespace forerun

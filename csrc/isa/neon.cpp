@@ -1,0 +1,29 @@
+// NEON with the dot product: 32 registers of 4 lanes.
+#include <arm_neon.h>
+
+#define FORERUN_LANES 4
+#include "isa/vectors.h"
+
+namespace forerun {
+namespace {
+
+constexpr int kFloatRows = 5, kIntRows = 5;  // 5 x 4 sums, four weights and the broadcasts
+constexpr int kAccumulators = 20;
+constexpr int kQ8Offset = 0;
+
+FORERUN_INLINE F fma(F a, F b, F c) {
+  return (F)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
+FORERUN_INLINE F from_f16(Halves halves) { return (F)vcvt_f32_f16((float16x4_t)halves); }
+FORERUN_INLINE Halves to_f16(F x) { return (Halves)vcvt_f16_f32((float32x4_t)x); }
+
+FORERUN_INLINE I dot_q4(I sum, U weights, I x) {
+  return (I)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)x);
+}
+FORERUN_INLINE I dot_q8(I sum, U weights, I x) { return dot_q4(sum, weights ^ 0x80808080, x); }
+
+}  // namespace
+}  // namespace forerun
+
+#include "kernels/table.h"
+constinit const forerun::Kernels forerun::kNeon = forerun::table("neon");

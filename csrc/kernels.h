@@ -1,0 +1,117 @@
+// The data layouts, and the table of kernels that is compiled once for each instruction set.
+//
+// Every table gives the same bits. Each output is summed in one fixed order, whatever the row
+// count, tile, thread or vector width, so a token's logits never depend on what is scored with it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace forerun {
+
+enum class Dtype { f32, bf16, f16, q8, q4 };
+
+// A matrix is stored as panels of kPanel outputs, so that a vector lane is one output and nothing
+// is ever summed across lanes. A panel is a run of blocks of kBlock inputs:
+//   f32, f16  [input][output]
+//   bf16      [input / 2][output][2]
+//   q8        f16 scales[output], then bytes [input / 4][output][4], offset by 128
+//   q4        f16 scales[output], then bytes [4][output][4], offset by 8; the low nibbles are
+//             inputs 0 to 15 and the high ones inputs 16 to 31
+constexpr int kPanel = 32;
+constexpr int kHalfPanel = kPanel / 2;
+constexpr int kBlock = 32;
+
+// Activations are staged as [chunk of kChunk inputs][row]. The spare 16 floats keep the rows of a
+// tile out of each other's cache sets.
+constexpr int kChunk = 256;
+constexpr int kStride = kChunk + 16;
+
+// A cache page holds kPage slots. For each layer and head it has the keys as two panels
+// [dimension][slot], then the values as panels [slot][dimension].
+constexpr int kPage = 64;
+constexpr int kMaxHeadDim = kChunk;
+constexpr int kMaxQueries = 24;  // per attention task, so that their scores stay in L2
+
+// These are static so that no file can end up calling a copy built for a wider instruction set.
+static constexpr int ceil_div(int n, int step) { return (n + step - 1) / step; }
+static constexpr int padded(int n) { return ceil_div(n, kPanel) * kPanel; }
+static constexpr size_t block_bytes(Dtype dtype) {
+  switch (dtype) {
+    case Dtype::f32: return kPanel * kBlock * 4;
+    case Dtype::q8: return kPanel * (2 + kBlock);
+    case Dtype::q4: return kPanel * (2 + kBlock / 2);
+    default: return kPanel * kBlock * 2;
+  }
+}
+static constexpr size_t staged_floats(int rows, int inputs) {
+  return size_t(rows) * ceil_div(inputs, kChunk) * kStride;
+}
+
+struct Packed {
+  uint8_t* data;
+  size_t panel_bytes;
+  Dtype dtype;
+  int inputs;  // before padding
+};
+
+enum class Epilogue {
+  store,
+  add,     // to what the output holds: a residual connection
+  swiglu,  // each panel is 16 gates, then the 16 values that they scale
+};
+
+struct Product {
+  Packed weights;
+  const uint8_t* staged;
+  int rows;
+  const float* bias;  // may be null
+  Epilogue epilogue;
+  float* out;
+  size_t out_stride;
+};
+
+// Where one token of a pass sits. Its first `direct` positions are in the slots of the same
+// number; the rest, up to its own, are in `tail`.
+struct Place {
+  uint8_t* const* pages;
+  int position, slot, direct;
+  const int* tail;
+};
+
+struct Attention {
+  int heads, kv_heads, head_dim;
+  int window;  // 0 for none
+  Dtype cache_dtype;
+  size_t layer_offset, key_bytes, head_bytes;
+  const float *query_norm, *key_norm;  // may be null
+  float eps;
+  const Place* places;
+  const float* rotations;  // (rows, head_dim): cosines, then sines
+  float* qkv;              // queries, keys and values, each part padded
+  size_t qkv_stride;
+  float* out;
+  size_t out_stride;
+};
+
+struct Kernels {
+  const char* name;
+  // Packs up to 16 rows of a row-major f32, bf16 or f16 matrix into half a panel.
+  void (*pack)(const Packed&, int half, const uint8_t* source, Dtype source_dtype, int rows);
+  void (*unpack)(const Packed&, int output, float* values);
+  void (*normalize)(const float* x, const float* weight, int size, float eps, float* out);
+  // Converts one padded row of activations to what `multiply` wants for these weights.
+  void (*stage)(const Packed&, const float* x, int row, int rows, uint8_t* staged);
+  void (*multiply)(const Product&, int panel);
+  // Normalises and rotates one head's queries and key, and writes its key and value to the cache.
+  void (*remember)(const Attention&, int kv_head, int row);
+  // Queries are numbered row * group + head within the group, and must share a cache.
+  void (*attend)(const Attention&, int kv_head, int first_query, int queries, float* scratch);
+  // False if the scores hold NaN or +inf, or nothing but -inf.
+  bool (*softmax)(const float* scores, int size, float scale, float* probs);
+  uint32_t (*read)(const uint8_t* data, size_t bytes, int streams);
+};
+
+extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Bf16, kNeon;
+
+}  // namespace forerun

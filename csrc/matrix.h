@@ -1,0 +1,50 @@
+// A packed weight matrix, and its threaded product with rows of activations.
+#pragma once
+
+#include "kernels.h"
+#include "memory.h"
+#include "pool.h"
+
+namespace forerun {
+
+// `count` rows, each padded with zeros to a whole panel.
+struct Rows {
+  float* data = nullptr;
+  int count = 0, width = 0;
+
+  size_t stride() const { return padded(width); }
+  float* operator[](int row) const { return data + row * stride(); }
+};
+
+struct Linear {
+  const float* norm = nullptr;  // RMS-normalise the input with these weights first
+  float eps = 0;
+  const float* bias = nullptr;
+  Epilogue epilogue = Epilogue::store;
+};
+
+class Matrix {
+ public:
+  Matrix(Arena& arena, Dtype dtype, int outputs, int inputs);
+
+  // Packs row-major values. Each 16 rows go to a half panel: first_half, first_half + step, ...
+  void fill(const uint8_t* source, size_t bytes, Dtype dtype, int first_half, int step);
+  void multiply(Team& team, const Rows& x, const Linear& linear, const Rows& out) const;
+
+  const Packed& packed() const { return packed_; }
+  int outputs() const { return outputs_; }
+  int inputs() const { return packed_.inputs; }
+  size_t bytes() const { return panels() * packed_.panel_bytes; }
+
+ private:
+  int panels() const { return ceil_div(outputs_, kPanel); }
+
+  int outputs_;
+  Memory memory_;
+  Packed packed_;
+};
+
+// Bytes a second that `threads` can read from memory: the best of several tries and patterns.
+double memory_bandwidth(size_t bytes, int threads);
+
+}  // namespace forerun

@@ -1,0 +1,54 @@
+#include "memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <new>
+
+namespace forerun {
+
+// AddressSanitizer sees an overrun only if each allocation is its own, from the heap.
+#ifdef __SANITIZE_ADDRESS__
+constexpr size_t kMapFrom = SIZE_MAX, kSlab = 0;
+#else
+constexpr size_t kMapFrom = 256 << 10, kSlab = 256 << 20;
+#endif
+constexpr size_t kHugePage = 2 << 20;
+
+Memory allocate(size_t bytes) {
+  if (bytes < kMapFrom) {
+    void* data;
+    if (posix_memalign(&data, 64, std::max<size_t>(bytes, 1))) throw std::bad_alloc();
+    return Memory((uint8_t*)memset(data, 0, bytes), free);
+  }
+  const size_t length = bytes + kHugePage;
+  void* base = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (base == MAP_FAILED) throw std::bad_alloc();
+  uint8_t* data = (uint8_t*)base + -uintptr_t(base) % kHugePage;
+#ifdef MADV_HUGEPAGE
+  madvise(data, bytes, MADV_HUGEPAGE);
+#endif
+  return Memory(data, [base, length](uint8_t*) { munmap(base, length); });
+}
+
+Memory Arena::take(size_t bytes) {
+  if (!slab_ || used_ + bytes > size_) {
+    slab_ = allocate(std::max(bytes, kSlab));
+    size_ = std::max(bytes, kSlab), used_ = 0;
+  }
+  Memory part(slab_, slab_.get() + used_);
+  used_ += (bytes + 63) / 64 * 64;
+  return part;
+}
+
+float* Scratch::floats(size_t count) {
+  if (count > count_) {
+    memory_.reset(), count_ = 0;
+    memory_ = allocate(count * sizeof(float)), count_ = count;
+  }
+  return (float*)memory_.get();
+}
+
+}  // namespace forerun

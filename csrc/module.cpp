@@ -1,0 +1,143 @@
+// forerun._kernels: the Python bindings. src/forerun/_kernels.pyi gives their types.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <cfloat>
+#include <cstring>
+
+#include "dispatch.h"
+#include "program.h"
+#include "require.h"
+#include "sampling.h"
+
+namespace nb = nanobind;
+using namespace forerun;
+using namespace nb::literals;
+
+namespace {
+
+template <class T, int dimensions>
+using Array = nb::ndarray<T, nb::ndim<dimensions>, nb::c_contig, nb::device::cpu>;
+using Vector = Array<const float, 1>;
+using Ints = std::vector<int>;
+
+std::span<const float> view(const Vector& values) {
+  require(values.size() <= kMaxSize, "the vector is too long");
+  return {values.data(), values.size()};
+}
+
+Program::Vector copy(const Vector& values) {
+  return values.is_valid() ? Program::Vector(values.data(), values.data() + values.size()) : Program::Vector();
+}
+
+void multiply(const Matrix& matrix, Array<const float, 2> x, Array<float, 2> out, int threads) {
+  require(x.shape(0) <= kMaxSize && x.shape(0) == out.shape(0) && x.shape(1) == size_t(matrix.inputs()) &&
+              out.shape(1) == size_t(matrix.outputs()), "the arrays do not fit the matrix");
+  nb::gil_scoped_release released;
+  const int count = int(x.shape(0));
+  std::vector<float> in(size_t(count) * padded(matrix.inputs())), sums(size_t(count) * padded(matrix.outputs()));
+  const Rows inputs{in.data(), count, matrix.inputs()}, outputs{sums.data(), count, matrix.outputs()};
+  for (int r = 0; r < count; r++) std::copy_n(x.data() + r * x.shape(1), x.shape(1), inputs[r]);
+  Team team(threads);
+  matrix.multiply(team, inputs, {}, outputs);
+  for (int r = 0; r < count; r++) std::copy_n(outputs[r], out.shape(1), out.data() + r * out.shape(1));
+}
+
+void run(Program& program, const std::vector<std::tuple<Pages*, int, Ints, Ints, Ints>>& segments,
+         const std::vector<std::pair<int, Array<float, 2>>>& arrays, int threads) {
+  Batch batch;
+  for (const auto& [pages, committed, parents, tokens, logit_rows] : segments) {
+    require(pages, "a segment needs a cache");
+    batch.add(*pages, committed, parents, tokens, logit_rows);
+  }
+  std::vector<Program::Result> results;
+  for (const auto& [buffer, array] : arrays) {
+    require(array.is_valid(), "a result needs an array");
+    results.push_back({buffer, array.data(), array.shape(0), array.shape(1)});
+  }
+  nb::gil_scoped_release released;
+  program.run(batch, results, threads);
+}
+
+nb::ndarray<nb::numpy, float, nb::ndim<1>> softmax(const Vector& scores, double temperature) {
+  require(temperature > 0, "the temperature must be above 0");
+  const int size = int(view(scores).size());
+  float* probs = new float[padded(size)];
+  nb::capsule owner(probs, [](void* data) noexcept { delete[] (float*)data; });
+  const float scale = float(std::clamp<double>(1 / temperature, FLT_MIN, FLT_MAX));
+  if (!kernels().softmax(scores.data(), size, scale, probs)) {
+    PyErr_SetString(PyExc_FloatingPointError, "the scores are not numbers");
+    throw nb::python_error();
+  }
+  return {probs, {size_t(size)}, owner};
+}
+
+}  // namespace
+
+NB_MODULE(_kernels, m) {
+  nb::set_leak_warnings(false);  // an engine may well be alive at exit
+  m.attr("PANEL") = kPanel;
+  m.attr("PAGE") = kPage;
+  m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+
+  nb::enum_<Dtype>(m, "Dtype")
+      .value("f32", Dtype::f32).value("bf16", Dtype::bf16).value("f16", Dtype::f16)
+      .value("q8", Dtype::q8).value("q4", Dtype::q4);
+  nb::enum_<Epilogue>(m, "Epilogue")
+      .value("store", Epilogue::store).value("add", Epilogue::add).value("swiglu", Epilogue::swiglu);
+
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* table : supported_kernels()) names.push_back(table->name);
+    return names;
+  });
+  m.def("instruction_set", [] { return kernels().name; });
+  m.def("use_instruction_set", use_kernels);
+  m.def("memory_bandwidth", memory_bandwidth, nb::call_guard<nb::gil_scoped_release>());
+
+  nb::class_<Arena>(m, "Arena").def(nb::init<>());
+  nb::class_<Matrix>(m, "Matrix")
+      .def(nb::init<Arena&, Dtype, int, int>())
+      .def_prop_ro("outputs", &Matrix::outputs)
+      .def_prop_ro("inputs", &Matrix::inputs)
+      .def_prop_ro("nbytes", &Matrix::bytes)
+      .def("fill", [](Matrix& matrix, Array<const uint8_t, 1> source, Dtype dtype, int first_half, int step) {
+        nb::gil_scoped_release released;
+        matrix.fill(source.data(), source.size(), dtype, first_half, step);
+      })
+      .def("multiply", multiply, "x"_a, "out"_a.noconvert(), "threads"_a);
+
+  nb::class_<CacheShape>(m, "CacheShape")
+      .def(nb::init<int, int, int, Dtype>())
+      .def_prop_ro("page_bytes", &CacheShape::page_bytes);
+  nb::class_<Pages>(m, "Pages")
+      .def(nb::init<const CacheShape&>())
+      .def("fork", &Pages::fork)
+      .def("shrink", &Pages::shrink)
+      .def("gather", &Pages::gather);
+
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<const CacheShape&, Program::Vector, float, float>())
+      .def("buffer", &Program::buffer)
+      .def("embed", &Program::embed)
+      .def("linear", [](Program& program, Program::Weights matrix, int in, int out, Epilogue epilogue,
+                        Vector norm, Vector bias) { program.linear(matrix, in, out, epilogue, copy(norm), copy(bias)); },
+           "matrix"_a, "source"_a, "out"_a, "epilogue"_a, "norm"_a = nb::none(), "bias"_a = nb::none())
+      .def("attention", [](Program& program, int qkv, int out, int layer, int heads, int window, Vector query_norm,
+                           Vector key_norm) { program.attention(qkv, out, layer, heads, window, copy(query_norm), copy(key_norm)); },
+           "qkv"_a, "out"_a, "layer"_a, "heads"_a, "window"_a, "query_norm"_a = nb::none(), "key_norm"_a = nb::none())
+      .def("normalize", [](Program& program, int in, int out, Vector weight) { program.normalize(in, out, copy(weight)); })
+      .def("select", &Program::select)
+      .def("run", run, "segments"_a, "results"_a.noconvert(), "threads"_a);
+
+  m.def("softmax", softmax);
+  m.def("top", [](Vector probs, int count) { return top(view(probs), count); });
+  m.def("race", [](Vector probs, uint64_t key, int count) { return race(view(probs), key, count); });
+  m.def("draw", [](Vector probs, double uniform) { return draw(view(probs), uniform); });
+}

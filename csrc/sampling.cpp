@@ -1,0 +1,115 @@
+#include "sampling.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "require.h"
+
+namespace forerun {
+namespace {
+
+class Leaders {
+ public:
+  explicit Leaders(int count) : count_(count) { require(count >= 1 && count <= 1024, "rank from 1 to 1024 ids"); }
+
+  double bar() const { return bar_; }  // what a value must beat to enter
+
+  void offer(int id, double value) {
+    if (!(value > bar_)) return;
+    auto& [ids, values] = ranking_;
+    const auto place = std::upper_bound(values.begin(), values.end(), value, std::greater<>()) - values.begin();
+    ids.insert(ids.begin() + place, id);
+    values.insert(values.begin() + place, value);
+    if (ids.size() > count_) ids.pop_back(), values.pop_back();
+    if (ids.size() == count_) bar_ = values.back();
+  }
+
+  const Ranking& ranking() const { return ranking_; }
+
+ private:
+  size_t count_;
+  double bar_ = 0;
+  Ranking ranking_;
+};
+
+// Strictly between 0 and 1: the output of SplitMix64 (Steele, Lea and Flood 2014) at step `id`.
+double uniform(uint64_t key, uint64_t id) {
+  uint64_t z = key + id * 0x9e3779b97f4a7c15;
+  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+  z = (z ^ z >> 27) * 0x94d049bb133111eb;
+  return (double(int64_t((z ^ z >> 31) >> 12)) + 0.5) * 0x1p-52;
+}
+
+// ln x, from the series of 2 atanh((m - 1) / (m + 1)) for a mantissa m near 1.
+double logarithm(double x) {
+  int exponent;
+  double mantissa = std::frexp(x, &exponent);
+  if (mantissa < 0.7071067811865476) mantissa *= 2, exponent--;
+  const double s = (mantissa - 1) / (mantissa + 1);
+  double series = 0;
+  for (int n = 21; n > 0; n -= 2) series = series * s * s + 1.0 / n;
+  return 2 * s * series + exponent * 0.6931471805599453;
+}
+
+constexpr size_t kRun = 64;
+
+std::span<const float> run_at(std::span<const float> probs, size_t start) {
+  return probs.subspan(start, std::min(kRun, probs.size() - start));
+}
+
+// A count and not a search, so that it vectorises.
+bool any_above(std::span<const float> run, float bar) {
+  int count = 0;
+  for (float p : run) count += p > bar;
+  return count;
+}
+
+}  // namespace
+
+Ranking top(std::span<const float> probs, int count) {
+  Leaders leaders(count);
+  for (size_t start = 0; start < probs.size(); start += kRun)
+    if (const auto run = run_at(probs, start); any_above(run, float(leaders.bar())))
+      for (size_t i = 0; i < run.size(); i++) leaders.offer(int(start + i), run[i]);
+  return leaders.ranking();
+}
+
+Ranking race(std::span<const float> probs, uint64_t key, int count) {
+  Leaders leaders(count);
+  for (size_t start = 0; start < probs.size(); start += kRun)
+    if (const auto run = run_at(probs, start); any_above(run, 0))
+      for (size_t i = 0; i < run.size(); i++) {
+        // E = -ln(1 - u) is at least u, which rules out nearly every id without a logarithm.
+        const double u = uniform(key, start + i);
+        if (run[i] > leaders.bar() * u) leaders.offer(int(start + i), run[i] / -logarithm(1 - u));
+      }
+  return leaders.ranking();
+}
+
+int draw(std::span<const float> probs, double uniform) {
+  require(uniform >= 0 && uniform < 1, "the uniform number must be in [0, 1)");
+  std::vector<double> ends{0};  // the running sum after each run
+  for (size_t start = 0; start < probs.size(); start += kRun) {
+    const auto run = run_at(probs, start);
+    double parts[8] = {};
+    size_t i = 0;
+    for (; i + 8 <= run.size(); i += 8)
+      for (int j = 0; j < 8; j++) parts[j] += run[i + j];
+    for (; i < run.size(); i++) parts[0] += run[i];
+    double sum = 0;
+    for (double part : parts) sum += part;
+    ends.push_back(ends.back() + sum);
+  }
+  require(ends.back() > 0 && std::isfinite(ends.back()), "the probabilities have no finite mass");
+  const double goal = std::min(uniform * ends.back(), std::nextafter(ends.back(), 0.0));
+  size_t index = 0;
+  while (!(ends[index + 1] > goal)) index++;
+  const auto run = run_at(probs, index * kRun);
+  double sum = ends[index];
+  size_t last = 0;
+  for (size_t i = 0; i < run.size() && sum <= goal; i++)
+    if (run[i] > 0) sum += run[i], last = i;
+  return int(index * kRun + last);
+}
+
+}  // namespace forerun

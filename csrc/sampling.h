@@ -1,0 +1,24 @@
+// Scans over the vocabulary. They use no library function that rounds, so a seeded token is the
+// same on every processor.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+namespace forerun {
+
+using Ranking = std::pair<std::vector<int>, std::vector<double>>;  // ids and values, best first
+
+// The `count` greatest positive probabilities. Ties go to the lower id.
+Ranking top(std::span<const float> probs, int count);
+
+// The `count` greatest of probability / E, with E exponential noise fixed by `key` and the id.
+// That is the order of log(probability) + Gumbel noise, so the winner is a draw from `probs`.
+Ranking race(std::span<const float> probs, uint64_t key, int count);
+
+// The id at which the running sum passes `uniform` times the total. Never one of weight 0.
+int draw(std::span<const float> probs, double uniform);
+
+}  // namespace forerun
