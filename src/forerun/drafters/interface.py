@@ -55,6 +55,7 @@ class Proposer:
 
     name: str
     model: Model | None = None
+    borrows_cache = False  # whether `model` works on the target's cache, and leaves nothing there
     taps = False  # whether it needs `Context.hidden`
 
     def propose(self, asks: Sequence[Ask]) -> list[list[Sequence[Guess]]]:
@@ -67,6 +68,13 @@ class Proposer:
 
     def open(self, context: Context, cache: Cache | None) -> None:
         """A request starts. With a `model`, `cache` is the drafter's to keep up for it."""
+
+    def unread(self, context: Context) -> int:
+        """How many known tokens its `model` must read before it can guess."""
+        return 0
+
+    def read(self, context: Context, length: int) -> None:
+        """Have its `model` read the request's first `length` tokens now."""
 
     def observe(self, context: Context) -> None:
         """A round has ended, and `context.tokens` has grown."""

@@ -14,6 +14,7 @@ class Node:
     # most one child that was drawn, and that child comes first.
     draft_probs: Floats | None = None
     children: list["Node"] = field(default_factory=list)
+    path: tuple[int, ...] = ()  # the guesses from the root to this one, itself included
 
     def child(self, token: int) -> "Node | None":
         return next((child for child in self.children if child.token == token), None)

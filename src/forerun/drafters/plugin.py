@@ -1,0 +1,48 @@
+"""Users' own drafters."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from itertools import islice
+
+from forerun.drafters.chains import ChainDrafter
+from forerun.drafters.interface import Ask, Drafter
+from forerun.errors import ForerunError
+from forerun.sampling.params import is_whole
+
+
+class PluginDrafter(ChainDrafter):
+    def __init__(self, plugin: Drafter, vocab_size: int) -> None:
+        if isinstance(plugin, type) or not callable(getattr(plugin, "propose", None)):
+            raise ForerunError(
+                f"{plugin!r:.60} is not a drafter. Give a keyword, a model, or an object with "
+                "the method propose(token_ids, max_tokens)."
+            )
+        self.name = f"py:{type(plugin).__name__}"
+        self._plugin = plugin
+        self._vocab_size = vocab_size
+
+    def continuation(self, ask: Ask) -> tuple[Sequence[int], int]:
+        # It gets a copy, so that nothing it does can reach the reply.
+        tokens = list(islice(self._plugin.propose(list(ask.context.tokens), ask.depth), ask.depth))
+        for token in tokens:
+            if not is_whole(token) or not 0 <= token < self._vocab_size:
+                raise ValueError(f"{token!r:.40} is not a token id below {self._vocab_size}")
+        return [int(token) for token in tokens], 3
+
+
+def make_plugin(spec: str) -> Drafter:
+    """Call the factory that `py:module:factory` names. The module may be in the current folder."""
+    parts = spec.split(":")
+    if len(parts) != 3 or not all(parts):
+        raise ForerunError(f"{spec!r} names no plug-in. Write py:module:factory.")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        plugin: Drafter = getattr(importlib.import_module(parts[1]), parts[2])()
+    except (Exception, SystemExit) as error:
+        raise ForerunError(
+            f"The plug-in {spec} failed to load ({error!r:.200}). Check its name and its code."
+        ) from error
+    return plugin

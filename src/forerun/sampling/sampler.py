@@ -1,0 +1,124 @@
+"""From one row of logits to a distribution or a token, given one request's history."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from forerun import _kernels
+from forerun.arrays import Floats
+from forerun.errors import ForerunError, RequestError
+from forerun.sampling.filters import truncate
+from forerun.sampling.grammar import Grammar
+from forerun.sampling.params import SamplingParams
+from forerun.sampling.randomness import FreshRandomness, Randomness
+
+Mode = Literal["greedy", "seeded", "unseeded"]
+
+
+class Sampler:
+    """The target and its drafters use the same one.
+
+    Only `push` changes it. A drafter passes `path`, the guesses that lead to a row, so each row is
+    processed with its own history and there is nothing to roll back.
+    """
+
+    def __init__(
+        self,
+        params: SamplingParams,
+        prompt_ids: Sequence[int],
+        *,
+        choice: int = 0,
+        grammar: Grammar | None = None,
+    ) -> None:
+        self.params = params
+        self.mode: Mode = "unseeded" if params.seed is None else "seeded"
+        if params.temperature == 0:
+            self.mode = "greedy"
+        self._random: Randomness | None = None
+        self._choice = choice
+        self._grammar = grammar.start() if grammar else None
+        self._prompt = np.array(list(set(prompt_ids)), np.intp)
+        self._counts: Counter[int] = Counter()
+        self._length = 0
+        self._biased = np.array(list(params.logit_bias), np.intp)
+        self._biases = np.array(list(params.logit_bias.values()), np.float32)
+        self._penalised = bool(
+            params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+        )
+
+    @property
+    def random(self) -> Randomness:
+        """Made on first use: greedy and seeded requests never pay for NumPy's generator."""
+        if self._random is None:
+            self._random = FreshRandomness()
+        return self._random
+
+    def push(self, token: int) -> None:
+        self._counts[token] += 1
+        self._length += 1
+        if self._grammar:
+            self._grammar.push(token)
+
+    def scores(self, logits: Floats, path: Sequence[int] = ()) -> Floats:
+        """The logits after bias, penalties and the grammar's mask."""
+        if not (len(self._biased) or self._penalised or self._grammar):
+            return logits
+        scores = logits.copy()
+        scores[self._biased] += self._biases
+        if self._penalised:
+            self._penalise(scores, path)
+        if self._grammar:
+            allowed = self._grammar.allowed(path)
+            if allowed is None:
+                raise RequestError("No token can continue this response_format.", "response_format")
+            scores[~allowed] = -np.inf
+        return scores
+
+    def probs(self, logits: Floats, path: Sequence[int] = ()) -> Floats:
+        """What the next token is drawn from. For a greedy request, what a drafter ranks by."""
+        params, greedy = self.params, self.mode == "greedy"
+        scores = self.scores(logits, path)
+        try:
+            probs = _kernels.softmax(scores, 1.0 if greedy else params.temperature)
+        except FloatingPointError:
+            raise _no_token(logits) from None
+        return probs if greedy else truncate(probs, params.top_k, params.top_p, params.min_p)
+
+    def pick(self, logits: Floats) -> int:
+        """The next token of a greedy or seeded request."""
+        if self.mode == "seeded":
+            return self.race(self.probs(logits), 0, 1)[0][0]
+        scores = self.scores(logits)
+        token = int(scores.argmax())  # the first NaN, if there is one
+        if not np.isfinite(scores[token]):
+            raise _no_token(logits)
+        return token
+
+    def race(self, probs: Floats, ahead: int, count: int) -> tuple[list[int], list[float]]:
+        """The leading tokens under the noise of the position `ahead` places after the next."""
+        place = f"{self.params.seed} {self._choice} {self._length + ahead}".encode()
+        key = int.from_bytes(hashlib.blake2b(place, digest_size=8).digest(), "little")
+        return _kernels.race(probs, key, count)
+
+    def _penalise(self, scores: Floats, path: Sequence[int]) -> None:
+        params, counts = self.params, self._counts.copy()
+        counts.update(path)
+        ids = np.fromiter(counts, np.intp, len(counts))
+        if params.repetition_penalty != 1:
+            seen, penalty = np.concatenate([self._prompt, ids]), float(params.repetition_penalty)
+            before = scores[seen]
+            scores[seen] = np.where(before > 0, before / penalty, before * penalty)
+        times = np.fromiter(counts.values(), np.float32, len(counts))
+        scores[ids] -= float(params.presence_penalty) + float(params.frequency_penalty) * times
+
+
+def _no_token(logits: Floats) -> ForerunError:
+    if np.isfinite(logits.max()):
+        return RequestError("logit_bias leaves no token to choose. Ban fewer.", "logit_bias")
+    return ForerunError(
+        "The model's logits are NaN or infinite. Try --dtype f32; if that fails too, its weights "
+        "are damaged."
+    )
