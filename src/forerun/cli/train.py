@@ -1,0 +1,161 @@
+"""`forerun train`: make a drafter from your own prompts."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from forerun.cli import output
+from forerun.cli.options import Without, with_flags
+from forerun.engine.request import Options
+from forerun.engine.settings import Settings
+from forerun.errors import ForerunError
+from forerun.training.plan import Plan
+from forerun.training.progress import clock
+
+if TYPE_CHECKING:
+    from forerun.training.pipeline import Report
+
+app = typer.Typer(help="Distil a draft model, or train Medusa heads.", no_args_is_help=True)
+
+_DATA = Path("forerun-replies")
+_OPTIONS = Options(max_tokens=256)
+
+Prompts = Annotated[
+    Path, typer.Option(metavar="FILE", help="Prompts like the ones to be served, as for bench.")
+]
+Out = Annotated[Path, typer.Option(metavar="FOLDER", help="Where to write the drafter.")]
+Data = Annotated[
+    Path, typer.Option(metavar="FOLDER", help="Where the target's replies are kept for reuse.")
+]
+Minutes = Annotated[
+    float | None, typer.Option(metavar="M", help="A time budget for the whole command.")
+]
+Epochs = Annotated[int, typer.Option(metavar="N", help="The most passes over the replies.")]
+LearningRate = Annotated[float, typer.Option(metavar="RATE", help="The peak learning rate.")]
+Holdout = Annotated[
+    float, typer.Option(metavar="SHARE", help="The share of prompts kept for the report.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the report as one JSON object.")]
+# The replies are greedy and unprocessed.
+ReplyOptions = Annotated[
+    Options,
+    Without(
+        *("temperature", "top_k", "top_p", "min_p", "seed", "stop", "logit_bias"),
+        *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    ),
+]
+
+
+@app.command()
+@with_flags
+def distill(
+    prompts: Prompts,
+    out: Out,
+    settings: Settings,
+    draft: Annotated[
+        str,
+        typer.Option(
+            metavar="auto|ID|FOLDER",
+            help="The small model to start from. auto is the target's small sibling.",
+        ),
+    ] = "auto",
+    loss: Annotated[
+        str, typer.Option(metavar="kl|tv", help="KL divergence or total variation.")
+    ] = "kl",
+    minutes: Minutes = None,
+    epochs: Epochs = 2,
+    learning_rate: LearningRate = 3e-4,
+    holdout: Holdout = Plan.holdout,
+    data: Data = _DATA,
+    options: ReplyOptions = _OPTIONS,
+    as_json: AsJson = False,
+) -> None:
+    """Fit a small draft model to the target's distributions."""
+    plan = Plan(
+        prompts=prompts,
+        out=out,
+        data=data,
+        epochs=epochs,
+        learning_rate=learning_rate,
+        minutes=minutes,
+        holdout=holdout,
+    )
+    _check_start(out, settings.model, draft)
+    from forerun.training.distill import Distillation
+    from forerun.training.pipeline import on_best_device, train
+
+    settings = on_best_device(settings)
+    method = Distillation(settings, None if draft == "auto" else draft, loss)
+    _print(train(method, settings, options, plan), as_json)
+
+
+@app.command()
+@with_flags
+def medusa(
+    prompts: Prompts,
+    out: Out,
+    settings: Annotated[Settings, Without("draft", "draft_dtype")],
+    heads: Annotated[int, typer.Option(metavar="N", help="How many tokens ahead to guess.")] = 3,
+    minutes: Minutes = None,
+    epochs: Epochs = 6,
+    learning_rate: LearningRate = 2e-3,
+    holdout: Holdout = Plan.holdout,
+    data: Data = _DATA,
+    options: ReplyOptions = _OPTIONS,
+    as_json: AsJson = False,
+) -> None:
+    """Fit Medusa heads on the frozen target's last hidden state."""
+    plan = Plan(
+        prompts=prompts,
+        out=out,
+        data=data,
+        epochs=epochs,
+        learning_rate=learning_rate,
+        minutes=minutes,
+        holdout=holdout,
+    )
+    _check_start(out, settings.model)
+    from forerun.training.heads import HeadTraining
+    from forerun.training.pipeline import on_best_device, train
+
+    settings = on_best_device(settings)
+    _print(train(HeadTraining(settings, heads), settings, options, plan), as_json)
+
+
+def _check_start(out: Path, *models: str) -> None:
+    if not all(map(find_spec, ("torch", "transformers"))):
+        raise ForerunError(
+            'training needs the torch extra; run `pip install ".[torch]"` in the checkout'
+        )
+    for model in models:
+        if out.exists() and Path(model).exists() and out.samefile(model):
+            raise ForerunError(f"{out} is a model that this run reads; give --out a new folder")
+
+
+def _print(report: "Report", as_json: bool) -> None:
+    if as_json:
+        output.print_json(report)
+        return
+    rows = [
+        (
+            name,
+            f"{change.before:.3f}",
+            f"{change.after:.3f}",
+            f"{change.after - change.before:+.3f}",
+            f"{change.low:+.3f} to {change.high:+.3f}",
+        )
+        for name, change in (
+            ("acceptance", report.acceptance),
+            ("tokens per pass", report.tokens_per_pass),
+        )
+    ]
+    output.write(
+        f"Trained on {report.training_prompts} prompts: {report.steps} steps, "
+        f"{clock(report.seconds)} in all.\n"
+        f"Held out: {report.held_out_prompts} prompts, {report.held_out_tokens} tokens, greedy, "
+        f"{report.gamma} guesses a pass.\n\n"
+    )
+    output.print_table(None, ("", "before", "after", "change", "95% interval"), rows)
+    output.write(f"Use it with --draft {Path(report.out).resolve()}\n")

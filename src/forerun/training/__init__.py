@@ -1,0 +1,1 @@
+"""Train a drafter on the target's replies: a distilled draft model, or Medusa heads."""

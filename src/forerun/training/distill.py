@@ -1,0 +1,204 @@
+"""Fit a small model to the target's distributions, and save it as a Hugging Face folder."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from forerun.backends.interface import Model, chain
+from forerun.backends.select import load_model
+from forerun.checkpoint.families import sibling
+from forerun.checkpoint.source import Checkpoint
+from forerun.drafters.interface import Guess
+from forerun.engine.runtime import Runtime
+from forerun.engine.settings import Settings
+from forerun.errors import ForerunError
+from forerun.text.codec import Codec
+from forerun.training import storage
+from forerun.training.evaluation import Drafts
+from forerun.training.method import Replayer
+from forerun.training.replies import Example
+
+BATCH_TOKENS = 768
+_RECOMPUTE_ABOVE = 2048  # tokens in a batch, past which activations are recomputed, not kept
+_CHUNK = 256
+# Copied as they are. transformers would respell them in ways that older readers misread.
+_COPIED = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+)
+
+
+def kl_divergence(p: Tensor, log_q: Tensor) -> Tensor:
+    return (torch.xlogy(p, p) - p * log_q).sum(-1)
+
+
+def total_variation(p: Tensor, log_q: Tensor) -> Tensor:
+    """One minus the chance that the rejection rule accepts."""
+    return (p - log_q.exp()).abs().sum(-1) / 2
+
+
+LOSSES = {"kl": kl_divergence, "tv": total_variation}
+
+
+def coarsen(logits: Tensor, top_ids: Tensor, top_probs: Tensor) -> tuple[Tensor, Tensor]:
+    """(p, log q), each (rows, k + 1): over the target's top k tokens, and all others as one."""
+    known = top_ids < logits.shape[-1]  # the target's embeddings may be padded further
+    log_q = logits.float().log_softmax(-1).gather(-1, top_ids * known).masked_fill(~known, -1e4)
+    log_q_rest = (1 - log_q.exp().sum(-1, keepdim=True)).clamp(min=1e-6).log()
+    p = top_probs * known
+    p_rest = (1 - p.sum(-1, keepdim=True)).clamp(min=0)
+    return torch.cat([p, p_rest], -1), torch.cat([log_q, log_q_rest], -1)
+
+
+class Student(torch.nn.Module):
+    def __init__(self, model: Any, loss: Callable[[Tensor, Tensor], Tensor], context: int) -> None:
+        super().__init__()
+        self.model = model
+        self._loss = loss
+        self._context = context
+        # Most tokens never occur in a few hundred replies, so their rows could only drift.
+        model.get_input_embeddings().requires_grad_(False)
+        model.get_output_embeddings().requires_grad_(False)
+        if model.supports_gradient_checkpointing:  # takes effect in training mode only
+            enable = getattr(model, "activation_checkpointing_enable", None)  # its newer name
+            (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+
+    def forward(self, examples: Sequence[Example], step: int) -> Tensor:
+        vocab_size = self.model.get_input_embeddings().num_embeddings
+        inputs = [_inputs(example, vocab_size, self._context) for example in examples]
+        # Padded on the right, where a causal model never looks, so there is no attention mask.
+        tokens = torch.zeros(len(inputs), max(map(len, inputs)), dtype=torch.long)
+        scored = torch.zeros_like(tokens, dtype=torch.bool)
+        for row, (example, ids) in enumerate(zip(examples, inputs, strict=True)):
+            tokens[row, : len(ids)] = torch.tensor(ids)
+            scored[row, len(example.prompt) - 1 : len(ids)] = True
+        kept = list(zip(examples, scored.sum(1).tolist(), strict=True))
+        top_ids = torch.tensor(np.concatenate([example.top_ids[:n] for example, n in kept]))
+        top_probs = torch.tensor(np.concatenate([example.top_probs[:n] for example, n in kept]))
+
+        device = self.model.device
+        self.model.train(tokens.numel() > _RECOMPUTE_ABOVE)
+        # The output layer sees only the replies' rows, and the model still scales or caps them.
+        with self.model.get_output_embeddings().register_forward_pre_hook(
+            lambda _, args: args[0][scored.to(device)][None]
+        ):
+            logits = self.model(input_ids=tokens.to(device), use_cache=False).logits[0]
+        return self._loss(*coarsen(logits, top_ids.long().to(device), top_probs.to(device))).mean()
+
+
+class Distillation:
+    def __init__(self, settings: Settings, draft: str | None, loss: str) -> None:
+        if loss not in LOSSES:
+            raise ForerunError(f"--loss must be one of {', '.join(LOSSES)}, not {loss!r}")
+        self._settings = settings
+        self._loss = loss
+        self._source = Checkpoint.open(draft or _small_sibling(settings.model))
+        config = self._source.config
+        if "model_type" not in config or "quantization_config" in config:
+            raise ForerunError(
+                f"{self._source.name} is not an unquantised language model; give --draft one"
+            )
+        self._context = config.get("max_position_embeddings") or config.get("n_positions") or 2**30
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        draft = storage.fingerprint(self._source.folder)
+        return {"method": "distill", "draft": draft, "loss": self._loss}
+
+    def start(self, runtime: Runtime) -> Student:
+        source = self._source
+        runtime.codec.check_draft(Codec.from_folder(source.folder, source.name))
+        source.weights()  # fetches the files, and names a missing or damaged one
+        self._copied = [source.fetch(name) for name in _COPIED if source.has(name)]
+        transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        try:
+            model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+                source.folder, dtype="auto", use_safetensors=True, trust_remote_code=False
+            )
+        except (ValueError, RuntimeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise ForerunError(
+                f"transformers cannot load {source.name} ({cause}); give --draft another model"
+            ) from None
+        self._dtype = model.dtype
+        return Student(model.float(), LOSSES[self._loss], self._context)
+
+    def batch_size(self, num_prompt: int, num_reply: int) -> float:
+        return (num_prompt + num_reply) / BATCH_TOKENS if num_prompt <= self._context else 0
+
+    def save(self, module: Student, folder: Path) -> None:
+        module.model.to("cpu", self._dtype).save_pretrained(folder)
+        (folder / "generation_config.json").unlink(missing_ok=True)
+        for path in self._copied:
+            shutil.copyfile(path, folder / path.name)
+
+    def replayers(self, folder: Path, gamma: int) -> tuple[Replayer, Replayer]:
+        def replayer(checkpoint: Checkpoint) -> Replayer:
+            settings = self._settings
+            model = load_model(
+                checkpoint,
+                dtype=settings.draft_dtype,
+                backend=settings.backend,
+                device=settings.device,
+                threads=settings.threads,
+                trust_remote_code=False,
+            )
+            return lambda examples: chain_drafts(model, examples, gamma)
+
+        return replayer(self._source), replayer(Checkpoint.open(folder))
+
+
+def chain_drafts(model: Model, examples: Sequence[Example], gamma: int) -> Drafts:
+    """A model's greedy chains. Up to its first miss, a chain is what it picks along the reply."""
+    picks = [_picks(model, example) for example in examples]
+
+    def draft(index: int, place: int) -> Sequence[Guess]:
+        guesses: Sequence[Guess] = ()
+        for token in reversed(picks[index][place + 1 : place + 1 + gamma]):
+            guesses = [Guess(token, 1.0, then=guesses)]
+        return guesses
+
+    return lambda places: [draft(*place) for place in places]
+
+
+def _picks(model: Model, example: Example) -> list[int]:
+    """The model's choice at each place in the reply, as far as its context reaches."""
+    ids = _inputs(example, model.info.vocab_size, model.info.context)
+    cache = model.new_cache()
+    picks: list[int] = []
+    for start in range(0, len(ids), _CHUNK):
+        tokens = ids[start : start + _CHUNK]
+        rows = range(max(0, len(example.prompt) - 1 - start), len(tokens))
+        picks += model.forward([chain(cache, tokens, rows)]).logits.argmax(-1).tolist()
+        cache.commit(range(len(tokens)))
+    return picks
+
+
+def _inputs(example: Example, vocab_size: int, context: int) -> list[int]:
+    ids = np.concatenate([example.prompt, example.reply[:-1]])[:context]
+    return [token if token < vocab_size else 0 for token in ids.tolist()]
+
+
+def _small_sibling(model: str) -> str:
+    target = Checkpoint.open(model)
+    name = sibling(target.config, Codec.from_folder(target.folder, model).token_id, model)
+    if name is None:
+        raise ForerunError(
+            f"no small sibling of {model} is known; give --draft a small model with the same "
+            "tokenizer, or use `forerun train medusa`"
+        )
+    return name

@@ -1,0 +1,170 @@
+"""Fit Medusa heads (Cai et al. 2024) to the frozen target's stored hidden states."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.nn import functional
+
+from forerun.arrays import Floats
+from forerun.backends.interface import Model
+from forerun.backends.native.machine import default_threads
+from forerun.backends.select import load_model
+from forerun.checkpoint.source import Checkpoint
+from forerun.drafters.interface import Guess
+from forerun.drafters.medusa import (
+    HEADS_FILE,
+    Head,
+    Medusa,
+    describe_target,
+    guess_tree,
+    load_medusa,
+)
+from forerun.engine.runtime import Runtime
+from forerun.engine.settings import Settings
+from forerun.errors import ForerunError
+from forerun.training.evaluation import Drafts
+from forerun.training.method import Replayer
+from forerun.training.replies import Example
+
+MAX_HEADS = 10
+BATCH_TOKENS = 512
+_DECAY = 0.8  # of the loss's weight from each head to the next, as in the paper
+_NUM_LIKELY = 8  # tokens of each row that are always scored
+_NUM_SAMPLED = 1024  # other tokens, which stand in for the rest of the vocabulary
+
+
+def read_output_layer(target: Model) -> tuple[Floats, Floats]:
+    """Its (vocab_size, hidden_size) matrix and its bias, whatever the back end and dtype."""
+    size = target.info.hidden_size
+    bias = target.project(np.zeros((1, size), np.float32))[0].copy()
+    weight = np.empty((len(bias), size), np.float32)
+    for start in range(0, size, 128):
+        units = np.eye(min(128, size - start), size, start, np.float32)
+        weight[:, start : start + 128] = (target.project(units) - bias).T
+    return weight, bias
+
+
+def sample_vocabulary(likely: Tensor, vocab_size: int, step: int) -> tuple[Tensor, Tensor]:
+    """Token ids, and offsets to their logits that make the softmax's sum unbiased.
+
+    The output layer is nearly all of a head's cost. So a step scores the `likely` tokens, which
+    come first, and a uniform sample of the others.
+    """
+    is_other = torch.ones(vocab_size, dtype=torch.bool).index_fill_(0, likely, False)
+    shuffled = torch.randperm(vocab_size, generator=torch.Generator().manual_seed(step))
+    others = shuffled[is_other[shuffled]]
+    sample = others[:_NUM_SAMPLED]
+    offsets = torch.zeros(len(likely) + len(sample))
+    offsets[len(likely) :] = math.log(max(1, len(others) / _NUM_SAMPLED))
+    return torch.cat([likely, sample]), offsets
+
+
+class Heads(torch.nn.Module):
+    """Heads of one block each, sharing the target's output layer."""
+
+    output: Tensor
+    output_bias: Tensor
+
+    def __init__(self, num_heads: int, output: Floats, output_bias: Floats) -> None:
+        super().__init__()
+        size = output.shape[1]
+        # At zero, each head repeats the target's own distribution.
+        self.weight = torch.nn.Parameter(torch.zeros(num_heads, size, size))
+        self.bias = torch.nn.Parameter(torch.zeros(num_heads, size))
+        self.register_buffer("output", torch.from_numpy(output))
+        self.register_buffer("output_bias", torch.from_numpy(output_bias))
+
+    def forward(self, examples: Sequence[Example], step: int) -> Tensor:
+        device = self.weight.device
+
+        def joined(arrays: Sequence[Any]) -> Tensor:
+            return torch.from_numpy(np.concatenate(arrays)).to(device)
+
+        tops = [example.top_ids[:, :_NUM_LIKELY] for example in examples]
+        likely = torch.from_numpy(np.unique(np.concatenate(tops))).to(device, torch.long)
+        ids, offsets = sample_vocabulary(likely.cpu(), len(self.output), step)
+        ids, offsets = ids.to(device), offsets.to(device)
+        output, offsets = self.output[ids], offsets + self.output_bias[ids]
+
+        loss = torch.zeros((), device=device)
+        for head, (weight, bias) in enumerate(zip(self.weight, self.bias, strict=True)):
+            later = slice(head + 1, None), slice(_NUM_LIKELY)
+            top_ids = joined([example.top_ids[later] for example in examples]).long()
+            p = joined([example.top_probs[later] for example in examples])
+            x = joined([e.hidden[: max(0, len(e.hidden) - head)] for e in examples]).float()
+            x = x + functional.silu(functional.linear(x, weight, bias))  # (rows, hidden_size)
+            log_q = (functional.linear(x, output).float() + offsets).log_softmax(-1)
+            log_q = log_q.gather(-1, torch.searchsorted(likely, top_ids))  # (rows, _NUM_LIKELY)
+            cross_entropy = -(p / p.sum(-1, keepdim=True) * log_q).sum() / max(1, len(x))
+            loss = loss + _DECAY**head * cross_entropy
+        return loss
+
+
+class HeadTraining:
+    def __init__(self, settings: Settings, num_heads: int) -> None:
+        if not 1 <= num_heads <= MAX_HEADS:
+            raise ForerunError(f"--heads must be from 1 to {MAX_HEADS}, not {num_heads}")
+        self._settings = settings
+        self._num_heads = num_heads
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        return {"method": "medusa", "heads": self._num_heads}
+
+    def start(self, runtime: Runtime) -> Heads:
+        self._config = {
+            "medusa_num_heads": self._num_heads,
+            "medusa_num_layers": 1,
+            "version": "2",
+            **describe_target(runtime.target),
+        }
+        return Heads(self._num_heads, *read_output_layer(runtime.target))
+
+    def batch_size(self, num_prompt: int, num_reply: int) -> float:
+        return (num_reply - 1) / BATCH_TOKENS
+
+    def save(self, module: Heads, folder: Path) -> None:
+        tensors = {
+            f"{head}.0.linear.{name}": values.detach().to("cpu", torch.bfloat16)
+            for name, parameter in (("weight", module.weight), ("bias", module.bias))
+            for head, values in enumerate(parameter)
+        }
+        save_file(tensors, folder / HEADS_FILE, {"format": "pt"})
+        (folder / "config.json").write_text(json.dumps(self._config, indent=1) + "\n")
+
+    def replayers(self, folder: Path, gamma: int) -> tuple[Replayer, Replayer]:
+        settings = self._settings
+        threads = settings.threads or default_threads()
+        target = load_model(
+            Checkpoint.open(settings.model),
+            dtype=settings.dtype,
+            backend=settings.backend,
+            device=settings.device,
+            threads=threads,
+            trust_remote_code=settings.trust_remote_code,
+        )
+        width = gamma if target.info.trees else 1
+        before = Medusa([Head()] * self._num_heads, target, threads)
+        after = load_medusa(Checkpoint.open(folder), target, threads)
+        return (
+            lambda examples: tree_drafts(before, examples, width, gamma),
+            lambda examples: tree_drafts(after, examples, width, gamma),
+        )
+
+
+def tree_drafts(medusa: Medusa, examples: Sequence[Example], width: int, gamma: int) -> Drafts:
+    """The heads' best `gamma` guesses, from the stored hidden states."""
+
+    def drafts(places: Sequence[tuple[int, int]]) -> list[Sequence[Guess]]:
+        hidden = np.array([examples[index].hidden[place] for index, place in places], np.float32)
+        logits = medusa.logits(hidden, gamma)
+        return [guess_tree(logits[:, row], width, gamma) for row in range(len(places))]
+
+    return drafts

@@ -1,0 +1,91 @@
+"""Files that survive a kill and say which format they are in."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from forerun.errors import ForerunError
+
+FORMAT_VERSION = 1
+PARTIAL = ".partial"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write to, then put that file in the place of `path` in one step."""
+    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    try:
+        yield partial
+        move(partial, path)
+    except SafetensorError as error:
+        raise ForerunError(f"cannot write {path} ({error}); is the disk full?") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def move(source: Path, destination: Path) -> None:
+    with source.open("r+b") as file:
+        os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
+    source.replace(destination)
+
+
+def dump_record(record: Mapping[str, Any]) -> str:
+    return json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1) + "\n"
+
+
+def load_record(text: str | bytes, path: Path) -> dict[str, Any]:
+    try:
+        record: dict[str, Any] = json.loads(text)
+        version = record.pop("format_version")
+        newer = version > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise damaged(path) from None
+    if newer:
+        raise ForerunError(
+            f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}; "
+            "upgrade Forerun"
+        )
+    return record
+
+
+def metadata(record: Mapping[str, Any]) -> dict[str, str]:
+    """The header of a safetensors file that `open_tensors` reads."""
+    return {"forerun": dump_record(record)}
+
+
+@contextmanager
+def open_tensors(path: Path, framework: str) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Yield an open safetensors file and its record."""
+    try:
+        with safe_open(path, framework) as file:
+            yield file, load_record((file.metadata() or {}).get("forerun", ""), path)
+    except SafetensorError:
+        raise damaged(path) from None
+
+
+def damaged(path: Path) -> ForerunError:
+    return ForerunError(f"{path} is damaged; delete it and run the command again")
+
+
+def digest(value: object) -> str:
+    """A name for JSON data. Stored files go by these names, so the recipe cannot change."""
+    return hashlib.sha256(json.dumps(value, separators=(",", ":")).encode()).hexdigest()[:32]
+
+
+def fingerprint(folder: Path) -> str:
+    """Tell checkpoints apart wherever they lie, by their config and 256 samples of each file."""
+    hasher = hashlib.sha256((folder / "config.json").read_bytes())
+    for path in sorted(folder.glob("*.safetensors")):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for sample in range(256):
+                file.seek(size * sample // 256)
+                hasher.update(file.read(4096))
+    return hasher.hexdigest()[:32]

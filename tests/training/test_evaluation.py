@@ -1,0 +1,35 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from forerun.drafters.interface import Guess
+from forerun.training.evaluation import Counts, compare, replay
+
+
+def test_replay_counts_kept_corrected_and_bonus_tokens():
+    drafts = {
+        0: [Guess(9, 1), Guess(1, 1, then=[Guess(2, 1)])],  # keeps 1 and 2; 3 is the bonus
+        3: [Guess(4, 1, then=[Guess(9, 1)])],  # keeps 4; 5 is a correction
+        5: [],
+        6: [Guess(7, 1, then=[Guess(8, 1)])],  # the reply ends at 7
+    }
+    examples = [SimpleNamespace(reply=list(range(8))), SimpleNamespace(reply=[0])]
+    counts = replay(examples, lambda places: [drafts[place] for _, place in places])
+    assert counts == [Counts(tokens=7, passes=4, tested=5, accepted=4), Counts()]
+
+
+def test_the_interval_is_paired_and_as_wide_as_the_normal_one():
+    rng = np.random.default_rng(0)
+    base, gains = rng.integers(10, 80, 400), rng.integers(0, 7, 400)
+    acceptance, tokens_per_pass = compare(
+        [Counts(100, 50, 100, accepted) for accepted in base],
+        [Counts(100, 40, 100, accepted) for accepted in base + gains],
+    )
+    mean, margin = gains.mean() / 100, 1.96 * gains.std() / 100 / 400**0.5
+    assert acceptance.before == pytest.approx(base.mean() / 100)
+    assert acceptance.after - acceptance.before == pytest.approx(mean)
+    assert [acceptance.low, acceptance.high] == pytest.approx(
+        [mean - margin, mean + margin], abs=margin / 10
+    )
+    assert vars(tokens_per_pass) == {"before": 2, "after": 2.5, "low": 0.5, "high": 0.5}
