@@ -11,7 +11,7 @@ from forerun.errors import ForerunError
 T = TypeVar("T")
 
 
-class OutOfMemoryError(ForerunError):
+class OutOfMemoryError(ForerunError, MemoryError):
     """The device is full. Nothing has changed, so other requests can go on."""
 
 
