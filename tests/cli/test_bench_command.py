@@ -1,15 +1,17 @@
 import json
+from functools import partial
 
 import pytest
 
+from forerun import _kernels
+from forerun.analysis import bench_passes
 from forerun.analysis.bench_prompts import BUILT_IN
-from forerun.backends.native import machine
 from tests.cli.terminal import call, refusal
 
 
 @pytest.fixture(autouse=True)
 def small_bandwidth_probe(monkeypatch):
-    monkeypatch.setattr(machine, "available_memory", lambda: 2**26)
+    monkeypatch.setattr(bench_passes, "memory_bandwidth", partial(_kernels.memory_bandwidth, 2**24))
 
 
 @pytest.fixture

@@ -67,6 +67,18 @@ def test_lines_can_be_edited_and_recalled(flags, engine):
     leave(child)
 
 
+def test_pasted_lines_are_one_message(flags, engine):
+    if "libedit" in pytest.importorskip("readline").__doc__:
+        pytest.skip("libedit has no bracketed paste")
+    child = spawn(*flags, NO_COLOR="1")
+    child.expect_exact("> ")
+    child.sendline("\x1b[200~one\r\ttwo\x1b[201~")
+    child.expect_exact(next(replies_to(engine, ["one\n\ttwo"])) + "\r\n")
+    child.expect_exact("; 27 prompt tokens")
+    child.expect_exact("> ")
+    leave(child)
+
+
 def test_ctrl_c_ends_the_reply_and_not_the_chat(tmp_path):
     model = make_checkpoint(tmp_path, max_position_embeddings=200_000)
     args = ["--context", 200_000, "--logit-bias", "65=100", "--show-drafts"]
