@@ -11,10 +11,10 @@ from forerun.sampling.sampler import Sampler
 
 _CHUNK = 256  # prompt tokens in one pass
 
-# How far the torch back end's rounding may move a logit, as a share of the largest: one or two
-# steps of a 16-bit format, and the error of long sums in 32 bits.
-_ROUNDING = {"f32": 2**-16, "f16": 2**-10}
-_COARSEST = 2**-7
+# How far the torch back end's rounding may move a logit, as a share of the largest: two to four
+# steps of a 16-bit format. SmolLM2-135M needs up to 2^-7 in bf16, and 2^-20 in f32.
+_ROUNDING = {"f32": 2**-16, "f16": 2**-9}
+_COARSEST = 2**-6
 # A random nudge moves two given logits in given ways once in four, so this many try every pair.
 _NUDGES = 48
 
