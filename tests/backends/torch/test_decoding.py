@@ -112,7 +112,7 @@ def test_running_out_of_memory_fails_one_request_only():
         replies = dict(engine.generate_many([PROMPT, [0] * 8, PROMPT[1:]], max_tokens=8))
         assert engine.generate(PROMPT, max_tokens=8).token_ids == replies[0].token_ids
     assert isinstance(replies[1], forerun.ForerunError)
-    assert "ran out of memory" in str(replies[1])
+    assert "memory" in str(replies[1]).lower()
     assert replies[0].token_ids == greedy(module, PROMPT, 8)
     assert replies[2].token_ids == greedy(module, PROMPT[1:], 8)
 

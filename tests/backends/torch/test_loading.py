@@ -70,6 +70,12 @@ def test_a_config_that_does_not_fit_is_refused(tmp_path, changes, words):
     assert_refused(words, load, tmp_path)
 
 
+def test_unused_tensors_earn_a_warning(tmp_path, caplog):
+    edit_json(make_checkpoint(tmp_path) / "config.json", num_hidden_layers=1)
+    assert load(tmp_path).info.num_layers == 1
+    assert "does not use, such as 'model.layers.1." in caplog.text
+
+
 def test_pickled_weights_are_not_loaded(tmp_path):
     module = make_model("gpt2")
     module.config.save_pretrained(tmp_path)

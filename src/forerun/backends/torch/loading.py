@@ -1,6 +1,7 @@
 """Load a model through transformers, or adopt one that the caller holds."""
 
 import importlib
+import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -10,6 +11,8 @@ from typing import Any
 from forerun.backends.interface import Model
 from forerun.checkpoint.source import Checkpoint
 from forerun.errors import ForerunError
+
+logger = logging.getLogger("forerun")
 
 _DTYPES = {"auto": "auto", "f32": "float32", "bf16": "bfloat16", "f16": "float16"}
 _TOKENIZER_FILES = (
@@ -172,6 +175,8 @@ def _check_report(name: str, report: Mapping[str, Any]) -> None:
             f"{name} stores {tensor} with the shape {tuple(stored)}, but its config.json implies "
             f"{tuple(implied)}; {remedy}"
         )
+    if unused := report["unexpected_keys"]:
+        logger.warning("%s has tensors that its model does not use, such as %r", name, min(unused))
 
 
 def _without_peft(model: Any) -> Any:
@@ -195,11 +200,11 @@ def _without_peft(model: Any) -> Any:
 @contextmanager
 def _explained(failure: str) -> Iterator[None]:
     """Hold back transformers' progress bars and advice, and make its exceptions one line."""
-    from transformers.utils import logging
+    from transformers.utils import logging as reporting
 
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity(logging.log_levels["critical"])
-    hook = logging.set_tqdm_hook(
+    verbosity = reporting.get_verbosity()
+    reporting.set_verbosity(reporting.log_levels["critical"])
+    hook = reporting.set_tqdm_hook(
         lambda bar, args, options: bar(*args, **{**options, "disable": True})
     )
     try:
@@ -210,5 +215,5 @@ def _explained(failure: str) -> Iterator[None]:
         cause = " ".join(str(error).split())[:300]
         raise ForerunError(f"{failure} ({type(error).__name__}: {cause})") from error
     finally:
-        logging.set_tqdm_hook(hook)
-        logging.set_verbosity(verbosity)
+        reporting.set_tqdm_hook(hook)
+        reporting.set_verbosity(verbosity)
