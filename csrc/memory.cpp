@@ -4,24 +4,24 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <cstring>
 #include <new>
 
 namespace forerun {
 
 // AddressSanitizer sees an overrun only if each allocation is its own, from the heap.
 #ifdef __SANITIZE_ADDRESS__
-constexpr size_t kMapFrom = SIZE_MAX, kSlab = 0;
+constexpr size_t kMapFrom = SIZE_MAX, kSlab = 0, kAlignment = 1;
 #else
-constexpr size_t kMapFrom = 256 << 10, kSlab = 256 << 20;
+constexpr size_t kMapFrom = 256 << 10, kSlab = 256 << 20, kAlignment = 64;
 #endif
 constexpr size_t kHugePage = 2 << 20;
 
 Memory allocate(size_t bytes) {
   if (bytes < kMapFrom) {
-    void* data;
-    if (posix_memalign(&data, 64, std::max<size_t>(bytes, 1))) throw std::bad_alloc();
-    return Memory((uint8_t*)memset(data, 0, bytes), free);
+    // Aligned by hand: posix_memalign fragments glibc's heap, and a server's memory then creeps.
+    void* base = calloc(bytes + kAlignment, 1);
+    if (!base) throw std::bad_alloc();
+    return Memory((uint8_t*)base + -uintptr_t(base) % kAlignment, [base](uint8_t*) { free(base); });
   }
   const size_t length = bytes + kHugePage;
   void* base = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

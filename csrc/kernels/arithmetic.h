@@ -119,7 +119,7 @@ bool softmax(const float* scores, int size, float scale, float* probs) {
   for (int i = 0; i < padded(size); i += kSumLanes) exponentiate(probs + i, peak, scale, sum);
   float share = 1.f / sum.total();
   for (int i = 0; i < padded(size); i += kLanes) store(probs + i, load<F>(probs + i) * share);
-  return share > 0;
+  return share > 0 && size > 0;
 }
 
 }  // namespace

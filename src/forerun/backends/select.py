@@ -22,7 +22,7 @@ def choose_backend(checkpoint: Checkpoint, *, dtype: str, backend: str, device: 
         raise ForerunError(
             f"The native back end runs on the CPU. For {device}, use --backend auto."
         )
-    if backend == "native":
+    if backend == "native" or not isinstance(checkpoint.config.get("model_type"), str):
         Architecture.from_config(checkpoint.config, checkpoint.name)  # says why not, if not
         return "native"
     if backend == "torch":

@@ -111,7 +111,7 @@ def load(
         dtype=dtype,
         draft_dtype=draft_dtype,
         backend=backend,
-        device=device,
+        device=None if device is None else str(device),  # a torch.device will do
         threads=threads,
         context=context,
         trust_remote_code=trust_remote_code,

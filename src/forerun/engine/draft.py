@@ -1,7 +1,7 @@
 """One request's guesses in one round, from all drafters, with the chance that each is kept."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 from forerun.drafters.interface import Context, Guess
 from forerun.engine.calibration import HitRates, band
@@ -17,7 +17,8 @@ class Candidate(Node):
     chance: float = 1.0  # of being kept if its parent is
     reach: float = 1.0  # of being kept: the tokens that its row is expected to add
     covered: float = 0.0  # the sum of its children's chances
-    asked: tuple[str, ...] = ()  # the drafters that were asked what follows it
+    # The drafters that were asked what follows it, and the first guess of each that had one.
+    asked: dict[str, int | None] = field(default_factory=dict)
     offered: bool = False  # whether the target will score it
 
 
@@ -40,7 +41,7 @@ class Draft:
 
     def add(self, node: Candidate, guesses: Sequence[Guess], drafter: str) -> None:
         """Put a drafter's answer under `node`. Call `weigh` after the last one."""
-        node.asked += (drafter,)
+        node.asked[drafter] = guesses[0].token if guesses else None
         self._attach(self._index[node.path], guesses, drafter)
 
     def weigh(self) -> None:
@@ -77,7 +78,7 @@ class Draft:
     def clear(self) -> None:
         """Drop all guesses. None may have been offered."""
         self.root.children.clear()
-        self.root.covered, self.root.asked = 0.0, ()
+        self.root.covered, self.root.asked = 0.0, {}
         self.nodes, self._index = [self.root], {(): 0}
 
     def seal(self) -> list[Candidate]:
@@ -87,15 +88,10 @@ class Draft:
             node.children = [child for child in self._children(node) if child.offered]
         return rows
 
-    def outcomes(self, emitted: Iterable[int]) -> Iterator[tuple[Candidate, Candidate | None]]:
-        """Each node that the reply passed through, offered or not, and its child that came true."""
-        node = self.root
-        for token in emitted:
-            index = self._index.get((*node.path, token))
-            yield node, None if index is None else self.nodes[index]
-            if index is None:
-                return
-            node = self.nodes[index]
+    def truths(self, emitted: Sequence[int]) -> dict[Candidate, int]:
+        """Each node that the reply passed through, offered or not, and the token that followed."""
+        indices = (self._index.get(tuple(emitted[:depth])) for depth in range(len(emitted)))
+        return {self.nodes[i]: t for i, t in zip(indices, emitted, strict=True) if i is not None}
 
     def _children(self, node: Candidate) -> list[Candidate]:
         return [self.nodes[self._index[child.path]] for child in node.children]

@@ -68,7 +68,8 @@ def _from_caller(settings: Settings, threads: int) -> Target:
     held = settings.model
     if not (hasattr(held, "config") and hasattr(held, "forward")):
         raise ForerunError(
-            f"{held!r:.60} is not a model. Give a hub id, a folder or a transformers model."
+            f"This {type(held).__name__} is not a model. Give a hub id, a folder or a "
+            "transformers model."
         )
     if settings.tokenizer is None:
         raise ForerunError("A transformers model needs its tokenizer. Pass tokenizer= too.")

@@ -5,8 +5,10 @@ draft step or a row is taken when it should add more tokens than its time would 
 The policy reads no clock and runs no model; it is told what things cost and what came true.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from forerun.engine.calibration import HitRates
@@ -19,7 +21,10 @@ _FIRST_ACCEPTANCE = 0.7
 _MARGIN = 1.03  # a predicted gain smaller than this is within the error of the costs
 _NEGLIGIBLE = 0.01  # of a pass: a drafter this cheap is always asked
 _PROBE_SHARE = 0.01  # of the time goes to each idle drafter, to see whether it would pay again
+_HOPELESS = 0.01
 _PLAIN_EVERY = 64  # rounds; the cost of not drafting has to stay known too
+
+_Pool = list[tuple[Candidate, Draft]]
 
 
 class Plan(NamedTuple):
@@ -102,13 +107,15 @@ class Policy:
         whether a token is drawn never depends on that token.
         """
         alpha = self.acceptance(drafter)
-        rows += sum(
-            node.offered or drafter in node.asked for draft in drafts for node in draft.nodes[1:]
-        )
-        # Rows come in tiles, and one dear row may open the way to several cheap ones.
-        row = min((self.target(rows + n) - self.target(rows)) / n for n in (1, 2, 4, 8))
+        pool, taken = _pool(drafts, trees)
+        count = self._best_count(pool, rows + taken, rate)
+        used = rows + taken + count
+        # A new guess takes another row, or that of the weakest guess so far. Rows come in tiles,
+        # so one dear row may open the way to several cheap ones.
+        row = min((self.target(used + n) - self.target(used)) / n for n in (1, 2, 4, 8))
+        row_price = min(rate * row, pool[count - 1][0].reach if count else math.inf)
         first_step = self.step_cost(drafter, 1)
-        node_price = rate * (row + (self.step_cost(drafter, 5) - first_step) / 4)
+        node_price = row_price + rate * (self.step_cost(drafter, 5) - first_step) / 4
         chosen, surplus = [], 0.0
         for draft in drafts:
             picked: set[Candidate] = set()
@@ -119,7 +126,7 @@ class Policy:
                     surplus += gain - node_price * (len(unread) - 1)
                     picked |= unread
             chosen.append([node for node in draft.nodes if node in picked])
-        pays = surplus > rate * first_step and rows < len(drafts) + MAX_DRAFT_ROWS
+        pays = surplus > rate * first_step and taken + count < MAX_DRAFT_ROWS
         return chosen if pays else [[] for _ in drafts]
 
     def offer(
@@ -129,24 +136,21 @@ class Policy:
 
         `rows` is what the pass holds without guesses, and `spent` the time that drafting took.
         """
-        pool = [
-            (node, draft)
-            for draft in drafts
-            for node in (draft.nodes if trees else draft.best_chain())
-            if not node.offered
-        ]
-        pool.sort(key=lambda pair: -pair[0].reach)  # stable, so parents stay before children
-        taken = sum(draft.num_offered - 1 for draft in drafts)
-        tokens = [sum(node.reach for draft in drafts for node in draft.nodes if node.offered)]
-        for node, _ in pool[: max(0, MAX_DRAFT_ROWS - taken)]:
-            if node.reach < 0.01:
-                break
-            tokens.append(tokens[-1] + node.reach)
-        seconds = [spent + self.target(rows + taken + n) for n in range(len(tokens))]
-        rate = max(rate, *(t / s for t, s in zip(tokens, seconds, strict=True)))
-        count = max(range(len(tokens)), key=lambda n: tokens[n] - rate * seconds[n])
-        for node, draft in pool[:count]:
+        pool, taken = _pool(drafts, trees)
+        certain = sum(node.reach for draft in drafts for node in draft.nodes if node.offered)
+        tokens = accumulate((node.reach for node, _ in pool), initial=certain)
+        # A round that can beat the going rate should not be slowed down to it.
+        rate = max(
+            rate, *(t / (spent + self.target(n)) for n, t in enumerate(tokens, rows + taken))
+        )
+        for node, draft in pool[: self._best_count(pool, rows + taken, rate)]:
             draft.offer(node)
+
+    def _best_count(self, pool: _Pool, rows: int, rate: float) -> int:
+        """How many of the pool's guesses are worth rows beyond `rows`."""
+        tokens = accumulate((node.reach for node, _ in pool), initial=0.0)
+        worth = [t - rate * self.target(n) for n, t in enumerate(tokens, rows)]
+        return worth.index(max(worth))
 
     def observe_step(self, drafter: str, rows: int, seconds: float) -> None:
         self._steps[drafter].observe(rows, seconds)
@@ -159,15 +163,26 @@ class Policy:
 
     def observe_tokens(self, draft: Draft, emitted: Sequence[int]) -> None:
         """Every guess whose truth is now known counts, whether or not it was given a row."""
-        hits: dict[int, Candidate | None] = {}
-        for node, hit in draft.outcomes(emitted):
-            hits[id(node)] = hit
-            for drafter in node.asked:
-                useful = hit is not None and drafter in hit.drafters
-                self._acceptance.record(drafter, useful)
+        truths = draft.truths(emitted)
+        for node, token in truths.items():
+            for drafter, first_guess in node.asked.items():
+                self._acceptance.record(drafter, first_guess == token)
         for node in draft.nodes[1:]:
-            if (parent := id(draft.nodes[node.parent])) in hits:
-                self.guesses.record(node.kind, hits[parent] is node)
+            if (parent := draft.nodes[node.parent]) in truths:
+                self.guesses.record(node.kind, node.token == truths[parent])
 
     def observe_reply(self, length: int) -> None:
         self.reply_length += 0.25 * (length - self.reply_length)
+
+
+def _pool(drafts: Sequence[Draft], trees: bool) -> tuple[_Pool, int]:
+    """The guesses that could be given rows, likeliest first, and the number that have rows."""
+    taken = sum(draft.num_offered - 1 for draft in drafts)
+    pool = [
+        (node, draft)
+        for draft in drafts
+        for node in (draft.nodes if trees else draft.best_chain())
+        if node.reach > _HOPELESS and not node.offered
+    ]
+    pool.sort(key=lambda pair: -pair[0].reach)  # stable, so parents stay before children
+    return pool[: max(0, MAX_DRAFT_ROWS - taken)], taken

@@ -51,7 +51,7 @@ class Runtime:
         self._scheduler = Scheduler(target, speculator, capacity, settings.share_prefixes)
         loop = Loop(target, speculator, self._scheduler)
         self._worker = Worker(loop, speculator, self._scheduler)
-        weakref.finalize(self, self._worker.close)
+        weakref.finalize(self, self._worker.stop)
 
     @property
     def num_waiting(self) -> int:

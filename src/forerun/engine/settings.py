@@ -1,5 +1,6 @@
 """How an engine is set up."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -48,8 +49,8 @@ class Settings:
             )
         if self.context is not None and not _is_count(self.context, 2, 2**30):
             raise ForerunError(f"context must be a token count of 2 or more, not {self.context!r}")
-        if self.device is not None and not isinstance(self.device, str):
-            raise ForerunError(f"device must be a name such as 'cuda', not {self.device!r}")
+        if self.device is not None and not re.fullmatch(r"[a-z]+(:[0-9]+)?", str(self.device)):
+            raise ForerunError(f"device must be a name such as cpu or cuda:0, not {self.device!r}")
 
 
 def _is_count(value: object, low: int, high: int) -> bool:

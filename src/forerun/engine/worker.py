@@ -1,5 +1,6 @@
 """The thread that runs the loop, and the only way in for other threads."""
 
+import atexit
 import logging
 import os
 import threading
@@ -26,6 +27,7 @@ class Worker:
         self._wake = threading.Condition()
         self._thread = threading.Thread(target=self._run, name="forerun", daemon=True)
         self._thread.start()
+        atexit.register(self.close)  # the interpreter must not end in the middle of a pass
 
     def check_process(self) -> None:
         """A forked child has no such thread, and its locks may be held for ever."""
@@ -47,13 +49,16 @@ class Worker:
             self._forget = True
             self._wake.notify()
 
+    def stop(self) -> None:
+        """Does not wait for the thread, so the garbage collector can call it from anywhere."""
+        if os.getpid() == self._pid:
+            with self._wake:
+                self._closed = True
+                self._wake.notify()
+
     def close(self) -> None:
-        if os.getpid() != self._pid:
-            return
-        with self._wake:
-            self._closed = True
-            self._wake.notify()
-        if threading.current_thread() is not self._thread:
+        self.stop()
+        if os.getpid() == self._pid and threading.current_thread() is not self._thread:
             self._thread.join()
 
     def _run(self) -> None:
@@ -72,6 +77,7 @@ class Worker:
         scheduler.store.prefixes.clear()
         for job in jobs:
             job.send(ForerunError(str(self.failure or CLOSED)))
+        atexit.unregister(self.close)
 
     def _wait(self) -> bool:
         scheduler = self._scheduler

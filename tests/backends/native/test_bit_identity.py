@@ -1,0 +1,96 @@
+"""A token's logits depend on its path alone."""
+
+import numpy as np
+import pytest
+
+from forerun import _kernels
+from forerun.backends.interface import Segment, chain
+from tests.native import DTYPES, assert_same_bits, instruction_set, open_model, random_tokens, score
+from tests.tiny import make_checkpoint
+
+TOKENS = random_tokens(300)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """No size is a whole number of vectors, and one layer of the two has a window."""
+    return make_checkpoint(
+        tmp_path_factory.mktemp("odd"),
+        model_type="qwen3",
+        hidden_size=72,
+        intermediate_size=270,
+        num_attention_heads=6,
+        head_dim=36,
+        attention_bias=True,
+        use_sliding_window=True,
+        sliding_window=8,
+        max_window_layers=1,
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_row_counts_threads_and_chunks(folder, dtype):
+    expected = score(open_model(folder, dtype), TOKENS, 1)
+    for threads in (1, 2, 3):
+        model = open_model(folder, dtype, threads)
+        for block in range(2, 18):
+            assert_same_bits(score(model, TOKENS[:64], block), expected[:64])
+        for block in (63, 97, 300):
+            assert_same_bits(score(model, TOKENS, block), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("source", ["f32", "bf16", "f16"])
+def test_every_instruction_set_equals_the_reference(tmp_path, folder, dtype, source):
+    if source != "f32":
+        folder = make_checkpoint(tmp_path, dtype=source)
+    with instruction_set("portable"):
+        expected = score(open_model(folder, dtype), TOKENS[:80])
+    for name in _kernels.instruction_sets():
+        with instruction_set(name):
+            for block in (1, 7, 80):
+                assert_same_bits(score(open_model(folder, dtype), TOKENS[:80], block), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("length", [0, 60, 250])
+def test_a_tree_equals_its_chains_and_so_does_what_follows(folder, dtype, length):
+    model, rng = open_model(folder, dtype, 2), np.random.default_rng(length)
+    cache = model.new_cache()
+    if length:
+        model.forward([chain(cache, TOKENS[:length])])
+        cache.commit(range(length))
+    tokens = random_tokens(40, seed=1)
+    parents = [int(rng.integers(max(-1, i - 4), i)) for i in range(40)]
+    logits = np.concatenate(
+        [
+            model.forward([Segment(cache, tokens[a:b], parents[a:b], range(b - a))]).logits
+            for a, b in ((0, 9), (9, 40))
+        ]
+    )
+    paths = []
+    for node, parent in enumerate(parents):
+        paths.append([*(paths[parent] if parent >= 0 else ()), node])
+        text = TOKENS[:length] + [tokens[i] for i in paths[-1]]
+        if node % 3 == 0:
+            assert_same_bits(logits[node], score(model, text)[-1])
+    cache.commit(paths[-1])
+    after = model.forward([chain(cache, [5], [0])]).logits[0]
+    assert_same_bits(after, score(model, [*text, 5])[-1])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_forks_in_one_batch_do_not_touch_each_other(folder, dtype):
+    model = open_model(folder, dtype, 2)
+    first = model.new_cache()
+    model.forward([chain(first, TOKENS[:100])])
+    first.commit(range(100))
+    caches = [first, *(first.fork(length) for length in (100, 70, 64, 0))]
+    texts = [TOKENS[: len(cache)] for cache in caches]
+    for step in range(2):
+        new = [random_tokens(3 + i, seed=10 * step + i) for i in range(len(caches))]
+        batch = [chain(c, tokens, [len(tokens) - 1]) for c, tokens in zip(caches, new, strict=True)]
+        for i, row in enumerate(model.forward(batch).logits):
+            caches[i].commit(range(len(new[i])))
+            texts[i] += new[i]
+            assert_same_bits(row, score(model, texts[i])[-1])
