@@ -6,10 +6,11 @@ import pytest
 import torch
 import transformers
 
-from forerun.training import progress
+from forerun.training import distill, progress
 from forerun.training.distill import Student, coarsen, kl_divergence, total_variation
 from forerun.training.heads import Heads, sample_vocabulary
 from forerun.training.loop import make_batches, rate_share
+from forerun.training.pipeline import training_seconds
 from forerun.training.replies import Example
 
 
@@ -36,6 +37,22 @@ def test_a_student_that_equals_its_teacher_has_no_loss(tiny_target, tiny_draft, 
     assert Student(teacher, total_variation, context)(examples, 0) < 1e-5
     other = transformers.AutoModelForCausalLM.from_pretrained(tiny_draft)
     assert Student(other, total_variation, context)(examples, 0) > 0.01
+
+
+def test_recomputing_activations_gives_the_same_gradients(tiny_draft, monkeypatch):
+    ids = np.int32(list(b"some tokens"))
+    example = Example(ids[:4], ids[4:], ids[4:, None], np.full((7, 1), 0.9, np.float32), ())
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_draft)
+    student, mlp = Student(model, kl_divergence, 512), model.model.layers[0].mlp
+    calls, gradients = [], []
+    mlp.register_forward_pre_hook(lambda *_: calls.append(len(gradients)))
+    for limit in (100, 1):
+        monkeypatch.setattr(distill, "_RECOMPUTE_ABOVE", limit)
+        student([example], 0).backward()
+        gradients.append(mlp.up_proj.weight.grad)
+        student.zero_grad()
+    assert calls == [0, 1, 1]
+    torch.testing.assert_close(*gradients)
 
 
 def test_head_k_is_scored_on_the_token_k_plus_1_ahead():
@@ -75,6 +92,14 @@ def test_each_epoch_has_every_reply_once_in_a_new_order():
 
 def test_the_rate_rises_then_falls_to_zero():
     assert [rate_share(done) for done in (0, 0.05, 0.525, 1)] == pytest.approx([0.1, 1, 0.5, 0])
+
+
+@pytest.mark.parametrize(
+    ("budget", "spent", "done", "seconds"),
+    [(100, 50, 0, 42), (100, 95, 0, 25), (100, 95, 0.8, 5), (math.inf, 95, 0.5, math.inf)],
+)
+def test_training_gets_the_rest_of_the_budget_or_its_least_share(budget, spent, done, seconds):
+    assert training_seconds(budget, spent, done) == pytest.approx(seconds)
 
 
 def test_time_left_counts_only_the_work_since_resuming(monkeypatch, caplog):

@@ -30,6 +30,7 @@ from tests.tiny import make_checkpoint
 
 NUM_PROMPTS = 80
 MAX_TOKENS = 32
+RATES = {"distill": 2e-3, "medusa": 2e-2}
 WORDS = [a + b for a in ("red", "old", "big", "wet") for b in ("cat", "hat", "sun", "map", "pen")]
 
 
@@ -45,11 +46,11 @@ class Workshop:
 
     def command(self, method, out, *flags):
         """Later flags override earlier ones."""
-        own = {"distill": ["--draft", self.draft, "--learning-rate", 2e-3], "medusa": []}[method]
+        own = ["--draft", self.draft] if method == "distill" else []
         words = [
             *("train", method, "--model", self.target, "--prompts", self.prompts, "--out", out),
             *("--data", self.data, "--max-tokens", MAX_TOKENS, "--holdout", 0.25, "--threads", 1),
-            *("--device", "cpu", "--epochs", 8, *own, *flags),
+            *("--device", "cpu", "--epochs", 8, "--learning-rate", RATES[method], *own, *flags),
         ]
         return list(map(str, words))
 
@@ -80,7 +81,7 @@ def test_held_out_acceptance_rises(reports, method):
     assert report["training_prompts"] + report["held_out_prompts"] == NUM_PROMPTS
     assert report["held_out_tokens"] == report["held_out_prompts"] * (MAX_TOKENS - 1)
     for change in (report["acceptance"], report["tokens_per_pass"]):
-        assert 0 < change["low"] < change["after"] - change["before"] < change["high"]
+        assert 0.02 < change["low"] < change["after"] - change["before"] < change["high"]
 
 
 @pytest.mark.parametrize("method", ["distill", "medusa"])
@@ -100,7 +101,9 @@ def test_a_trained_drafter_leaves_the_text_alone_and_gains_as_reported(shop, rep
     assert [reply.token_ids for reply in replies] == [e.reply.tolist() for e in examples]
     passes = sum(reply.stats.target_passes for reply in replies)
     reported = reports[method]["tokens_per_pass"]["after"]
-    assert reports[method]["held_out_tokens"] / passes == pytest.approx(reported, rel=0.1)
+    # The engine picks the heads' nodes by their record so far, not by their own confidence.
+    tolerance = {"distill": 1e-9, "medusa": 0.1}[method]
+    assert reports[method]["held_out_tokens"] / passes == pytest.approx(reported, rel=tolerance)
 
 
 def test_stored_rows_are_those_of_the_target(shop, reports):
@@ -182,7 +185,7 @@ def train_saving_each_step(method, target, draft, prompts, data, out):
         out=Path(out),
         data=Path(data),
         epochs=8,
-        learning_rate=2e-3,
+        learning_rate=RATES[method],
         holdout=0.25,
         save_every_s=0,
     )
@@ -271,6 +274,7 @@ def test_mistakes_get_one_line(shop, tmp_path, monkeypatch, capsys, method, flag
     assert run(shop.command(method, "out", *flags)) == 1
     last = capsys.readouterr().err.splitlines()[-1]
     assert last.startswith("error: ")
+    assert not list(Path("out").glob("[!.]*"))
     assert any(words in last for words in message.split("|"))
 
 

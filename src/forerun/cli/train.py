@@ -1,5 +1,8 @@
 """`forerun train`: make a drafter from your own prompts."""
 
+import os
+import shlex
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -61,12 +64,16 @@ def distill(
             help="The small model to start from. auto is the target's small sibling.",
         ),
     ] = "auto",
+    draft_dtype: Annotated[
+        str,
+        typer.Option(metavar="DTYPE", help="The draft's dtype in the report. auto is its own."),
+    ] = "auto",
     loss: Annotated[
         str, typer.Option(metavar="kl|tv", help="KL divergence or total variation.")
     ] = "kl",
     minutes: Minutes = None,
     epochs: Epochs = 2,
-    learning_rate: LearningRate = 3e-4,
+    learning_rate: LearningRate = 1e-4,
     holdout: Holdout = Plan.holdout,
     data: Data = _DATA,
     options: ReplyOptions = _OPTIONS,
@@ -86,7 +93,7 @@ def distill(
     from forerun.training.distill import Distillation
     from forerun.training.pipeline import on_best_device, train
 
-    settings = on_best_device(settings)
+    settings = on_best_device(replace(settings, draft_dtype=draft_dtype))
     method = Distillation(settings, None if draft == "auto" else draft, loss)
     _print(train(method, settings, options, plan), as_json)
 
@@ -130,7 +137,8 @@ def _check_start(out: Path, *models: str) -> None:
             'training needs the torch extra; run `pip install ".[torch]"` in the checkout'
         )
     for model in models:
-        if out.exists() and Path(model).exists() and out.samefile(model):
+        path = os.path.expanduser(model)
+        if out.exists() and os.path.exists(path) and out.samefile(path):
             raise ForerunError(f"{out} is a model that this run reads; give --out a new folder")
 
 
@@ -158,4 +166,4 @@ def _print(report: "Report", as_json: bool) -> None:
         f"{report.gamma} guesses a pass.\n\n"
     )
     output.print_table(None, ("", "before", "after", "change", "95% interval"), rows)
-    output.write(f"Use it with --draft {Path(report.out).resolve()}\n")
+    output.write(f"Use it with --draft {shlex.quote(str(Path(report.out).resolve()))}\n")

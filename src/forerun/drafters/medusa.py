@@ -5,10 +5,10 @@ places after that one. No head sees another's guess, so each may follow any gues
 """
 
 import heapq
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -157,7 +157,7 @@ def describe_target(target: Model) -> dict[str, Any]:
     name = target.info.name
     return {
         "forerun_format_version": FORMAT_VERSION,
-        "base_model_name_or_path": str(Path(name).resolve()) if Path(name).is_dir() else name,
+        "base_model_name_or_path": _folder(name) or name,
         "forerun_target_probe": {"dtype": target.info.dtype, "logits": _probe(target).tolist()},
     }
 
@@ -192,7 +192,7 @@ def _check_target(checkpoint: Checkpoint, target: Model) -> None:
         if not _probe_matches(probe, target, checkpoint.name):
             raise _another_target(checkpoint, target, "with other weights")
         # The weights agree, and a folder may be called anything.
-        renamed = renamed and not Path(str(trained_for)).is_absolute() and not Path(name).is_dir()
+        renamed = renamed and not os.path.isabs(str(trained_for)) and not _folder(name)
     if renamed:
         raise ForerunError(
             f"the heads in {checkpoint.name} were trained for {trained_for}, not {name}; use that "
@@ -214,11 +214,16 @@ def _probe_matches(probe: Mapping[str, Any], target: Model, name: str) -> bool:
     )
 
 
+def _folder(name: str) -> str | None:
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.isdir(path) else None
+
+
 def _stem(name: str) -> str:
     """A model's own name, without the owner or folder, also from a path into the hub's cache."""
     if cached := re.search(r"models--[^/]+?--([^/]+)/snapshots/", name):
         return cached[1].casefold()
-    return (Path(name).resolve().name if name else "").casefold()
+    return os.path.basename(_folder(name) or name.rstrip("/")).casefold()
 
 
 def _another_target(checkpoint: Checkpoint, target: Model, difference: str) -> ForerunError:

@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 
 from forerun.backends.interface import Model, chain
-from forerun.backends.select import load_model
+from forerun.backends.select import QUANTIZED, choose_backend, load_model
 from forerun.checkpoint.families import sibling
 from forerun.checkpoint.source import Checkpoint
 from forerun.drafters.interface import Guess
@@ -112,6 +112,11 @@ class Distillation:
             raise ForerunError(
                 f"{self._source.name} is not an unquantised language model; give --draft one"
             )
+        # How the report will run the draft. A mistake there should not wait until the end.
+        self._device = None if settings.draft_dtype in QUANTIZED else settings.device
+        choose_backend(
+            self._source, dtype=settings.draft_dtype, backend="auto", device=self._device
+        )
         self._context = config.get("max_position_embeddings") or config.get("n_positions") or 2**30
 
     @property
@@ -148,15 +153,8 @@ class Distillation:
 
     def replayers(self, folder: Path, gamma: int) -> tuple[Replayer, Replayer]:
         def replayer(checkpoint: Checkpoint) -> Replayer:
-            settings = self._settings
-            model = load_model(
-                checkpoint,
-                dtype=settings.draft_dtype,
-                backend=settings.backend,
-                device=settings.device,
-                threads=settings.threads,
-                trust_remote_code=False,
-            )
+            dtype, threads = self._settings.draft_dtype, self._settings.threads
+            model = load_model(checkpoint, dtype=dtype, device=self._device, threads=threads)
             return lambda examples: chain_drafts(model, examples, gamma)
 
         return replayer(self._source), replayer(Checkpoint.open(folder))

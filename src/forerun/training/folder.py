@@ -71,6 +71,8 @@ class OutputFolder:
         finally:
             if not self.checkpoint.exists():
                 shutil.rmtree(self._scratch, ignore_errors=True)
+                if self._is_empty(MANIFEST):  # nothing came of it, so the folder is not ours
+                    (self.path / MANIFEST).unlink(missing_ok=True)
             lock.release()
 
     def unfinished(self, recipe: dict[str, Any]) -> Run | None:
@@ -110,8 +112,11 @@ class OutputFolder:
         self._write_manifest(new, run)
         self.checkpoint.unlink(missing_ok=True)
 
-    def _is_empty(self) -> bool:
-        return all(p.name == _LOCK or p.suffix == storage.PARTIAL for p in self.path.iterdir())
+    def _is_empty(self, *apart_from: str) -> bool:
+        return all(
+            path.name in (_LOCK, *apart_from) or path.match(f".*{storage.PARTIAL}")
+            for path in self.path.iterdir()
+        )
 
     def _read_manifest(self) -> dict[str, Any]:
         path = self.path / MANIFEST

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from forerun.backends.native.machine import default_threads
+from forerun.backends.select import QUANTIZED
 from forerun.checkpoint.source import Checkpoint
 from forerun.engine.loading import load_runtime
 from forerun.engine.request import Options
@@ -31,6 +32,7 @@ DEFAULT_GAMMA = 5
 # The shares of the time budget by which these must end. The rest is for saving and measuring.
 _ANSWERING_ENDS = 0.5
 _TRAINING_ENDS = 0.92
+_TRAINING_AT_LEAST = 0.25
 _REPLAYED_TOGETHER = 16
 
 _log = logging.getLogger("forerun")
@@ -63,10 +65,15 @@ def training_device(name: str | None) -> torch.device:
 def on_best_device(settings: Settings) -> Settings:
     """Let the target answer on a GPU too, unless the settings ask for the native back end."""
     device = training_device(settings.device)
-    native = settings.backend == "native" or {settings.dtype, settings.draft_dtype} & {"q8", "q4"}
+    native = settings.backend == "native" or settings.dtype in QUANTIZED
     if settings.device is not None or device.type == "cpu" or native:
         return settings
     return replace(settings, device=str(device))
+
+
+def training_seconds(budget: float, spent: float, done: float) -> float:
+    """A slow batch of replies can use up a small budget, and training must still get its turn."""
+    return max(_TRAINING_ENDS * budget - spent, _TRAINING_AT_LEAST * budget * (1 - done))
 
 
 def train(method: Method, settings: Settings, options: Options, plan: Plan) -> Report:
@@ -120,7 +127,7 @@ def train(method: Method, settings: Settings, options: Options, plan: Plan) -> R
                     *(module, replies, batches, replace(run, seconds=spent), plan),
                     device=device,
                     checkpoint=folder.checkpoint,
-                    seconds=_TRAINING_ENDS * plan.seconds - spent,
+                    seconds=training_seconds(plan.seconds, spent, run.done),
                 )
             except torch.OutOfMemoryError:
                 raise ForerunError(
