@@ -3,7 +3,9 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -96,18 +98,19 @@ class _Desk:
         self._metrics = metrics
         self._limits = limits
         self._taken = 0
+        # Two, so that one huge prompt does not hold up the rest. More would starve the kernels.
+        self._clerks = ThreadPoolExecutor(2, "forerun-prepare")
 
     async def answer(self, request: Request, send: Send, parse: Parser, form: type[Writer]) -> None:
         arrived = time.perf_counter()
+        aside = partial(asyncio.get_running_loop().run_in_executor, self._clerks)
         places = 0
         try:
             body = await read_body(request, self._limits)
             places += self._take(1)  # so that calls waiting to be parsed count too
-            call = await asyncio.to_thread(
-                lambda: parse(parse_body(body, self._limits), self._limits)
-            )
+            call = await aside(lambda: parse(parse_body(body, self._limits), self._limits))
             places += self._take(len(call.prompts) * call.n - 1)
-            exchange = await asyncio.to_thread(self._prepare, call, form, arrived)
+            exchange = await aside(self._prepare, call, form, arrived)
         except ForerunError as error:
             self._metrics.refusals.labels(error_status(error)).inc()
             await error_response(error)(request.scope, request.receive, send)

@@ -152,8 +152,8 @@ def _validate(kind: type[_Kind], body: Mapping[str, Any]) -> _Kind:
         return kind.model_validate(body)
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
-        name = str(first["loc"][0]) if first["loc"] else None
-        raise RequestError(f"{name or 'the request'} is not valid: {first['msg']}", name) from None
+        field = str(first["loc"][0]) if first["loc"] else None
+        raise RequestError(f"{field or 'a field'} is not valid: {first['msg']}", field) from None
 
 
 def _call(
@@ -235,7 +235,7 @@ def _stops(stop: object, limits: Limits) -> list[str]:
 def _prediction(prediction: Mapping[str, Any] | None) -> str | None:
     if prediction is None:
         return None
-    content = prediction.get("content") if prediction.get("type") == "content" else None
+    content: Any = prediction.get("content") if prediction.get("type") == "content" else None
     if isinstance(content, list) and all(
         isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
         for part in content

@@ -1,5 +1,6 @@
 """The same engine and HTTP application as replicas of a Ray Serve deployment."""
 
+import logging
 import math
 import os
 from collections.abc import Mapping
@@ -49,7 +50,15 @@ class _Replica:
         if access.api_key is None:
             access = replace(access, api_key=os.environ.get(KEY_VARIABLE) or None)
         self._access = access
-        cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
+        log = logging.getLogger("forerun")  # into the replica's own log
+        log.setLevel(logging.INFO)
+        log.handlers, log.propagate = list(logging.getLogger("ray.serve").handlers), False
+        if access.api_key is None:
+            log.warning(
+                "no API key is asked for; to require one, set %s on each node", KEY_VARIABLE
+            )
+        context: Any = ray.get_runtime_context()
+        cpus = context.get_assigned_resources().get("CPU", 1)
         self._runtime = load_runtime(replace(settings, threads=max(1, math.floor(cpus))))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -69,7 +78,6 @@ def build(args: Mapping[str, Any]) -> Any:
     settings, access = _read(args)
     try:
         from ray import serve
-        from ray.serve.config import RequestRouterConfig
     except ImportError:
         raise ForerunError('Ray Serve is missing; pip install ".[ray]" in the checkout') from None
     deployment = serve.deployment(
@@ -77,7 +85,7 @@ def build(args: Mapping[str, Any]) -> Any:
         # Above our own limit, so that a full replica answers 429 and Ray holds nothing back.
         max_ongoing_requests=2 * Limits().queue,
         graceful_shutdown_timeout_s=600,
-        request_router_config=RequestRouterConfig(request_router_class=_ROUTER),
+        request_router_config={"request_router_class": _ROUTER},
     )
     return deployment(serve.ingress()(_Replica)).bind(settings, access)
 

@@ -1,0 +1,138 @@
+"""A real server process on loopback, and what tests need to watch it."""
+
+import http.client
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+import warnings
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).parents[2]
+EOS = 258
+HELLO = [{"role": "user", "content": "Hello"}]
+ENDLESS = {"logit_bias": {str(EOS): -100}}
+LONG = {"messages": HELLO, "max_tokens": 30_000, **ENDLESS}
+SLOW = {"draft": ["py:tests.server.tuned:Slow"], "gamma": 1}
+CHAT = "/v1/chat/completions"
+
+
+class Endpoint:
+    def __init__(self, port, key=None, headers=None):
+        self.port = port
+        self.headers = {**({"Authorization": f"Bearer {key}"} if key else {}), **(headers or {})}
+        self.client = openai.OpenAI(
+            base_url=f"http://127.0.0.1:{port}/v1",
+            api_key=key or "unused",
+            default_headers=headers,
+            max_retries=0,
+            timeout=120,
+            http_client=openai.DefaultHttpxClient(trust_env=False),  # never through a proxy
+        )
+
+    def chat(self, messages=HELLO, **fields):
+        return self.client.chat.completions.create(
+            **{"model": "any", "messages": messages, "max_tokens": 24, **fields}
+        )
+
+    def text(self, messages=HELLO, **fields):
+        return self.chat(messages, **fields).choices[0].message.content
+
+    def complete(self, prompt, **fields):
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            return self.client.completions.create(
+                **{"model": "any", "prompt": prompt, "max_tokens": 24, **fields}
+            )
+
+    def send(self, method, path, body=None, headers=None):
+        """Send a request and leave the answer unread. Closing the connection is leaving."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        body = json.dumps(body).encode() if isinstance(body, dict) else body
+        connection.request(method, path, body, {**self.headers, **(headers or {})})
+        return connection
+
+    def fetch(self, method, path, body=None, headers=None):
+        with closing(self.send(method, path, body, headers)) as connection:
+            response = connection.getresponse()
+            return response.status, response.headers, response.read()
+
+    def metrics(self):
+        """Samples by name, less `forerun_`, with a label's value after a colon."""
+        status, _, body = self.fetch("GET", "/metrics")
+        assert status == 200
+        return {
+            ":".join([sample.name.removeprefix("forerun_"), *sample.labels.values()]): sample.value
+            for family in text_string_to_metric_families(body.decode())
+            for sample in family.samples
+        }
+
+    def wait_for_load(self, running, waiting=0):
+        def load():
+            metrics = self.metrics()
+            return metrics["running"], metrics["queue_length"]
+
+        wait_until(lambda: load() == (running, waiting))
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return value
+
+
+def streamed_text(chunks, index=0):
+    choices = [choice for chunk in chunks for choice in chunk.choices if choice.index == index]
+    return "".join(choice.delta.content or "" for choice in choices)
+
+
+def environment(**variables):
+    inherited = {name: value for name, value in os.environ.items() if name != "FORERUN_API_KEY"}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return {**inherited, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **variables}
+
+
+def serve(folder, model, *flags, key=None):
+    """`forerun serve`, as a user starts it."""
+    command = ["-m", "forerun", "serve", "--model", model, "--threads", 1, "--port", 0, *flags]
+    return _running(folder, command, key)
+
+
+def serve_tuned(folder, limits=None, **settings):
+    """The same server, with settings and limits that have no flag."""
+    arguments = json.dumps([settings, limits or {}], default=str)
+    return _running(folder, ["-m", "tests.server.tuned", arguments], None)
+
+
+@contextmanager
+def _running(folder, command, key):
+    log = folder / "server.log"
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [sys.executable, *map(str, command)],
+            env=environment(**({"FORERUN_API_KEY": key} if key else {})),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
+
+    def announced():
+        assert process.poll() is None, log.read_text()
+        return re.search(r"listening on http://127\.0\.0\.1:(\d+)/v1", log.read_text())
+
+    try:
+        server = Endpoint(int(wait_until(announced)[1]), key)
+        server.process, server.log, server.doomed = process, log, False
+        with server.client:
+            yield server
+    finally:
+        process.kill()
+        process.wait()
+    assert server.doomed or "Traceback" not in log.read_text(), log.read_text()

@@ -1,0 +1,173 @@
+"""Bad requests, the limits, the API key and CORS."""
+
+import json
+import subprocess
+import sys
+
+import openai
+import pytest
+
+from forerun.errors import ForerunError
+from forerun.server.access import Access
+from tests.server.harness import CHAT, HELLO, Endpoint, environment
+
+TOOL = {"type": "function", "function": {"name": "f"}}
+IMPOSSIBLE = {"type": "integer", "minimum": 2, "maximum": 1}
+
+
+def refusal(endpoint, body, path=CHAT, method="POST", headers=None):
+    status, _, answer = endpoint.fetch(method, path, body, headers)
+    error = json.loads(answer)["error"]
+    assert set(error) == {"message", "type", "param", "code"} and "\n" not in error["message"]
+    return status, error
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("tools", [TOOL]),
+        ("tool_choice", "required"),
+        ("functions", [TOOL["function"]]),
+        ("modalities", ["text", "audio"]),
+        ("reasoning_effort", "high"),
+        ("ignore_eos", True),
+        ("messages", None),
+        ("messages", []),
+        ("messages", "Hello"),
+        ("messages", [1, 2]),
+        ("messages", [{"role": "narrator", "content": "x"}]),
+        ("messages", [{"role": "user", "content": "\ud83d"}]),
+        ("max_tokens", 0),
+        ("max_tokens", True),
+        ("max_completion_tokens", 0),
+        ("temperature", -1),
+        ("temperature", "hot"),
+        ("temperature", 10**400),
+        ("top_p", 1.5),
+        ("seed", 1.5),
+        ("n", 0),
+        ("n", 17),
+        ("stop", [1]),
+        ("stop", ["x"] * 65),
+        ("stop", "x" * 257),
+        ("stop", "\udc00"),
+        ("logit_bias", {"the": 1}),
+        ("logit_bias", {"259": 1}),
+        ("logit_bias", {"\ud800": 1}),
+        ("top_logprobs", 2),
+        ("stream_options", {"include_usage": "yes"}),
+        ("prediction", {"type": "content", "content": [{"type": "image_url"}]}),
+        ("prediction", {"type": "content", "content": "\ud800"}),
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": IMPOSSIBLE}}),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_a_bad_field_is_named_even_for_a_stream(server, name, value):
+    status, error = refusal(server, {"messages": HELLO, "stream": True, name: value})
+    assert (status, error["type"], error["param"]) == (400, "invalid_request_error", name)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("prompt", {"prompt": ""}),
+        ("prompt", {"prompt": []}),
+        ("prompt", {"prompt": [259]}),
+        ("prompt", {"prompt": [-1]}),
+        ("prompt", {"prompt": ["a", 1]}),
+        ("prompt", {"prompt": HELLO}),
+        ("prompt", {"prompt": ["a"] * 17}),
+        ("suffix", {"suffix": "b"}),
+        ("best_of", {"best_of": 3}),
+        ("echo", {"echo": True, "logprobs": 0}),
+    ],
+)
+def test_a_bad_completion_field_is_named(server, name, fields):
+    status, error = refusal(server, {"prompt": "a", **fields}, "/v1/completions")
+    assert (status, error["param"]) == (400, name)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (b"", "not valid JSON"),
+        (b'{"messages": ', "not valid JSON"),
+        (b'{"a": "\xff"}', "not valid JSON"),
+        (b'{"temperature": NaN}', "NaN"),
+        (b'{"seed": ' + b"9" * 5000 + b"}", "not valid JSON"),
+        (b"[]", "JSON object"),
+        (b'{"a":' + b"[" * 64 + b"]" * 64 + b"}", "64 levels"),
+        (b"[" * 200_000, "64 levels"),
+    ],
+    ids=lambda value: ascii(value)[:20],
+)
+def test_a_bad_body_is_refused(server, body, cause):
+    status, error = refusal(server, body)
+    assert status == 400 and cause in error["message"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_body_saved_by_an_editor_is_read(server, encoding):
+    deepest = json.loads("[" * 63 + "]" * 63)
+    body = json.dumps({"messages": HELLO, "max_tokens": 24, "a": deepest}).encode(encoding)
+    reply = json.loads(server.fetch("POST", CHAT, body)[2])
+    assert reply["choices"][0]["message"]["content"] == server.text()
+
+
+def test_a_large_body_is_refused_whether_declared_or_chunked(server):
+    assert refusal(server, None, headers={"Content-Length": str(2**40)})[0] == 413
+    assert refusal(server, iter([b" " * 2**20] * 5))[0] == 413
+
+
+def test_a_prompt_over_the_context_is_refused_with_both_numbers(server):
+    with pytest.raises(openai.BadRequestError, match=r"600.*512|512.*600") as caught:
+        server.complete("x" * 600)
+    assert caught.value.code == "context_length_exceeded"
+
+
+def test_other_routes_answer_in_the_error_form(server):
+    assert refusal(server, {}, "/v1/embeddings")[0] == 404
+    assert refusal(server, None, method="GET")[0] == 405
+
+
+@pytest.mark.parametrize("header", [None, "Bearer sesam", "Bearer sésame", "Basic sesame"])
+def test_the_key_guards_all_but_health(plain, header):
+    stranger = Endpoint(plain.port, headers={"Authorization": header} if header else None)
+    for method, path in [("POST", CHAT), ("GET", "/v1/models"), ("GET", "/metrics")]:
+        status, error = refusal(stranger, None, path, method)
+        assert (status, error["code"]) == (401, "invalid_api_key")
+    assert stranger.fetch("GET", "/health")[0] == plain.fetch("GET", "/v1/models")[0] == 200
+
+
+def test_only_the_named_origin_is_admitted(plain, server):
+    def admitted(endpoint, origin):
+        asked = {
+            "Origin": origin,
+            "Access-Control-Request-Method": "POST",
+            "Access-Control-Request-Headers": "authorization, x-stainless-os",
+        }
+        status, headers, _ = Endpoint(endpoint.port).fetch("OPTIONS", CHAT, headers=asked)
+        return status == 200 and headers["access-control-allow-origin"] == origin
+
+    origin = "http://localhost:3000"
+    assert admitted(plain, origin)
+    assert not admitted(plain, "http://localhost:4000") and not admitted(server, origin)
+    status, headers, _ = Endpoint(plain.port).fetch("POST", CHAT, headers={"Origin": origin})
+    assert (status, headers["access-control-allow-origin"]) == (401, origin)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"api_key": ""}, {"api_key": "a\r"}, {"cors_origins": ["http://localhost:3000/"]}]
+)
+def test_a_key_or_origin_that_could_never_match_is_refused(fields):
+    with pytest.raises(ForerunError):
+        Access(**fields)
+
+
+def test_a_taken_port_is_reported_before_the_model_is_looked_for(server, tmp_path):
+    command = ["-m", "forerun", "serve", "--model", str(tmp_path), "--port", str(server.port)]
+    done = subprocess.run(
+        [sys.executable, *command], env=environment(), capture_output=True, text=True
+    )
+    assert done.returncode == 1 and len(done.stderr.splitlines()) == 1
+    assert str(server.port) in done.stderr and "--port" in done.stderr

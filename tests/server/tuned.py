@@ -1,0 +1,35 @@
+"""A server whose `Settings` and `Limits` come as JSON, and a plug-in that slows it down."""
+
+import json
+import logging
+import signal
+import sys
+import time
+
+from forerun.engine.loading import load_runtime
+from forerun.engine.scheduler import Scheduler
+from forerun.engine.settings import Settings
+from forerun.server.access import Access
+from forerun.server.host import reserve, serve
+from forerun.server.limits import Limits
+
+
+class Slow:
+    """With a fixed gamma, each token takes 10 ms or more, so tests can catch replies under way."""
+
+    def propose(self, token_ids, max_tokens):
+        time.sleep(0.01)
+        return [0]
+
+
+def break_the_loop(*_):
+    Scheduler.schedule = lambda _: 1 / 0
+
+
+if __name__ == "__main__":
+    logging.basicConfig(level=logging.INFO)
+    signal.signal(signal.SIGUSR1, break_the_loop)
+    settings, limits = json.loads(sys.argv[1])
+    settings = Settings(threads=1, share_replies=False, **settings)  # as `forerun serve` has it
+    with reserve("127.0.0.1", 0) as port, load_runtime(settings) as runtime:
+        serve(runtime, port, Access(), Limits(**limits))
