@@ -36,7 +36,8 @@ class Run {
       program.linear(matrix(dtype, 2 * padded(kInner), kHidden), x, gated, Epilogue::swiglu, norm, {});
       program.linear(matrix(dtype, kHidden, kInner), gated, x, Epilogue::add, {}, {});
     }
-    program.linear(matrix(dtype, kVocab, kHidden), x, logits, Epilogue::store, values(kHidden, 2), {});
+    const Vector norm = values(kHidden, 2);  // apart, since compilers evaluate arguments in any order
+    program.linear(matrix(dtype, kVocab, kHidden), x, logits, Epilogue::store, norm, {});
 
     Pages pages(shape);
     for (int rows = 1, committed = 0; rows <= 14; committed += rows++) {
