@@ -137,6 +137,10 @@ NB_MODULE(_kernels, m) {
       .def("run", run, "segments"_a, "results"_a.noconvert(), "threads"_a);
 
   m.def("softmax", softmax);
+  m.def("truncate", [](Array<float, 1> probs, int64_t top_k, double top_p, double min_p) {
+    require(probs.size() <= kMaxSize, "the vector is too long");
+    forerun::truncate({probs.data(), probs.size()}, top_k, top_p, min_p);
+  }, "probs"_a.noconvert(), "top_k"_a, "top_p"_a, "min_p"_a);
   m.def("top", [](Vector probs, int count) { return top(view(probs), count); });
   m.def("race", [](Vector probs, uint64_t key, int count) { return race(view(probs), key, count); });
   m.def("draw", [](Vector probs, double uniform) { return draw(view(probs), uniform); });

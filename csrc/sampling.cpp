@@ -1,6 +1,7 @@
 #include "sampling.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "require.h"
@@ -64,7 +65,67 @@ bool any_above(std::span<const float> run, float bar) {
   return count;
 }
 
+// Sums of these are exact, and so do not depend on their order.
+uint64_t fixed_point(double p) { return uint64_t(int64_t(std::min(p, 2.0) * 0x1p60)); }
+
+// The greatest of `values` such that those at or above it weigh `needed`, or else the least.
+// Positive floats are ordered as their bits are, so it narrows the bits down instead of sorting.
+template <class Weight>
+float threshold(std::vector<float> values, uint64_t needed, Weight weight) {
+  for (int shift : {20, 10, 0}) {
+    auto bucket = [=](float value) { return std::bit_cast<uint32_t>(value) >> shift & 1023; };
+    uint64_t weights[1024] = {};
+    uint32_t lowest = 1023, chosen = 0;
+    for (float value : values) {
+      weights[bucket(value)] += weight(value);
+      lowest = std::min(lowest, bucket(value)), chosen = std::max(chosen, bucket(value));
+    }
+    for (; chosen > lowest && weights[chosen] < needed; chosen--) needed -= weights[chosen];
+    std::erase_if(values, [&](float value) { return bucket(value) != chosen; });
+  }
+  return values.front();
+}
+
+std::vector<float> at_least(std::span<const float> probs, float floor) {
+  std::vector<float> found;
+  const float bar = std::nextafter(floor, 0.f);
+  for (size_t start = 0; start < probs.size(); start += kRun)
+    if (const auto run = run_at(probs, start); any_above(run, bar)) {
+      size_t count = found.size();
+      found.resize(count + run.size());
+      for (float p : run) found[count] = p, count += p > bar;
+      found.resize(count);
+    }
+  return found;
+}
+
+uint64_t mass(const std::vector<float>& values, float floor) {
+  uint64_t sum = 0;
+  for (float value : values) sum += fixed_point(value) * (value >= floor);
+  return sum;
+}
+
 }  // namespace
+
+void truncate(std::span<float> probs, int64_t top_k, double top_p, double min_p) {
+  const bool has_top_k = top_k > 0 && size_t(top_k) < probs.size(), few = has_top_k && top_k <= 128;
+  const std::vector<double> leaders = top(probs, few ? int(top_k) : 1).second;
+  require(!leaders.empty() && leaders[0] < 1.5 && top_p >= 0 && top_p <= 1 && min_p >= 0 && min_p <= 1,
+          "these are not probabilities");
+  const float min_p_floor = float(leaders[0] * min_p);
+  // Together, tokens below this weigh less than top-p drops.
+  const float negligible = float(leaders[0] * (1 - top_p) / double(probs.size()));
+  float floor = few ? float(leaders.back()) : has_top_k ? 0 : std::max(min_p_floor, negligible);
+  const std::vector<float> values = at_least(probs, floor);
+  if (has_top_k && !few) floor = threshold(values, top_k, [](float) { return 1; });
+  if (top_p < 1) {
+    const double total = has_top_k ? double(mass(values, floor)) * 0x1p-60 : 1;
+    floor = std::max(floor, threshold(values, fixed_point(top_p * total), fixed_point));
+  }
+  floor = std::max(floor, min_p_floor);
+  const float scale = float(0x1p60 / double(mass(values, floor)));
+  for (float& p : probs) p *= p >= floor ? scale : 0.f;
+}
 
 Ranking top(std::span<const float> probs, int count) {
   Leaders leaders(count);

@@ -18,6 +18,9 @@ Ranking top(std::span<const float> probs, int count);
 // That is the order of log(probability) + Gumbel noise, so the winner is a draw from `probs`.
 Ranking race(std::span<const float> probs, uint64_t key, int count);
 
+// Applies top-k, top-p and min-p in that order, and normalises. Ties with the last kept stay.
+void truncate(std::span<float> probs, int64_t top_k, double top_p, double min_p);
+
 // The id at which the running sum passes `uniform` times the total. Never one of weight 0.
 int draw(std::span<const float> probs, double uniform);
 

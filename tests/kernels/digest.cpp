@@ -53,6 +53,7 @@ class Run {
       program.run(batch, {{logits, out.data(), size_t(rows), kVocab}}, 2);
       if (!kernels().softmax(out.data(), kVocab, 0.7f, probs.data())) throw "the logits are not numbers";
       absorb(out), absorb(probs);
+      forerun::truncate(probs, 20, 0.9, 0.01);
       absorb(race(probs, rows, 3).second);
     }
   }

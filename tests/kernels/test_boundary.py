@@ -93,6 +93,8 @@ def test_the_calls_below_work_with_good_arguments():
         lambda: _kernels.draw(ones(4) * 0, 0.5),
         lambda: _kernels.draw(ones(4) * np.nan, 0.5),
         lambda: _kernels.draw(ones(4), 1.0),
+        lambda: _kernels.truncate(ones(4) * np.nan, 2, 0.5, 0),
+        lambda: _kernels.truncate(ones(4) / 4, 2, 0.5, 2),
         lambda: _kernels.softmax(ones(4), 0.0),
         lambda: _kernels.use_instruction_set("abacus"),
     ],

@@ -8,7 +8,7 @@ from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler
 
 
-@pytest.mark.parametrize("top_k", [0, 1, 7, 500])
+@pytest.mark.parametrize("top_k", [0, 1, 7, 200, 500])
 @pytest.mark.parametrize("top_p", [1.0, 0.9, 0.3, 0.0])
 @pytest.mark.parametrize("min_p", [0.0, 0.15])
 def test_filters_match_transformers(top_k, top_p, min_p):

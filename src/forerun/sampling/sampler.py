@@ -10,7 +10,6 @@ import numpy as np
 from forerun import _kernels
 from forerun.arrays import Floats
 from forerun.errors import ForerunError, RequestError
-from forerun.sampling.filters import truncate
 from forerun.sampling.grammar import Grammar
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.randomness import FreshRandomness, Randomness
@@ -85,7 +84,9 @@ class Sampler:
             probs = _kernels.softmax(scores, 1.0 if greedy else params.temperature)
         except FloatingPointError:
             raise _no_token(logits) from None
-        return probs if greedy else truncate(probs, params.top_k, params.top_p, params.min_p)
+        if not greedy and (params.top_k > 0 or params.top_p < 1 or params.min_p > 0):
+            _kernels.truncate(probs, min(params.top_k, len(probs)), params.top_p, params.min_p)
+        return probs
 
     def pick(self, logits: Floats) -> int:
         """The next token of a greedy or seeded request."""
