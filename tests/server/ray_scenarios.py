@@ -70,18 +70,24 @@ def cluster(long_model, tmp_path_factory):
         )
         endpoint = Endpoint(config["http_options"]["port"], KEY)
         endpoint.state = Path(state)
-        wait_until(lambda: len(replicas(endpoint)) == 2, 180)
+        try:
+            wait_until(lambda: len(replicas(endpoint)) == 2, 180)
+        finally:  # shown if the deployment fails
+            for log in Path(state).glob("session_latest/logs/serve/controller_*"):
+                print(log.read_text()[-4000:])
         yield endpoint
 
 
 def replicas(cluster):
-    """An endpoint pinned to each replica that answers, by the time at which its process began."""
+    """An endpoint pinned to each replica that answers, by the time at which it made its metrics."""
     found = {}
-    for session in range(12):
+    for session in range(24):
         pinned = Endpoint(cluster.port, KEY, {"x-session-id": f"session-{session}"})
         try:
-            found.setdefault(pinned.metrics()["process_start_time_seconds"], pinned)
+            found.setdefault(pinned.metrics()["drafts_created"], pinned)
         except (OSError, AssertionError):
+            break
+        if len(found) == 2:
             break
     return found
 
@@ -142,26 +148,36 @@ def test_a_client_that_leaves_stops_its_work(cluster, stream):
 
 
 def test_a_killed_replica_fails_what_it_held_and_comes_back(cluster):
-    (began, victim), (_, survivor) = replicas(cluster).items()
-    (process,) = [
+    def fails(request):
+        error = request.exception(60)
+        assert "Timeout" not in type(error).__name__
+        return error is not None
+
+    def whole(replica):
+        return replica.chat(**fields).choices[0].finish_reason
+
+    def streamed(replica):
+        return list(replica.chat(stream=True, **fields))[-1].choices[0].finish_reason
+
+    before, expected = replicas(cluster), cluster.text()
+    fields = {"max_tokens": 400, **ENDLESS}
+    processes = [
         process
-        for process in psutil.process_iter(["cmdline"])
+        for process in psutil.process_iter(["cmdline"])  # only ours, in this PID namespace
         if "ServeReplica" in " ".join(process.info["cmdline"] or ())
-        and abs(process.create_time() - began) < 0.005
     ]
-    expected = cluster.text()
-    spared = survivor.chat(stream=True, max_tokens=300, **ENDLESS)
-    with ThreadPoolExecutor(2) as clients:
-        held = [
-            clients.submit(lambda: list(victim.chat(stream=True, **LONG))),
-            clients.submit(victim.chat, **LONG),
-        ]
-        victim.wait_for_load(2)
-        process.kill()
-        for request in held:
-            error = request.exception(60)
-            assert error is not None and "Timeout" not in type(error).__name__
-    assert list(spared)[-1].choices[0].finish_reason == "length"
-    assert [endpoint.text() for endpoint in (victim, cluster) * 4] == [expected] * 8
-    wait_until(lambda: len(replicas(cluster).keys() - {began}) == 2, 180)
+    assert len(processes) == 2
+    with ThreadPoolExecutor(4) as clients:
+        held = {
+            key: [clients.submit(ask, replica) for ask in (whole, streamed)]
+            for key, replica in before.items()
+        }
+        for replica in before.values():
+            replica.wait_for_load(2)
+        processes[0].kill()
+        survivor, victim = sorted(held, key=lambda key: fails(held[key][0]))
+        assert all(map(fails, held[victim]))
+        assert [request.result() for request in held[survivor]] == ["length"] * 2
+    assert [endpoint.text() for endpoint in (before[victim], cluster) * 4] == [expected] * 8
+    wait_until(lambda: len(replicas(cluster).keys() - {victim}) == 2, 180)
     assert [replica.text() for replica in replicas(cluster).values()] == [expected] * 2
