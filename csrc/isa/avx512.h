@@ -9,7 +9,8 @@
 namespace forerun {
 namespace {
 
-constexpr int kFloatRows = 12, kIntRows = 12;  // 12 x 2 sums, two weights and a broadcast
+// 12 x 2 sums, two weights and a broadcast; or 6 x 2 integer sums and as many float ones.
+constexpr int kFloatRows = 12, kIntRows = 6;
 constexpr int kAccumulators = 24;
 constexpr int kQ8Offset = 128;
 

@@ -75,15 +75,12 @@ struct Swap {
   static constexpr int pick(int lane) { return lane ^ distance; }
 };
 
-// Combines all lanes into every lane. Only for operations whose order cannot matter.
-template <int distance = kLanes / 2, class Combine>
-FORERUN_INLINE F across(F x, Combine combine) {
-  x = combine(x, Shuffle<Swap<distance>>::of(x, x));
-  if constexpr (distance > 1) return across<distance / 2>(x, combine);
-  return x;
-}
+// The greatest lane, in every lane.
+template <int distance = kLanes / 2>
 FORERUN_INLINE F greatest(F x) {
-  return across(x, [](F a, F b) { return greater(a, b); });
+  x = greater(x, Shuffle<Swap<distance>>::of(x, x));
+  if constexpr (distance > 1) return greatest<distance / 2>(x);
+  return x;
 }
 
 // RMS normalisation of a row that is padded with zeros, as its weights are.

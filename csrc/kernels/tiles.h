@@ -89,26 +89,30 @@ void float_tile(const Tile& tile) {
   }
 }
 
-// A block's integer sum is exact in any order. The registers go to those sums; the float sums are
-// touched once a block, and stay in L1.
+// A block's integer sum is exact in any order. Those sums have first call on the registers; the
+// float sums are touched once a block, and stay in L1 if the tile is too tall for both.
 template <Dtype dtype, int R>
 void quantized_tile(const Tile& tile) {
   constexpr int C = tile_width(R);
-  constexpr bool q4 = dtype == Dtype::q4;
+  constexpr bool q4 = dtype == Dtype::q4, in_registers = 2 * R * C <= kAccumulators;
 #ifdef FORERUN_SHORT_Q4_SUMS
   constexpr bool offset_first = false;
 #else
   constexpr bool offset_first = q4 || kQ8Offset != 0;
 #endif
   const auto* x = (const QuantizedChunk*)tile.staged;
-  float* const sums = tile.sums;
   uintptr_t ahead = tile.ahead;
   const int pace = tile.pace, blocks = tile.inputs / kBlock;
-  if (tile.fresh) FORERUN_EACH(i, R * kPanel / kLanes) store(sums + i * kLanes, F{});
-  const uint8_t* block = tile.weights;
-  for (int b = 0; b < blocks; b++, block += block_bytes(dtype)) {
-    prefetch<64>(ahead, pace);
-    for (int column = 0; column < kPanel; column += C * kLanes) {
+  for (int column = 0; column < kPanel; column += C * kLanes) {
+    float* out = tile.sums + column;
+    F sums[R][C];
+    FORERUN_EACH(r, R) FORERUN_EACH(c, C) {
+      if constexpr (in_registers) sums[r][c] = tile.fresh ? F{} : load<F>(out + r * kPanel + c * kLanes);
+      else if (tile.fresh) store(out + r * kPanel + c * kLanes, F{});
+    }
+    const uint8_t* block = tile.weights;
+    for (int b = 0; b < blocks; b++, block += block_bytes(dtype)) {
+      if (column == 0) prefetch<64>(ahead, pace);
       I dots[R][C];
       FORERUN_EACH(r, R) FORERUN_EACH(c, C)
         dots[r][c] = offset_first ? splat(x[r].blocks[b].offset) : I{};
@@ -136,17 +140,22 @@ void quantized_tile(const Tile& tile) {
       }
       F scales[C];
       FORERUN_EACH(c, C) scales[c] = from_f16(load<Halves>(block + (column + c * kLanes) * 2));
+      if constexpr (!in_registers) asm("" : "+r"(out));  // or the compiler keeps copies on the stack
       FORERUN_EACH(r, R) {
         F scale = splat(x[r].blocks[b].scale);
         FORERUN_EACH(c, C) {
 #ifdef FORERUN_SHORT_Q4_SUMS
           if constexpr (q4) dots[r][c] = widen(dots[r][c]) + x[r].blocks[b].offset;
 #endif
-          float* sum = sums + r * kPanel + column + c * kLanes;
-          store(sum, fma(__builtin_convertvector(dots[r][c], F), scales[c] * scale, load<F>(sum)));
+          float* sum = out + r * kPanel + c * kLanes;
+          F dot = __builtin_convertvector(dots[r][c], F);
+          if constexpr (in_registers) sums[r][c] = fma(dot, scales[c] * scale, sums[r][c]);
+          else store(sum, fma(dot, scales[c] * scale, load<F>(sum)));
         }
       }
     }
+    if constexpr (in_registers)
+      FORERUN_EACH(r, R) FORERUN_EACH(c, C) store(out + r * kPanel + c * kLanes, sums[r][c]);
   }
 }
 
