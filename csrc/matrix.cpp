@@ -9,15 +9,18 @@
 
 namespace forerun {
 
-Matrix::Matrix(Arena& arena, Dtype dtype, int outputs, int inputs) : outputs_(outputs) {
+size_t Matrix::bytes(Dtype dtype, int outputs, int inputs) {
   require(outputs > 0 && outputs <= kMaxSize && inputs > 0 && inputs <= kMaxSize,
           "a matrix needs from 1 to 2^24 outputs and inputs");
-  packed_ = {nullptr, ceil_div(inputs, kBlock) * block_bytes(dtype), dtype, inputs};
-  memory_ = arena.take(bytes());
-  packed_.data = memory_.get();
+  return block_bytes(dtype) * ceil_div(inputs, kBlock) * ceil_div(outputs, kPanel);
 }
 
+Matrix::Matrix(Memory memory, Dtype dtype, int outputs, int inputs, bool writable)
+    : outputs_(outputs), writable_(writable), memory_(memory),
+      packed_{memory.get(), bytes(dtype, kPanel, inputs), dtype, inputs} {}
+
 void Matrix::fill(const uint8_t* source, size_t bytes, Dtype dtype, int first_half, int step) {
+  require(writable_, "the matrix is read-only");
   require(dtype != Dtype::q8 && dtype != Dtype::q4, "weights are packed from f32, bf16 or f16");
   const size_t row_bytes = size_t(inputs()) * (dtype == Dtype::f32 ? 4 : 2), rows = bytes / row_bytes;
   require(rows > 0 && rows <= kMaxSize && bytes % row_bytes == 0, "the values are not whole rows");

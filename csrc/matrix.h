@@ -25,7 +25,9 @@ struct Linear {
 
 class Matrix {
  public:
-  Matrix(Arena& arena, Dtype dtype, int outputs, int inputs);
+  // `memory` must hold `bytes(dtype, outputs, inputs)`: zeros, or what `fill` once wrote.
+  Matrix(Memory memory, Dtype dtype, int outputs, int inputs, bool writable = true);
+  static size_t bytes(Dtype dtype, int outputs, int inputs);
 
   // Packs row-major values. Each 16 rows go to a half panel: first_half, first_half + step, ...
   void fill(const uint8_t* source, size_t bytes, Dtype dtype, int first_half, int step);
@@ -34,12 +36,12 @@ class Matrix {
   const Packed& packed() const { return packed_; }
   int outputs() const { return outputs_; }
   int inputs() const { return packed_.inputs; }
-  size_t bytes() const { return panels() * packed_.panel_bytes; }
 
  private:
   int panels() const { return ceil_div(outputs_, kPanel); }
 
   int outputs_;
+  bool writable_;
   Memory memory_;
   Packed packed_;
 };

@@ -2,7 +2,6 @@
 
 #include <sys/mman.h>
 
-#include <algorithm>
 #include <cstdlib>
 #include <new>
 
@@ -10,9 +9,9 @@ namespace forerun {
 
 // AddressSanitizer sees an overrun only if each allocation is its own, from the heap.
 #ifdef __SANITIZE_ADDRESS__
-constexpr size_t kMapFrom = SIZE_MAX, kSlab = 0, kAlignment = 1;
+constexpr size_t kMapFrom = SIZE_MAX, kAlignment = 1;
 #else
-constexpr size_t kMapFrom = 256 << 10, kSlab = 256 << 20, kAlignment = 64;
+constexpr size_t kMapFrom = 256 << 10, kAlignment = 64;
 #endif
 constexpr size_t kHugePage = 2 << 20;
 
@@ -31,16 +30,6 @@ Memory allocate(size_t bytes) {
   madvise(data, bytes, MADV_HUGEPAGE);
 #endif
   return Memory(data, [base, length](uint8_t*) { munmap(base, length); });
-}
-
-Memory Arena::take(size_t bytes) {
-  if (!slab_ || used_ + bytes > size_) {
-    slab_ = allocate(std::max(bytes, kSlab));
-    size_ = std::max(bytes, kSlab), used_ = 0;
-  }
-  Memory part(slab_, slab_.get() + used_);
-  used_ += (bytes + 63) / 64 * 64;
-  return part;
 }
 
 float* Scratch::floats(size_t count) {

@@ -36,6 +36,20 @@ Program::Vector copy(const Vector& values) {
   return values.is_valid() ? Program::Vector(values.data(), values.data() + values.size()) : Program::Vector();
 }
 
+nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>> allocate_array(size_t bytes) {
+  require(bytes < size_t(1) << 48, "no machine has that much memory");
+  auto* memory = new Memory(allocate(bytes));
+  return {memory->get(), {bytes}, nb::capsule(memory, [](void* held) noexcept { delete (Memory*)held; })};
+}
+
+// The matrix keeps the array alive, and may be filled only if the array is writable.
+template <class Byte>
+void view_as_matrix(Matrix* matrix, Array<Byte, 1> array, Dtype dtype, int outputs, int inputs) {
+  require(array.size() == Matrix::bytes(dtype, outputs, inputs), "the memory does not fit the matrix");
+  Memory memory(const_cast<uint8_t*>(array.data()), [array](uint8_t*) {});
+  new (matrix) Matrix(memory, dtype, outputs, inputs, !std::is_const_v<Byte>);
+}
+
 void multiply(const Matrix& matrix, Array<const float, 2> x, Array<float, 2> out, int threads) {
   require(x.shape(0) <= kMaxSize && x.shape(0) == out.shape(0) && x.shape(1) == size_t(matrix.inputs()) &&
               out.shape(1) == size_t(matrix.outputs()), "the arrays do not fit the matrix");
@@ -101,12 +115,16 @@ NB_MODULE(_kernels, m) {
   m.def("use_instruction_set", use_kernels);
   m.def("memory_bandwidth", memory_bandwidth, nb::call_guard<nb::gil_scoped_release>());
 
-  nb::class_<Arena>(m, "Arena").def(nb::init<>());
+  m.def("allocate", allocate_array);
+  m.def("packed_bytes", &Matrix::bytes);
   nb::class_<Matrix>(m, "Matrix")
-      .def(nb::init<Arena&, Dtype, int, int>())
+      .def("__init__", view_as_matrix<uint8_t>, "memory"_a.noconvert(), "dtype"_a, "outputs"_a, "inputs"_a)
+      .def("__init__", view_as_matrix<const uint8_t>, "memory"_a.noconvert(), "dtype"_a, "outputs"_a, "inputs"_a)
       .def_prop_ro("outputs", &Matrix::outputs)
       .def_prop_ro("inputs", &Matrix::inputs)
-      .def_prop_ro("nbytes", &Matrix::bytes)
+      .def_prop_ro("nbytes", [](const Matrix& matrix) {
+        return Matrix::bytes(matrix.packed().dtype, matrix.outputs(), matrix.inputs());
+      })
       .def("fill", [](Matrix& matrix, Array<const uint8_t, 1> source, Dtype dtype, int first_half, int step) {
         nb::gil_scoped_release released;
         matrix.fill(source.data(), source.size(), dtype, first_half, step);

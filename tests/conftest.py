@@ -1,6 +1,10 @@
+import os
+
 import pytest
 
 from tests.tiny import DRAFT_NOISE, make_checkpoint
+
+os.environ["FORERUN_CACHE"] = "off"  # tests leave no packed weights in the home folder
 
 
 @pytest.fixture(scope="session")

@@ -72,7 +72,8 @@ class Run {
   }
 
   std::shared_ptr<Matrix> matrix(Dtype dtype, int outputs, int inputs) {
-    auto packed = std::make_shared<Matrix>(arena_, dtype, outputs, inputs);
+    const Memory memory = allocate(Matrix::bytes(dtype, outputs, inputs));
+    auto packed = std::make_shared<Matrix>(memory, dtype, outputs, inputs);
     const Vector weights = values(size_t(outputs) * inputs, 0.1f);
     packed->fill((const uint8_t*)weights.data(), weights.size() * 4, Dtype::f32, 0, 1);
     return packed;
@@ -85,7 +86,6 @@ class Run {
   }
 
   uint64_t state_ = 1;
-  Arena arena_;
 };
 
 }  // namespace

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from forerun import _kernels
-from forerun._kernels import Arena, CacheShape, Dtype, Epilogue, Matrix, Pages, Program
+from forerun._kernels import CacheShape, Dtype, Epilogue, Matrix, Pages, Program
 from forerun.backends.native.matrix import multiply, pack
 
 SHAPE = CacheShape(1, 1, 8, Dtype.f16)
@@ -35,8 +35,9 @@ def run(committed=0, parents=(-1,), tokens=(1,), rows=(0,), out=None, shape=SHAP
     return out
 
 
-def fill(size=256, dtype=Dtype.f32, half=0, step=1):
-    Matrix(Arena(), Dtype.q4, 32, 2).fill(np.zeros(size, np.uint8), dtype, half, step)
+def fill(size=256, dtype=Dtype.f32, half=0, step=1, memory=None):
+    memory = _kernels.allocate(576) if memory is None else memory
+    Matrix(memory, Dtype.q4, 32, 2).fill(np.zeros(size, np.uint8), dtype, half, step)
 
 
 def test_the_calls_below_work_with_good_arguments():
@@ -81,8 +82,11 @@ def test_the_calls_below_work_with_good_arguments():
         lambda: CacheShape(1, 1, 8, Dtype.q8),
         lambda: Pages(SHAPE).fork(1),
         lambda: Pages(SHAPE).gather([0], 0),
-        lambda: Matrix(Arena(), Dtype.f32, 0, 1),
-        lambda: Matrix(Arena(), Dtype.f32, 1, 2**30),
+        lambda: _kernels.packed_bytes(Dtype.f32, 0, 1),
+        lambda: _kernels.allocate(2**64 - 1),
+        lambda: fill(memory=_kernels.allocate(575)),
+        lambda: fill(memory=np.frombuffer(bytes(576), np.uint8)),
+        lambda: _kernels.packed_bytes(Dtype.f32, 1, 2**30),
         lambda: fill(size=255),
         lambda: fill(size=264),
         lambda: fill(dtype=Dtype.q8),

@@ -1,18 +1,14 @@
 """A checkpoint in a folder or on the hub, and which of its files are read."""
 
-import logging
 import os
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
-from forerun.checkpoint.architecture import is_native
 from forerun.checkpoint.hub import Repository, is_hub_id
 from forerun.checkpoint.weights import Weights
 from forerun.errors import ForerunError
 from forerun.text.files import read_json_object, replacement_advice
-
-logger = logging.getLogger("forerun")
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -91,14 +87,7 @@ class Checkpoint:
         if not self.has(_WEIGHTS) and not self.has(_INDEX):
             raise self._lacks(_WEIGHTS)
         filenames = [_WEIGHTS] if self.has(_WEIGHTS) else self._shards()
-        weights = Weights([self.fetch(filename) for filename in filenames])
-        # Cutting layers by editing the config can be deliberate, so transformers only warns too.
-        layers = self.config.get("num_hidden_layers")
-        if is_native(self.config) and f"model.layers.{layers}.input_layernorm.weight" in weights:
-            logger.warning(
-                "%s stores more layers than the %s that its config.json uses.", self.name, layers
-            )
-        return weights
+        return Weights([self.fetch(filename) for filename in filenames])
 
     def _shards(self) -> list[str]:
         path = self.fetch(_INDEX)

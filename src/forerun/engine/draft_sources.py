@@ -1,5 +1,6 @@
 """From the values of `--draft` to drafters."""
 
+import filecmp
 import logging
 import os
 import re
@@ -115,7 +116,8 @@ class _Loader:
         on_host = target.model.info.free_device_bytes is None or dtype in select.QUANTIZED
         device = None if on_host else target.model.info.runs_on
         backend = select.choose_backend(checkpoint, dtype=dtype, backend="auto", device=device)
-        target.codec.check_draft(load_codec(checkpoint, backend, settings.trust_remote_code))
+        if not (target.checkpoint and _same_tokenizer_file(target.checkpoint, checkpoint)):
+            target.codec.check_draft(load_codec(checkpoint, backend, settings.trust_remote_code))
         if dtype == "auto" and backend == "native":
             dtype = self._fastest_dtype(checkpoint)
         model = select.load_model(
@@ -158,6 +160,12 @@ class _Loader:
         """On the target's own cache it has no prompt to read, and it guesses better."""
         borrows = isinstance(self._target.model, NativeModel)
         return ModelDrafter(name, model, self._vocab_size, borrows_cache=borrows)
+
+
+def _same_tokenizer_file(a: Checkpoint, b: Checkpoint) -> bool:
+    """It usually is, which spares parsing it a second time before the first token."""
+    name = "tokenizer.json"
+    return a.has(name) and b.has(name) and filecmp.cmp(a.fetch(name), b.fetch(name), shallow=False)
 
 
 def skipped_layers(spec: str, num_layers: int) -> set[int]:

@@ -57,14 +57,15 @@ def test_threads_fit_affinity(monkeypatch):
     assert machine.default_threads() == 1
 
 
-def test_memory_fits_the_cgroup_counting_cached_files_as_free(tmp_path):
+def test_memory_fits_the_cgroup_counting_cached_files_as_free(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine.store, "mapped_bytes", lambda: 30)
     files = {
         "proc/self/cgroup": "0::/job",
         "sys/fs/cgroup/job/memory.max": 1000,
         "sys/fs/cgroup/job/memory.current": 900,
         "sys/fs/cgroup/job/memory.stat": "anon 600\ninactive_file 200\nactive_file 50",
     }
-    assert machine.available_memory(system(tmp_path, files)) == 350
+    assert machine.available_memory(system(tmp_path, files)) == 320
 
 
 @pytest.mark.parametrize(

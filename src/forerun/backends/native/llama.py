@@ -1,7 +1,7 @@
 """The Llama family (Llama, Mistral, Qwen2, Qwen3): its weights, and its pass as a list of ops."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from forerun._kernels import CacheShape, Epilogue, Matrix, Program
 from forerun.arrays import Floats
-from forerun.backends.native.matrix import HALF_PANEL, Packer, Part, padded
+from forerun.backends.native.matrix import HALF_PANEL, Layout, Part, load_matrices, padded
 from forerun.checkpoint.architecture import Architecture
 from forerun.checkpoint.weights import Tensor, Weights
 
@@ -18,7 +18,7 @@ _log = logging.getLogger("forerun")
 
 @dataclass(frozen=True)
 class Linear:
-    matrix: Matrix
+    layout: Layout
     bias: Floats | None
 
 
@@ -35,9 +35,9 @@ class Layer:
     down_proj: Linear
 
     @property
-    def nbytes(self) -> int:
+    def layouts(self) -> list[Layout]:
         linears = (self.qkv_proj, self.o_proj, self.gate_up_proj, self.down_proj)
-        return sum(linear.matrix.nbytes for linear in linears)
+        return [linear.layout for linear in linears]
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,12 @@ class Llama:
     layers: Sequence[Layer]
     norm: Floats
     lm_head: Matrix
+    matrices: Mapping[Layout, Matrix]
 
     @property
     def nbytes(self) -> int:
         tables = sum(table.nbytes for table in {self.embed_tokens, self.lm_head})
-        return tables + sum(layer.nbytes for layer in self.layers)
+        return tables + sum(self.matrices[m].nbytes for layer in self.layers for m in layer.layouts)
 
 
 def record(llama: Llama, cache: CacheShape) -> tuple[Program, int, int]:
@@ -59,13 +60,13 @@ def record(llama: Llama, cache: CacheShape) -> tuple[Program, int, int]:
     a = llama.architecture
     program = Program(cache, a.rope_frequencies, a.rope_scale, a.norm_eps)
     x = program.buffer(a.hidden_size)
-    qkv = program.buffer(llama.layers[0].qkv_proj.matrix.outputs)
+    qkv = program.buffer(llama.layers[0].qkv_proj.layout.outputs)
     mixed = program.buffer(a.num_heads * a.head_dim)
     gated = program.buffer(a.intermediate_size)
     logits = program.buffer(a.vocab_size)
 
     def linear(op: Linear, source: int, out: int, end: Epilogue, norm: Floats | None) -> None:
-        program.linear(op.matrix, source, out, end, norm, op.bias)
+        program.linear(llama.matrices[op.layout], source, out, end, norm, op.bias)
 
     program.embed(llama.embed_tokens, x)
     for layer in llama.layers:
@@ -89,20 +90,19 @@ def read_llama(a: Architecture, weights: Weights, dtype: str, threads: int) -> L
     layers = [reader.layer(index) for index in range(a.num_layers)]
     # The output matrix suffers most from four bits, so q4 keeps it at eight, as llama.cpp does.
     table_dtype = "q8" if dtype == "q4" else dtype
-    tables = [reader.packer.add(table_dtype, a.vocab_size, [Part(t)]) for t in reader.tables()]
+    tables = [Layout(table_dtype, a.vocab_size, (Part(tensor),)) for tensor in reader.tables()]
     norm = reader.vector("model.norm.weight", a.hidden_size)
     if reader.unused:
         _log.warning(
             f"config.json has no place for {len(reader.unused)} of the stored tensors, such as "
             f"{min(reader.unused)!r:.80}. They are left out; check that it is the right config."
         )
-    reader.packer.fill(threads)
-    return Llama(a, tables[-1], layers, norm, tables[0])
+    matrices = load_matrices([*(m for layer in layers for m in layer.layouts), *tables], threads)
+    return Llama(a, matrices[tables[-1]], layers, norm, matrices[tables[0]], matrices)
 
 
 class _Reader:
     def __init__(self, architecture: Architecture, weights: Weights, dtype: str) -> None:
-        self.packer = Packer()
         self._architecture = architecture
         self._weights = weights
         self._dtype = dtype
@@ -160,7 +160,7 @@ class _Reader:
             if bias is not None:
                 half, lane = np.divmod(np.arange(size), HALF_PANEL)
                 bias[(first + half * step) * HALF_PANEL + lane] = self.vector(f"{name}.bias", size)
-        return Linear(self.packer.add(self._dtype, outputs, parts), bias)
+        return Linear(Layout(self._dtype, outputs, tuple(parts)), bias)
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from forerun import _kernels
+from forerun.backends.native import store
 
 _ROOT = Path("/")
 
@@ -42,7 +43,7 @@ def available_memory(root: Path = _ROOT) -> int:
                 for kind in ("inactive_file", "active_file")
             )
             available = min(available, limit[0] - used[0] + reclaimable)
-    return max(0, available)
+    return max(0, available - store.mapped_bytes())
 
 
 def memory_bandwidth(threads: int) -> float:

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from forerun._kernels import PANEL, Arena, Dtype, Matrix
+from forerun._kernels import PANEL, Dtype, Matrix, allocate, packed_bytes
 from forerun.arrays import Floats
+from forerun.backends.native import store
 from forerun.checkpoint.weights import Tensor
 
 BYTES_PER_WEIGHT = {"f32": 4.0, "bf16": 2.0, "f16": 2.0, "q8": 34 / 32, "q4": 18 / 32}
@@ -23,7 +25,8 @@ def padded(size: int) -> int:
 def pack(values: Floats, dtype: str) -> Matrix:
     """A matrix from values of shape (outputs, inputs)."""
     outputs, inputs = values.shape
-    matrix = Matrix(Arena(), Dtype[dtype], outputs, inputs)
+    shape = Dtype[dtype], outputs, inputs
+    matrix = Matrix(allocate(packed_bytes(*shape)), *shape)
     matrix.fill(np.ascontiguousarray(values, np.float32).ravel().view(np.uint8), Dtype.f32, 0, 1)
     return matrix
 
@@ -43,26 +46,55 @@ class Part(NamedTuple):
     step: int = 1
 
 
-class Packer:
-    """Lays out a model's matrices, then fills them all, never holding a whole tensor."""
+class Layout(NamedTuple):
+    dtype: str
+    outputs: int
+    parts: tuple[Part, ...]
 
-    def __init__(self) -> None:
-        self._arena = Arena()
-        self._tasks: list[tuple[Matrix, Part, range]] = []
+    @property
+    def shape(self) -> tuple[Dtype, int, int]:
+        return Dtype[self.dtype], self.outputs, self.parts[0].tensor.shape[1]
 
-    def add(self, dtype: str, outputs: int, parts: Sequence[Part]) -> Matrix:
-        matrix = Matrix(self._arena, Dtype[dtype], outputs, parts[0].tensor.shape[1])
-        for part in parts:
-            rows = PANEL * max(1, _READ_BYTES // (PANEL * part.tensor.row_bytes))
-            starts = range(0, part.tensor.shape[0], rows)
-            for first in range(0, len(starts), _READS_PER_TASK):
-                self._tasks.append((matrix, part, starts[first : first + _READS_PER_TASK]))
-        return matrix
 
-    def fill(self, threads: int) -> None:
+def load_matrices(layouts: Sequence[Layout], threads: int) -> dict[Layout, Matrix]:
+    """Map the matrices from an earlier start, or pack them, never holding a whole tensor.
+
+    They lie end to end, so that small ones share huge pages and the prefetch that runs off the end
+    of one lands in the next.
+    """
+    ends = list(accumulate((packed_bytes(*layout.shape) for layout in layouts), initial=0))
+    sources = dict.fromkeys(part.tensor.path for layout in layouts for part in layout.parts)
+    description = [
+        (layout.dtype, layout.outputs, part.tensor.name, part.first_half, part.step)
+        for layout in layouts
+        for part in layout.parts
+    ]
+    path = store.locate(sources, repr(description), ends[-1])
+    kept = store.read(path, ends[-1]) if path else None
+    memory = allocate(ends[-1]) if kept is None else kept
+    matrices = {
+        layout: Matrix(memory[start:end], *layout.shape)
+        for layout, (start, end) in zip(layouts, pairwise(ends), strict=True)
+    }
+    if kept is None:
+        tasks = [
+            (matrix, part, starts)
+            for layout, matrix in matrices.items()
+            for part in layout.parts
+            for starts in _reads(part.tensor)
+        ]
         with ThreadPoolExecutor(threads) as pool:
-            for _ in pool.map(lambda task: _fill(*task), self._tasks):
+            for _ in pool.map(lambda task: _fill(*task), tasks):
                 pass  # an error or Ctrl-C here cancels the tasks that have not begun
+        if path:
+            store.write(path, memory)
+    return matrices
+
+
+def _reads(tensor: Tensor) -> list[range]:
+    """The first row of each read, grouped into tasks."""
+    starts = range(0, tensor.shape[0], PANEL * max(1, _READ_BYTES // (PANEL * tensor.row_bytes)))
+    return [starts[i : i + _READS_PER_TASK] for i in range(0, len(starts), _READS_PER_TASK)]
 
 
 def _fill(matrix: Matrix, part: Part, starts: range) -> None:

@@ -1,0 +1,56 @@
+"""Mean KL divergence of q8 and q4 from bf16, over the positions that llama-perplexity uses.
+
+Those are the second half of each 512-token chunk. The default text is the start of the language
+reference that comes with Python; --save-text writes it out for the other engine.
+"""
+
+import argparse
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+
+from forerun.arrays import Floats
+from forerun.backends.interface import Model, chain
+from forerun.backends.select import load_model
+from forerun.checkpoint.source import Checkpoint
+from forerun.engine.settings import DEFAULT_MODEL
+from forerun.text.codec import Codec
+
+CHUNK = 512
+
+
+def logprobs(model: Model, tokens: list[int]) -> Floats:
+    logits = model.forward([chain(model.new_cache(), tokens, range(CHUNK // 2, CHUNK - 1))]).logits
+    logits -= logits.max(axis=1, keepdims=True)
+    return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--chunks", type=int, default=8)
+    parser.add_argument("--save-text", type=Path)
+    args = parser.parse_args()
+
+    # Runs of spaces are folded, because tokenizers differ on them.
+    text = " ".join(" ".join(topics.values()).split())[: args.chunks * CHUNK * 8]
+    if args.save_text:
+        args.save_text.write_text(text, encoding="utf-8")
+    checkpoint = Checkpoint.open(args.model)
+    tokens = Codec.from_folder(checkpoint.folder, checkpoint.name).encode(text, add_special=False)
+    chunks = [tokens[i * CHUNK : (i + 1) * CHUNK] for i in range(args.chunks)]
+    reference = None
+    for dtype in ("bf16", "q8", "q4"):
+        model = load_model(checkpoint, dtype=dtype)
+        scored = np.concatenate([logprobs(model, chunk) for chunk in chunks])
+        reference = scored if reference is None else reference
+        divergence = (np.exp(reference) * (reference - scored)).sum(axis=1)
+        error = divergence.std() / np.sqrt(len(divergence))
+        print(
+            f"{dtype:5} {model.info.weight_bytes:>14,} bytes  KL {divergence.mean():.5f} ± {error:.5f}"
+        )
+
+
+if __name__ == "__main__":
+    main()
