@@ -121,10 +121,10 @@ def test_a_config_that_does_not_fit(folder, changes, cause):
 
 def test_layers_that_the_config_leaves_out_earn_a_warning(folder, caplog):
     generate(folder)
-    assert "more layers" not in caplog.text
+    assert "no place" not in caplog.text
     edit_json(folder / "config.json", num_hidden_layers=1)
     generate(folder)
-    assert "stores more layers than the 1" in caplog.text
+    assert "no place for 9 of the stored tensors, such as 'model.layers.1." in caplog.text
 
 
 def test_a_quantised_tensor_that_the_config_does_not_mention(folder):

@@ -27,7 +27,7 @@ from forerun.text.codec import Codec
 _log = logging.getLogger("forerun")
 _KEYWORDS = "auto, none, lookup, quantized, skip[:LAYERS] and py:module:factory"
 _CACHED_PARAMETERS = 4e6  # a draft this small is read from the processor's cache in any dtype
-_Q4_FROM = 0.1  # q4 guesses worse than q8, and wins once q8 is this share of the target's bytes
+_Q4_FROM = 0.06  # q4 guesses worse than q8, and wins once q8 is this share of the target's bytes
 
 
 @dataclass(frozen=True)
