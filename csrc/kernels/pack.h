@@ -56,24 +56,6 @@ FORERUN_INLINE U four_bytes(const F* w, F inverse, int offset) {
   return bytes;
 }
 
-// The extreme weight lands on or near level -8, wherever the block's squared error is least.
-FORERUN_INLINE Scale q4_scale(const F* w) {
-  constexpr float levels[] = {-8.f, -7.f, -7.5f, -8.5f};
-  F peak = extreme(w), best = peak, least = splat(kInfinity);
-  for (float level : levels) {
-    Scale scale(peak / level);
-    F errors[2] = {};
-    FORERUN_UNROLL for (int k = 0; k < kBlock; k++) {
-      F steps = w[k] * scale.inverse, miss = steps - nearest(clamp(steps, -8.f, 7.f));
-      errors[k % 2] += miss * miss;
-    }
-    F error = (errors[0] + errors[1]) * scale.value * scale.value;
-    best = error < least ? scale.value : best;
-    least = lesser(least, error);
-  }
-  return Scale(best);
-}
-
 // Writes one block of kLanes outputs, from `column` on. w[k] holds input k of each.
 FORERUN_INLINE void write_block(const F* w, Dtype dtype, uint8_t* block, int column) {
   constexpr int kLine = kPanel * 4;
@@ -90,7 +72,8 @@ FORERUN_INLINE void write_block(const F* w, Dtype dtype, uint8_t* block, int col
     store(halves, to_f16(scale.value));
     for (int g = 0; g < 8; g++) store(quants + g * kLine, four_bytes(w + 4 * g, scale.inverse, 128));
   } else {
-    Scale scale = q4_scale(w);
+    // Searching for the scale of least squared error made SmolLM2-1.7B's output worse, not better.
+    Scale scale(extreme(w) / -8.f);
     store(halves, to_f16(scale.value));
     for (int g = 0; g < 4; g++)
       store(quants + g * kLine, four_bytes(w + 4 * g, scale.inverse, 8) |
