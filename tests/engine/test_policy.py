@@ -17,6 +17,7 @@ CURVES = {
     "flat to 4": lambda rows: max(1, rows / 4),
     "flat to 12": lambda rows: max(1, rows / 12),
     "dear second row": lambda rows: 1 if rows == 1 else 1.6 + rows / 30,
+    "one cheap row": lambda rows: 1 if rows == 1 else 5,
     "no free rows": lambda rows: rows,
 }
 SEEDED = {"temperature": 1, "seed": 0, "max_tokens": 200}
@@ -52,6 +53,12 @@ def test_auto_is_within_five_percent_of_the_best_fixed_length(rig, curve):
     runtime = rig.runtime(curve)
     auto = rig.time(runtime)
     assert auto < 1.05 * min(rig.time(runtime, gamma) for gamma in (0, 1, 2, 3, 5, 8))
+
+
+def test_short_replies_also_learn_what_plain_decoding_costs(rig):
+    runtime, replies = rig.runtime("one cheap row"), {"prompts": "abcdefghij", "max_tokens": 16}
+    rig.time(runtime, **replies)
+    assert rig.time(runtime, **replies) < rig.time(runtime, 0, **replies) / 0.95
 
 
 def test_a_useless_draft_is_dropped_and_comes_back_when_it_pays(rig, tiny_draft):

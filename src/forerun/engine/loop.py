@@ -16,7 +16,6 @@ class _Entry(NamedTuple):
     """One request's part in a pass."""
 
     job: Job
-    reads: int  # how many unread tokens
     draft: Draft | None
     rows: Sequence[Candidate]  # the last known token and its guesses; none inside a prompt
     segment: Segment
@@ -39,7 +38,7 @@ class Loop:
                 rows = drafts[job].seal()
             elif count == job.unread:
                 rows = [Candidate(job.context.tokens[-1])]
-            entries.append(_Entry(job, count, drafts.get(job), rows, job.segment(count, rows)))
+            entries.append(_Entry(job, drafts.get(job), rows, job.segment(count, rows)))
         if entries:
             self._run(entries)
 
@@ -60,8 +59,7 @@ class Loop:
 
     def _take(self, entries: Sequence[_Entry], output: Output, seconds: float) -> None:
         rows = sum(len(entry.segment.tokens) for entry in entries)
-        guesses = rows - sum(entry.reads for entry in entries)
-        self._speculator.policy.observe_pass(rows, guesses, seconds)
+        self._speculator.policy.observe_pass(rows, seconds)
         first = 0
         for entry in entries:
             own = slice(first, first := first + len(entry.rows))
@@ -72,11 +70,11 @@ class Loop:
                 self._fail(entry.job, error)
 
     def _advance(self, entry: _Entry, output: Output, seconds: float) -> None:
-        job, count, draft, rows, _ = entry
+        job, draft, rows, segment = entry
         if draft:
             job.tally.target_s += seconds
         else:
-            job.cache.commit(range(count))
+            job.cache.commit(range(len(segment.tokens)))
             self._speculator.read_prompt(job, len(self._scheduler.running))
         if not rows:
             return

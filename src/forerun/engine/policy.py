@@ -43,7 +43,7 @@ class Policy:
         self._expected_share: dict[str, float] = {}
         self._acceptance = HitRates(memory=0.98)
         self._credit: defaultdict[str, float] = defaultdict(float)
-        self._rounds_drafted = _PLAIN_EVERY - 2
+        self._rounds = -3  # so that the third is plain
 
     def expect(self, drafter: str, share: float) -> None:
         """Until a drafter is measured, take its step to cost this share of the target's pass."""
@@ -95,8 +95,9 @@ class Policy:
         return True
 
     def rests(self) -> bool:
-        """Whether this round should be plain, to measure what drafting is compared with."""
-        return self._rounds_drafted >= _PLAIN_EVERY
+        """Call once a round. True if it should be plain, to measure what drafting is up against."""
+        self._rounds += 1
+        return self._rounds % _PLAIN_EVERY == 0
 
     def frontier(
         self, drafter: str, drafts: Sequence[Draft], rows: int, rate: float, *, trees: bool
@@ -155,11 +156,10 @@ class Policy:
     def observe_step(self, drafter: str, rows: int, seconds: float) -> None:
         self._steps[drafter].observe(rows, seconds)
 
-    def observe_pass(self, rows: int, guesses: int, seconds: float) -> None:
+    def observe_pass(self, rows: int, seconds: float) -> None:
         for costs in (self.target, *self._steps.values()):
             costs.age()
         self.target.observe(rows, seconds)
-        self._rounds_drafted = self._rounds_drafted + 1 if guesses else 0
 
     def observe_tokens(self, draft: Draft, emitted: Sequence[int]) -> None:
         """Every guess whose truth is now known counts, whether or not it was given a row."""

@@ -56,9 +56,8 @@ class Speculator:
         """Drafts for the requests that are decoding. `rows` is what the pass holds without them."""
         start, policy = perf_counter(), self.policy
         drafts = {job: self._empty_draft(job) for job in jobs}
-        active = {
-            job: d for job, d in drafts.items() if d.depth and (d.fixed or not policy.rests())
-        }
+        rests = bool(jobs) and policy.rests()
+        active = {job: d for job, d in drafts.items() if d.depth and (d.fixed or not rests)}
         if not active or not self.drafters:
             return drafts
         models = [d for d in self.drafters if d.model and _served(d, active)]
