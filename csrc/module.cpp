@@ -82,8 +82,16 @@ void run(Program& program, const std::vector<std::tuple<Pages*, int, Ints, Ints,
 nb::ndarray<nb::numpy, float, nb::ndim<1>> softmax(const Vector& scores, double temperature) {
   require(temperature > 0, "the temperature must be above 0");
   const int size = int(view(scores).size());
-  float* probs = new float[padded(size)];
-  nb::capsule owner(probs, [](void* data) noexcept { delete[] (float*)data; });
+  // Distributions are recycled, since touching fresh memory takes longer than filling it. The GIL
+  // guards the spares.
+  static Scratch* spares[16];
+  static size_t num_spares = 0;
+  Scratch* scratch = num_spares ? spares[--num_spares] : new Scratch;
+  nb::capsule owner(scratch, [](void* used) noexcept {
+    if (num_spares < std::size(spares)) spares[num_spares++] = (Scratch*)used;
+    else delete (Scratch*)used;
+  });
+  float* probs = scratch->floats(padded(size + 1));
   const float scale = float(std::clamp<double>(1 / temperature, FLT_MIN, FLT_MAX));
   if (!kernels().softmax(scores.data(), size, scale, probs)) {
     PyErr_SetString(PyExc_FloatingPointError, "the scores are not numbers");

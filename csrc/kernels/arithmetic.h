@@ -31,15 +31,16 @@ FORERUN_INLINE U round_bf16(F x) {
   return magnitude(x) < 0x1p-50f ? U{} : rounded;
 }
 
-// e^x as 2^n times the Taylor series of the remainder; within 2 ulp, and 0 below -87.
+// e^x as 2^n times the Taylor series of the remainder; within 2 ulp, and 0 below -69, which keeps
+// slow subnormal numbers out of whatever is done with it.
 FORERUN_INLINE F exp(F x) {
-  F bounded = clamp(x, -87.f, 88.f), scaled = bounded * 1.44269504f, n = nearest(scaled);
+  F bounded = clamp(x, -69.f, 88.f), scaled = bounded * 1.44269504f, n = nearest(scaled);
   F r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
   F series = splat(1.f / 5040);
   constexpr float terms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
   FORERUN_UNROLL for (float term : terms) series = fma(series, r, splat(term));
   F power = (F)((U)(nearest_int(scaled) + 127) << 23);
-  return x < -87.f ? F{} : series * power;
+  return x < -69.f ? F{} : series * power;
 }
 
 // A sum over a row: element i goes to partial sum i % 16, and those are then added in halves.

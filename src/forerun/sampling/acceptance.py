@@ -42,7 +42,8 @@ def after_refusal(p: Floats, q: Floats | None, x: int) -> Floats:
         residual = p.copy()
         residual[x] = 0
     else:
-        residual = np.maximum(p - q, np.float32(0))
+        residual = p - q
+        np.maximum(residual, 0, out=residual)
     mass = residual.sum()
     if mass <= 0:  # p equals q, so only rounding can have refused
         return p
