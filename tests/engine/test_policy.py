@@ -1,5 +1,6 @@
 """The policy, on a clock that only the injected costs move."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +18,7 @@ CURVES = {
     "flat to 4": lambda rows: max(1, rows / 4),
     "flat to 12": lambda rows: max(1, rows / 12),
     "dear second row": lambda rows: 1 if rows == 1 else 1.6 + rows / 30,
-    "one cheap row": lambda rows: 1 if rows == 1 else 5,
+    "one cheap row": lambda rows: 1 if rows == 1 else 3 + rows / 4,
     "no free rows": lambda rows: rows,
 }
 SEEDED = {"temperature": 1, "seed": 0, "max_tokens": 200}
@@ -29,6 +30,9 @@ def rig(tiny_target, tiny_draft, monkeypatch):
     clock = Clock(monkeypatch)
 
     class Rig:
+        def __init__(self):
+            self.clock = clock
+
         def runtime(self, curve="flat to 4", draft=None, folder=tiny_target, others=()):
             target = costed(open_model(folder), clock, CURVES[curve])
             model = draft or open_model(tiny_draft)
@@ -59,6 +63,16 @@ def test_short_replies_also_learn_what_plain_decoding_costs(rig):
     runtime, replies = rig.runtime("one cheap row"), {"prompts": "abcdefghij", "max_tokens": 16}
     rig.time(runtime, **replies)
     assert rig.time(runtime, **replies) < rig.time(runtime, 0, **replies) / 0.95
+
+
+@pytest.mark.parametrize("stalls", [{0}, {0, 1}, {30}])
+def test_a_stalled_pass_does_not_put_the_draft_out_of_use(rig, tiny_draft, stalls):
+    """As when its weights have to be read from disk first."""
+    passes = itertools.count()
+    draft = costed(open_model(tiny_draft), rig.clock, lambda rows: 50 * (next(passes) in stalls))
+    runtime = rig.runtime(draft=draft)
+    rig.time(runtime, prompts="a", max_tokens=60)
+    assert rig.time(runtime, prompts="b") < rig.time(runtime, 0, prompts="b") / 1.8
 
 
 def test_a_useless_draft_is_dropped_and_comes_back_when_it_pays(rig, tiny_draft):

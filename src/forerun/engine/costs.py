@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-_KNOTS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 2048])
-_MAX_ROWS = int(_KNOTS[-1])
+_KNOTS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 192])
+_MAX_ROWS = int(_KNOTS[-1])  # beyond this, time is in proportion to rows
 _SPANS = np.diff(np.log(_KNOTS))
 # For each row count, the weights of the knots on either side of it.
 _BLEND = np.stack(
@@ -16,11 +16,15 @@ _BLEND = np.stack(
     axis=1,
 )
 
+COLD_PASSES = 2  # the first passes may wait for the disk, so nothing lasting is learnt from them
+
 # Standard deviations, of log time.
 _NOISE = 0.05  # of one measurement
 _LEVEL_DRIFT = 0.03  # in a round
 _SLOPE_DRIFT = 0.005
+_LEVEL_DOUBT = 10.0
 _SLOPE_DOUBT = 0.35  # at first. A slope is 0 where rows are free, and 1 where time is in proportion
+_SUSPECT = 0.15  # a pass this much slower than expected may have stalled
 _HOPE = 0.3  # estimates err low by this many deviations, so that doubtful row counts get tried
 
 
@@ -32,6 +36,7 @@ def _covariance(level: float, slope: float) -> np.ndarray:
 
 
 _DRIFT = _covariance(_LEVEL_DRIFT, _SLOPE_DRIFT)
+_LAST = -1  # stands for the last pass, at whichever knot
 
 
 class PassCosts:
@@ -42,21 +47,18 @@ class PassCosts:
     """
 
     def __init__(self) -> None:
-        self.measured = False
+        self.observations = 0
         self._logs = np.log(np.hypot(1, _KNOTS / 10))  # at first: memory-bound up to ten rows
-        self._covariance = _covariance(10.0, _SLOPE_DOUBT)
+        self._covariance = _covariance(_LEVEL_DOUBT, _SLOPE_DOUBT)
         self._last = _BLEND[1]
+        self._slow: set[int] = set()  # the knots whose last pass was slow
         self._hopeful: np.ndarray | None = None
         self._seconds: dict[int, float] = {}
 
     def __call__(self, rows: int) -> float:
         if rows not in self._seconds:
             if self._hopeful is None:
-                spread = self._covariance @ self._last
-                # The doubt at each knot, relative to the last pass.
-                variance = self._covariance.diagonal() - 2 * spread + self._last @ spread
-                low = self._logs - _HOPE * np.sqrt(np.abs(variance))
-                self._hopeful = np.maximum.accumulate(low)  # more rows never take less time
+                self._hopeful = self._curve()
             within = math.exp(_BLEND[min(rows, _MAX_ROWS)] @ self._hopeful)
             self._seconds[rows] = within * max(1.0, rows / _MAX_ROWS) * (1 + rows / 5000)
         return self._seconds[rows]
@@ -66,17 +68,35 @@ class PassCosts:
         self._covariance += _DRIFT
 
     def observe(self, rows: int, seconds: float) -> None:
+        """Accidents only slow a pass down, so a slow one is believed only the second time."""
         blend = _BLEND[min(rows, _MAX_ROWS)]
-        spread = self._covariance @ blend
-        variance = blend @ spread + _NOISE**2
+        seconds /= max(1.0, rows / _MAX_ROWS)
         surprise = math.log(max(seconds, 1e-9)) - blend @ self._logs
-        limit = 3 * math.sqrt(variance)
-        self._logs += spread * (min(max(surprise, -limit), limit) / variance)
-        if abs(surprise) > limit:  # a stall or a real change: go part of the way, and doubt more
-            self._covariance += 10 * _DRIFT
-        else:
-            self._covariance -= np.outer(spread, spread / variance)
-        self.measured = True
+        knot, slow = int(blend.argmax()), surprise > _SUSPECT and self.observations > COLD_PASSES
+        noise = _NOISE**2
+        if slow and not self._slow & {knot, _LAST}:
+            noise += 4 * surprise**2
+        elif surprise**2 > 9 * (blend @ self._covariance @ blend + noise):
+            # Something changed: the shape if only this row count is slow, and else the level.
+            scope = np.arange(len(_KNOTS)) >= (knot if slow and _LAST not in self._slow else 0)
+            self._covariance += surprise**2 * np.outer(scope, scope)
+        self._slow = self._slow | {knot, _LAST} if slow else self._slow - {knot, _LAST}
+
+        spread = self._covariance @ blend
+        gain = spread / (blend @ spread + noise)
+        self._logs += gain * surprise
+        self._covariance -= np.outer(gain, spread)
+        self.observations += 1
+        if self.observations <= COLD_PASSES:
+            self._covariance += _LEVEL_DOUBT**2
         self._last = blend
         self._hopeful = None
         self._seconds.clear()
+
+    def _curve(self) -> np.ndarray:
+        spread = self._covariance @ self._last
+        # The doubt at each knot, relative to the last pass.
+        doubt = np.sqrt(np.abs(self._covariance.diagonal() - 2 * spread + self._last @ spread))
+        # Fewer rows never take longer.
+        ceiling = np.minimum.accumulate((self._logs + doubt)[::-1])[::-1]
+        return np.asarray(np.maximum.accumulate(np.minimum(self._logs - _HOPE * doubt, ceiling)))

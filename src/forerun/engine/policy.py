@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from forerun.engine.calibration import HitRates
-from forerun.engine.costs import PassCosts
+from forerun.engine.costs import COLD_PASSES, PassCosts
 from forerun.engine.draft import Candidate, Draft
 
 MAX_DRAFT_ROWS = 95  # that the policy adds to one pass
@@ -21,6 +21,8 @@ _FIRST_ACCEPTANCE = 0.7
 _MARGIN = 1.03  # a predicted gain smaller than this is within the error of the costs
 _NEGLIGIBLE = 0.01  # of a pass: a drafter this cheap is always asked
 _PROBE_SHARE = 0.01  # of the time goes to each idle drafter, to see whether it would pay again
+# Reading is bound by arithmetic and attention, where a small model has less of a lead than in bytes.
+_READING_FACTOR = 2.5
 _HOPELESS = 0.01
 _PLAIN_EVERY = 64  # rounds; the cost of not drafting has to stay known too
 
@@ -43,7 +45,7 @@ class Policy:
         self._expected_share: dict[str, float] = {}
         self._acceptance = HitRates(memory=0.98)
         self._credit: defaultdict[str, float] = defaultdict(float)
-        self._rounds = -3  # so that the third is plain
+        self._rounds = -4  # so that the fourth is plain
 
     def expect(self, drafter: str, share: float) -> None:
         """Until a drafter is measured, take its step to cost this share of the target's pass."""
@@ -51,7 +53,7 @@ class Policy:
 
     def step_cost(self, drafter: str, rows: int) -> float:
         costs = self._steps[drafter]
-        if costs.measured:
+        if costs.observations > COLD_PASSES + 1:
             return costs(rows)
         return self._expected_share.get(drafter, 0.0) * self.target(rows)
 
@@ -78,7 +80,10 @@ class Policy:
         """Whether the rest of a reply should repay a draft model's catching up with it."""
         to_come = min(room, max(self.reply_length, written))
         saving = to_come * (1 / self.plain(requests).rate - 1 / plan.rate)
-        return saving > (self.step_cost(drafter, unread) if unread > 1 else 0.0)
+        if unread <= 1:
+            return saving > 0
+        least = _READING_FACTOR * self._expected_share.get(drafter, 0.0) * self.target(unread)
+        return saving > max(least, self.step_cost(drafter, unread))
 
     def worth_asking(self, drafter: str, requests: int, rate: float) -> bool:
         """Whether to call a drafter that answers all at once."""
