@@ -47,9 +47,8 @@ def main() -> None:
         reference = scored if reference is None else reference
         divergence = (np.exp(reference) * (reference - scored)).sum(axis=1)
         error = divergence.std() / np.sqrt(len(divergence))
-        print(
-            f"{dtype:5} {model.info.weight_bytes:>14,} bytes  KL {divergence.mean():.5f} ± {error:.5f}"
-        )
+        size = model.info.weight_bytes
+        print(f"{dtype:5} {size:>14,} bytes  KL {divergence.mean():.5f} ± {error:.5f}")
 
 
 if __name__ == "__main__":

@@ -16,8 +16,8 @@ class PluginDrafter(ChainDrafter):
     def __init__(self, plugin: Drafter, vocab_size: int) -> None:
         if isinstance(plugin, type) or not callable(getattr(plugin, "propose", None)):
             raise ForerunError(
-                f"This {type(plugin).__name__} is not a drafter. Give a keyword, a hub id, a folder "
-                "or an object with the method propose(token_ids, max_tokens)."
+                f"This {type(plugin).__name__} is not a drafter. Give a keyword, a hub id, a "
+                "folder or an object with the method propose(token_ids, max_tokens)."
             )
         self.name = f"py:{type(plugin).__name__}"
         self._plugin = plugin

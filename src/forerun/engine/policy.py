@@ -21,7 +21,7 @@ _FIRST_ACCEPTANCE = 0.7
 _MARGIN = 1.03  # a predicted gain smaller than this is within the error of the costs
 _NEGLIGIBLE = 0.01  # of a pass: a drafter this cheap is always asked
 _PROBE_SHARE = 0.01  # of the time goes to each idle drafter, to see whether it would pay again
-# Reading is bound by arithmetic and attention, where a small model has less of a lead than in bytes.
+# Reading is bound by arithmetic and attention, where a small model's lead is less than in bytes.
 _READING_FACTOR = 2.5
 _HOPELESS = 0.01
 _PLAIN_EVERY = 64  # rounds; the cost of not drafting has to stay known too
