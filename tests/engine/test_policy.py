@@ -135,3 +135,15 @@ def test_costs_keep_their_shape_when_the_machine_halves_its_speed():
         costs.observe(4, 2.0)
     for rows in (1, 2, 4, 8, 16):
         assert costs(rows) == pytest.approx(2 * curve(rows), rel=0.12)
+
+
+def test_costs_stay_sound_over_a_long_and_erratic_life():
+    costs, rng = PassCosts(), np.random.default_rng(0)
+    for rows in rng.choice([1, 3, 5, 40, 64, 70, 90, 150], 20_000).tolist():
+        costs.age()
+        costs.observe(rows, rows * rng.lognormal(0, 0.5) * rng.choice([1, 1, 1, 50]))
+        assert 1e-6 < costs(1) <= costs(192) < 1e9
+    for rows in [1, 4, 64] * 30:
+        costs.age()
+        costs.observe(rows, rows)
+    assert [costs(rows) for rows in (1, 4, 64)] == pytest.approx([1, 4, 64], rel=0.2)

@@ -36,6 +36,8 @@ def _covariance(level: float, slope: float) -> np.ndarray:
 
 
 _DRIFT = _covariance(_LEVEL_DRIFT, _SLOPE_DRIFT)
+_SHAPE_TOO = _covariance(0, 0.1)  # or a wrong shape could pass for a restless level for ever
+_WIDEST = math.log(2 * _MAX_ROWS)  # the most that two knots can differ by
 _LAST = -1  # stands for the last pass, at whichever knot
 
 
@@ -79,13 +81,18 @@ class PassCosts:
         elif surprise**2 > 9 * (blend @ self._covariance @ blend + noise):
             # Something changed: the shape if only this row count is slow, and else the level.
             scope = np.arange(len(_KNOTS)) >= (knot if slow and _LAST not in self._slow else 0)
-            self._covariance += surprise**2 * np.outer(scope, scope)
+            self._covariance += surprise**2 * (np.outer(scope, scope) + _SHAPE_TOO)
         self._slow = self._slow | {knot, _LAST} if slow else self._slow - {knot, _LAST}
 
         spread = self._covariance @ blend
         gain = spread / (blend @ spread + noise)
         self._logs += gain * surprise
         self._covariance -= np.outer(gain, spread)
+        # Over thousands of passes, rounding would wreck the symmetry, and knots that are never
+        # visited could wander without bound.
+        self._covariance = (self._covariance + self._covariance.T) / 2
+        here = blend @ self._logs
+        self._logs = self._logs.clip(here - _WIDEST, here + _WIDEST)
         self.observations += 1
         if self.observations <= COLD_PASSES:
             self._covariance += _LEVEL_DOUBT**2
@@ -97,6 +104,7 @@ class PassCosts:
         spread = self._covariance @ self._last
         # The doubt at each knot, relative to the last pass.
         doubt = np.sqrt(np.abs(self._covariance.diagonal() - 2 * spread + self._last @ spread))
-        # Fewer rows never take longer.
+        # Fewer rows never take longer. Where two knots disagree on that, the staler gives way.
         ceiling = np.minimum.accumulate((self._logs + doubt)[::-1])[::-1]
+        ceiling = np.maximum(ceiling, self._logs - 3 * doubt)
         return np.asarray(np.maximum.accumulate(np.minimum(self._logs - _HOPE * doubt, ceiling)))
