@@ -11,7 +11,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
 
 add_library(core STATIC
-  csrc/cache.cpp csrc/dispatch.cpp csrc/matrix.cpp csrc/memory.cpp csrc/pool.cpp csrc/program.cpp
+  csrc/runtime/batch.cpp csrc/runtime/cache.cpp csrc/runtime/dispatch.cpp csrc/runtime/matrix.cpp
+  csrc/runtime/memory.cpp csrc/runtime/pool.cpp csrc/runtime/program.cpp
   csrc/sampling.cpp csrc/isa/portable.cpp)
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)

@@ -12,12 +12,8 @@ namespace forerun {
 enum class Dtype { f32, bf16, f16, q8, q4 };
 
 // A matrix is stored as panels of kPanel outputs, so that a vector lane is one output and nothing
-// is ever summed across lanes. A panel is a run of blocks of kBlock inputs:
-//   f32, f16  [input][output]
-//   bf16      [input / 2][output][2]
-//   q8        f16 scales[output], then bytes [input / 4][output][4], offset by 128
-//   q4        f16 scales[output], then bytes [4][output][4], offset by 8; the low nibbles are
-//             inputs 0 to 15 and the high ones inputs 16 to 31
+// is ever summed across lanes. A panel is a run of blocks of kBlock inputs, each laid out as the
+// format's header in formats/ says.
 constexpr int kPanel = 32;
 constexpr int kHalfPanel = kPanel / 2;
 constexpr int kBlock = 32;
@@ -30,7 +26,6 @@ constexpr int kStride = kChunk + 16;
 // A cache page holds kPage slots. For each layer and head it has the keys as two panels
 // [dimension][slot], then the values as panels [slot][dimension].
 constexpr int kPage = 64;
-constexpr int kMaxHeadDim = kChunk;
 constexpr int kMaxQueries = 24;  // per attention task, so that their scores stay in L2
 
 // These are static so that no file can end up calling a copy built for a wider instruction set.
@@ -58,7 +53,21 @@ struct Packed {
 enum class Epilogue {
   store,
   add,     // to what the output holds: a residual connection
-  swiglu,  // each panel is 16 gates, then the 16 values that they scale
+  swiglu,  // each panel is 16 gates, then the 16 values that their SiLU scales
+  geglu,   // the same with GELU
+};
+static constexpr bool is_gated(Epilogue e) { return e == Epilogue::swiglu || e == Epilogue::geglu; }
+
+// What becomes of each sum of a product once it has its bias, in this order.
+struct Finish {
+  float scale = 1;
+  float softcap = 0;  // 0 for none
+  Epilogue epilogue = Epilogue::store;
+};
+
+struct NormView {
+  const float* weight = nullptr;  // padded; null for no norm
+  float eps = 0;
 };
 
 struct Product {
@@ -66,9 +75,10 @@ struct Product {
   const uint8_t* staged;
   int rows;
   const float* bias;  // may be null
-  Epilogue epilogue;
+  Finish finish;
   float* out;
   size_t out_stride;
+  bool long_shares;  // whether each thread reads enough in a row to prefetch far ahead
 };
 
 // Where one token of a pass sits. Its first `direct` positions are in the slots of the same
@@ -79,15 +89,22 @@ struct Place {
   const int* tail;
 };
 
+// Scratch for `remember` and `attend`, over a cache of this many slots.
+static constexpr size_t attention_floats(int head_dim, int slots) {
+  return staged_floats(kMaxQueries, head_dim) + staged_floats(kMaxQueries, slots);
+}
+
 struct Attention {
   int heads, kv_heads, head_dim;
-  int window;  // 0 for none
+  int window;     // 0 for none
+  float scale;    // of each query
+  float softcap;  // of each score; 0 for none
   Dtype cache_dtype;
   size_t layer_offset, key_bytes, head_bytes;
-  const float *query_norm, *key_norm;  // may be null
-  float eps;
+  NormView query_norm, key_norm;
   const Place* places;
-  const float* rotations;  // (rows, head_dim): cosines, then sines
+  int pairs;               // RoPE turns dimension i with i + pairs, for each i below this
+  const float* rotations;  // (rows, 2 * pairs + 1): cosines, sines, and a factor for the queries
   float* qkv;              // queries, keys and values, each part padded
   size_t qkv_stride;
   float* out;
@@ -98,13 +115,13 @@ struct Kernels {
   const char* name;
   // Packs up to 16 rows of a row-major f32, bf16 or f16 matrix into half a panel.
   void (*pack)(const Packed&, int half, const uint8_t* source, Dtype source_dtype, int rows);
-  void (*unpack)(const Packed&, int output, float* values);
+  void (*unpack)(const Packed&, int output, float scale, float* values);
   void (*normalize)(const float* x, const float* weight, int size, float eps, float* out);
   // Converts one padded row of activations to what `multiply` wants for these weights.
   void (*stage)(const Packed&, const float* x, int row, int rows, uint8_t* staged);
   void (*multiply)(const Product&, int panel);
   // Normalises and rotates one head's queries and key, and writes its key and value to the cache.
-  void (*remember)(const Attention&, int kv_head, int row);
+  void (*remember)(const Attention&, int kv_head, int row, float* scratch);
   // Queries are numbered row * group + head within the group, and must share a cache.
   void (*attend)(const Attention&, int kv_head, int first_query, int queries, float* scratch);
   // False if the scores hold NaN or +inf, or nothing but -inf.

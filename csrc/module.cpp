@@ -1,6 +1,7 @@
 // forerun._kernels: the Python bindings. src/forerun/_kernels.pyi gives their types.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -11,9 +12,9 @@
 #include <cfloat>
 #include <cstring>
 
-#include "dispatch.h"
-#include "program.h"
-#include "require.h"
+#include "runtime/dispatch.h"
+#include "runtime/program.h"
+#include "runtime/require.h"
 #include "sampling.h"
 
 namespace nb = nanobind;
@@ -24,16 +25,16 @@ namespace {
 
 template <class T, int dimensions>
 using Array = nb::ndarray<T, nb::ndim<dimensions>, nb::c_contig, nb::device::cpu>;
-using Vector = Array<const float, 1>;
+using Floats = Array<const float, 1>;
 using Ints = std::vector<int>;
 
-std::span<const float> view(const Vector& values) {
+std::span<const float> view(const Floats& values) {
   require(values.size() <= kMaxSize, "the vector is too long");
   return {values.data(), values.size()};
 }
 
-Program::Vector copy(const Vector& values) {
-  return values.is_valid() ? Program::Vector(values.data(), values.data() + values.size()) : Program::Vector();
+Vector copy(const Floats& values) {
+  return values.is_valid() ? Vector(values.data(), values.data() + values.size()) : Vector();
 }
 
 nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>> allocate_array(size_t bytes) {
@@ -79,7 +80,7 @@ void run(Program& program, const std::vector<std::tuple<Pages*, int, Ints, Ints,
   program.run(batch, results, threads);
 }
 
-nb::ndarray<nb::numpy, float, nb::ndim<1>> softmax(const Vector& scores, double temperature) {
+nb::ndarray<nb::numpy, float, nb::ndim<1>> softmax(const Floats& scores, double temperature) {
   require(temperature > 0, "the temperature must be above 0");
   const int size = int(view(scores).size());
   // Distributions are recycled, since touching fresh memory takes longer than filling it. The GIL
@@ -106,13 +107,13 @@ NB_MODULE(_kernels, m) {
   nb::set_leak_warnings(false);  // an engine may well be alive at exit
   m.attr("PANEL") = kPanel;
   m.attr("PAGE") = kPage;
-  m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
 
   nb::enum_<Dtype>(m, "Dtype")
       .value("f32", Dtype::f32).value("bf16", Dtype::bf16).value("f16", Dtype::f16)
       .value("q8", Dtype::q8).value("q4", Dtype::q4);
   nb::enum_<Epilogue>(m, "Epilogue")
-      .value("store", Epilogue::store).value("add", Epilogue::add).value("swiglu", Epilogue::swiglu);
+      .value("store", Epilogue::store).value("add", Epilogue::add)
+      .value("swiglu", Epilogue::swiglu).value("geglu", Epilogue::geglu);
 
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
@@ -140,25 +141,34 @@ NB_MODULE(_kernels, m) {
       .def("multiply", multiply, "x"_a, "out"_a.noconvert(), "threads"_a);
 
   nb::class_<CacheShape>(m, "CacheShape")
-      .def(nb::init<int, int, int, Dtype>())
-      .def_prop_ro("page_bytes", &CacheShape::page_bytes);
+      .def(nb::init<const std::vector<std::pair<int, int>>&, Dtype>())
+      .def_ro("page_bytes", &CacheShape::page_bytes);
   nb::class_<Pages>(m, "Pages")
       .def(nb::init<const CacheShape&>())
       .def("fork", &Pages::fork)
       .def("shrink", &Pages::shrink)
       .def("gather", &Pages::gather);
 
+  nb::class_<Norm>(m, "Norm").def("__init__", [](Norm* norm, Floats weight, float eps) { new (norm) Norm{copy(weight), eps}; });
+  nb::class_<Rope>(m, "Rope").def(nb::init<Vector, float, float, int>(), "frequencies"_a, "scale"_a = 1.f,
+                                  "query_growth"_a = 0.f, "growth_period"_a = 1);
   nb::class_<Program>(m, "Program")
-      .def(nb::init<const CacheShape&, Program::Vector, float, float>())
+      .def(nb::init<const CacheShape&>())
       .def("buffer", &Program::buffer)
-      .def("embed", &Program::embed)
+      .def("embed", &Program::embed, "table"_a, "out"_a, "scale"_a = 1.f)
       .def("linear", [](Program& program, Program::Weights matrix, int in, int out, Epilogue epilogue,
-                        Vector norm, Vector bias) { program.linear(matrix, in, out, epilogue, copy(norm), copy(bias)); },
-           "matrix"_a, "source"_a, "out"_a, "epilogue"_a, "norm"_a = nb::none(), "bias"_a = nb::none())
-      .def("attention", [](Program& program, int qkv, int out, int layer, int heads, int window, Vector query_norm,
-                           Vector key_norm) { program.attention(qkv, out, layer, heads, window, copy(query_norm), copy(key_norm)); },
-           "qkv"_a, "out"_a, "layer"_a, "heads"_a, "window"_a, "query_norm"_a = nb::none(), "key_norm"_a = nb::none())
-      .def("normalize", [](Program& program, int in, int out, Vector weight) { program.normalize(in, out, copy(weight)); })
+                        std::optional<Norm> norm, Floats bias, float scale, float softcap, int first_column) {
+             program.linear(matrix, in, out, {norm.value_or(Norm{}), copy(bias), {scale, softcap, epilogue}, first_column});
+           }, "matrix"_a, "source"_a, "out"_a, "epilogue"_a, "norm"_a = nb::none(), "bias"_a = nb::none(),
+           "scale"_a = 1.f, "softcap"_a = 0.f, "first_column"_a = 0)
+      .def("attention", [](Program& program, int qkv, int out, int layer, int heads, float scale, const Rope& rope, int window,
+                           float softcap, std::optional<Norm> query_norm, std::optional<Norm> key_norm) {
+             program.attention(qkv, out, {layer, heads, scale, rope, window, softcap, query_norm.value_or(Norm{}),
+                                          key_norm.value_or(Norm{})});
+           }, "qkv"_a, "out"_a, "layer"_a, "heads"_a, "scale"_a, "rope"_a, "window"_a = 0, "softcap"_a = 0.f,
+           "query_norm"_a = nb::none(), "key_norm"_a = nb::none())
+      .def("normalize", &Program::normalize)
+      .def("add_normalized", &Program::add_normalized)
       .def("select", &Program::select)
       .def("run", run, "segments"_a, "results"_a.noconvert(), "threads"_a);
 
@@ -167,7 +177,9 @@ NB_MODULE(_kernels, m) {
     require(probs.size() <= kMaxSize, "the vector is too long");
     forerun::truncate({probs.data(), probs.size()}, top_k, top_p, min_p);
   }, "probs"_a.noconvert(), "top_k"_a, "top_p"_a, "min_p"_a);
-  m.def("top", [](Vector probs, int count) { return top(view(probs), count); });
-  m.def("race", [](Vector probs, uint64_t key, int count) { return race(view(probs), key, count); });
-  m.def("draw", [](Vector probs, double uniform) { return draw(view(probs), uniform); });
+  m.def(
+      "top", [](Floats probs, int count, float floor) { return top(view(probs), count, floor); }, "probs"_a, "count"_a,
+      "floor"_a = 0.f);
+  m.def("race", [](Floats probs, uint64_t key, int count) { return race(view(probs), key, count); });
+  m.def("draw", [](Floats probs, double uniform) { return draw(view(probs), uniform); });
 }

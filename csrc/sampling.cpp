@@ -4,14 +4,16 @@
 #include <bit>
 #include <cmath>
 
-#include "require.h"
+#include "runtime/require.h"
 
 namespace forerun {
 namespace {
 
 class Leaders {
  public:
-  explicit Leaders(int count) : count_(count) { require(count >= 1 && count <= 1024, "rank from 1 to 1024 ids"); }
+  explicit Leaders(int count, double floor = 0) : count_(count), bar_(floor) {
+    require(count >= 1 && count <= 1024, "rank from 1 to 1024 ids");
+  }
 
   double bar() const { return bar_; }  // what a value must beat to enter
 
@@ -29,7 +31,7 @@ class Leaders {
 
  private:
   size_t count_;
-  double bar_ = 0;
+  double bar_;
   Ranking ranking_;
 };
 
@@ -127,8 +129,8 @@ void truncate(std::span<float> probs, int64_t top_k, double top_p, double min_p)
   for (float& p : probs) p *= p >= floor ? scale : 0.f;
 }
 
-Ranking top(std::span<const float> probs, int count) {
-  Leaders leaders(count);
+Ranking top(std::span<const float> probs, int count, float floor) {
+  Leaders leaders(count, floor);
   for (size_t start = 0; start < probs.size(); start += kRun)
     if (const auto run = run_at(probs, start); any_above(run, float(leaders.bar())))
       for (size_t i = 0; i < run.size(); i++) leaders.offer(int(start + i), run[i]);

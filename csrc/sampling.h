@@ -11,8 +11,8 @@ namespace forerun {
 
 using Ranking = std::pair<std::vector<int>, std::vector<double>>;  // ids and values, best first
 
-// The `count` greatest positive probabilities. Ties go to the lower id.
-Ranking top(std::span<const float> probs, int count);
+// The `count` greatest values above `floor`. Ties go to the lower id.
+Ranking top(std::span<const float> probs, int count, float floor = 0);
 
 // The `count` greatest of probability / E, with E exponential noise fixed by `key` and the id.
 // That is the order of log(probability) + Gumbel noise, so the winner is a draw from `probs`.

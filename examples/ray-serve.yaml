@@ -15,3 +15,4 @@ applications:
         num_replicas: 2
         ray_actor_options:
           num_cpus: 2 # each replica's threads
+          num_gpus: 0 # with `device: cuda`, set 1, or the replicas of a node all use cuda:0

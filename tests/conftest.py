@@ -1,10 +1,15 @@
 import os
+import signal
 
 import pytest
 
+from forerun.checkpoint.source import Checkpoint
+from forerun.text.codec import Codec
 from tests.tiny import DRAFT_NOISE, make_checkpoint
 
 os.environ["FORERUN_CACHE"] = "off"  # tests leave no packed weights in the home folder
+# A shell starts background jobs with SIGINT ignored, which the tests of Ctrl-C would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
@@ -23,3 +28,8 @@ def tiny_draft(tmp_path_factory):
 def small_model():
     """The hub id of the smallest real chat model."""
     return "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def small_codec(small_model):
+    return Codec.from_folder(Checkpoint.open(small_model).folder, small_model)

@@ -2,9 +2,9 @@
 
 import random
 from collections import Counter
+from time import perf_counter
 
 from forerun.drafters.model import ModelDrafter
-from forerun.engine import loop, speculator
 from forerun.engine.request import Options
 from forerun.engine.results import BONUS, CORRECTED
 from forerun.engine.runtime import Runtime
@@ -43,12 +43,23 @@ def outcome(reply):
 
 
 class Clock:
-    """Stands in for the engine's clock. Only the passes of `costed` models move it."""
+    """Stands in for the engine's clock. Only what a test charges for moves it."""
 
-    def __init__(self, monkeypatch):
+    def __init__(self):
         self.now = 0.0
-        for module in (loop, speculator):
-            monkeypatch.setattr(module, "perf_counter", lambda: self.now)
+
+    def __call__(self):
+        return self.now
+
+    def charge(self, monkeypatch, owner, method, seconds):
+        """Make each call of a method take this long."""
+        work = getattr(owner, method)
+
+        def charged(*arguments, **options):
+            self.now += seconds
+            return work(*arguments, **options)
+
+        monkeypatch.setattr(owner, method, charged)
 
 
 class Wrapped:
@@ -72,8 +83,8 @@ def costed(model, clock, cost):
     return Wrapped(model, forward)
 
 
-def assemble(folder, target, draft=None, others=(), **settings):
+def assemble(folder, target, draft=None, others=(), clock=perf_counter, **settings):
     """A runtime from models that a test has wrapped."""
     drafters = [ModelDrafter("model", draft, target.info.vocab_size)] if draft else []
     codec = Codec.from_folder(folder, "target")
-    return Runtime(Settings(**settings), target, codec, [*others, *drafters])
+    return Runtime(Settings(**settings), target, codec, [*others, *drafters], clock=clock)

@@ -17,6 +17,39 @@ CHATML = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
+# For each family of the native back end, a config that turns on what is particular to it.
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": 8},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
+    "qwen3": {"attention_bias": True, "head_dim": 24},
+    "smollm3": {"no_rope_layers": [0, 1], "attention_bias": True, "mlp_bias": True},
+    "gemma3_text": {
+        "head_dim": 24,
+        "sliding_window": 8,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 40,
+        "rope_local_base_freq": 300.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "final_logit_softcapping": 9.0,
+        "attention_bias": True,
+    },
+    "phi3": {
+        "partial_rotary_factor": 0.75,
+        "sliding_window": 70,
+        "max_position_embeddings": 4096,
+        "original_max_position_embeddings": 512,
+        "rope_scaling": {
+            "type": "longrope",
+            "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5],
+            "long_factor": [9.0] * 6,
+        },
+    },
+}
+
+
+def make_family(folder, family, **options):
+    return make_checkpoint(folder, model_type=family, **FAMILIES[family] | options)
 
 
 def make_checkpoint(
@@ -65,17 +98,21 @@ def make_checkpoint(
         "tie_word_embeddings": False,
         "bos_token_id": None,
         "eos_token_id": None,
+        "pad_token_id": None,
         "dtype": {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}[dtype],
         **({"sliding_window": None} if model_type == "mistral" else {}),
         **config,
     }
-    if model_type == "qwen3":  # whose default is 128 whatever the width
+    if model_type in ("qwen3", "gemma3_text", "ministral3"):  # whose default ignores the width
         config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
     write_json(folder / "config.json", config)
     if generation_config is not None:
         write_json(folder / "generation_config.json", generation_config)
 
     tensors = {name: _values(name, shape, seed, noise) for name, shape in _shapes(config).items()}
+    if model_type == "gemma3_text":  # its norms are offsets from 1, and some set a sublayer's size
+        for name in (name for name in tensors if name.endswith("norm.weight")):
+            tensors[name] = tensors[name] * (0.3 if ".post_" in name else 1) - 1
     if vocab_size >= 256:
         # Only printable ASCII gets large logits, so greedy text is readable.
         ids = np.arange(vocab_size)
@@ -135,9 +172,12 @@ def _shapes(config):
     inner, heads = config["intermediate_size"], config["num_attention_heads"]
     head_dim = config.get("head_dim") or hidden // heads
     queries, keys = heads * head_dim, (config["num_key_value_heads"] or heads) * head_dim
-    out_bias = model_type in ("llama", "qwen3") and config.get("attention_bias")
+    like_llama = model_type in ("llama", "smollm3", "granite")
+    out_bias = (like_llama or model_type in ("qwen3", "gemma3_text")) and config.get(
+        "attention_bias"
+    )
     qkv_bias = model_type == "qwen2" or out_bias
-    mlp_bias = model_type == "llama" and config.get("mlp_bias")
+    mlp_bias = like_llama and config.get("mlp_bias")
     projections = {
         "self_attn.q_proj": (queries, hidden, qkv_bias),
         "self_attn.k_proj": (keys, hidden, qkv_bias),
@@ -147,8 +187,17 @@ def _shapes(config):
         "mlp.up_proj": (inner, hidden, mlp_bias),
         "mlp.down_proj": (hidden, inner, mlp_bias),
     }
+    if model_type == "phi3":
+        projections = {
+            "self_attn.qkv_proj": (queries + 2 * keys, hidden, False),
+            "self_attn.o_proj": (hidden, queries, False),
+            "mlp.gate_up_proj": (2 * inner, hidden, False),
+            "mlp.down_proj": (hidden, inner, False),
+        }
     norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
-    if model_type == "qwen3":
+    if model_type == "gemma3_text":
+        norms |= {"pre_feedforward_layernorm": hidden, "post_feedforward_layernorm": hidden}
+    if model_type in ("qwen3", "gemma3_text"):
         norms |= {"self_attn.q_norm": head_dim, "self_attn.k_norm": head_dim}
 
     shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden)}

@@ -3,6 +3,7 @@
 
 #define FORERUN_LANES 8
 #define FORERUN_SHORT_Q4_SUMS
+#define FORERUN_SPREAD_PREFETCH
 #include "isa/vectors.h"
 
 namespace forerun {
@@ -35,5 +36,5 @@ FORERUN_INLINE I dot_q4(I pairs, U weights, I x) {
 }  // namespace
 }  // namespace forerun
 
-#include "kernels/table.h"
+#include "ops/table.h"
 constinit const forerun::Kernels forerun::kAvx2 = forerun::table("avx2");

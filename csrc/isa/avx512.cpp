@@ -1,4 +1,4 @@
 #include "isa/avx512.h"
 
-#include "kernels/table.h"
+#include "ops/table.h"
 constinit const forerun::Kernels forerun::kAvx512 = forerun::table("avx512");

@@ -12,5 +12,5 @@ FORERUN_INLINE F dot_bf16(F sum, U weights, I x) {
 }  // namespace
 }  // namespace forerun
 
-#include "kernels/table.h"
+#include "ops/table.h"
 constinit const forerun::Kernels forerun::kAvx512Bf16 = forerun::table("avx512bf16");

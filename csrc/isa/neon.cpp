@@ -25,5 +25,5 @@ FORERUN_INLINE I dot_q8(I sum, U weights, I x) { return dot_q4(sum, weights ^ 0x
 }  // namespace
 }  // namespace forerun
 
-#include "kernels/table.h"
+#include "ops/table.h"
 constinit const forerun::Kernels forerun::kNeon = forerun::table("neon");

@@ -41,5 +41,5 @@ FORERUN_INLINE I dot_q8(I sum, U weights, I x) { return dot_q4(sum, weights, x);
 }  // namespace
 }  // namespace forerun
 
-#include "kernels/table.h"
+#include "ops/table.h"
 constinit const forerun::Kernels forerun::kPortable = forerun::table("portable");

@@ -1,5 +1,5 @@
 // Vector types of FORERUN_LANES 32-bit lanes. An instruction set's file includes this, defines
-// the few operations that C++ operators cannot express, and then includes kernels/table.h.
+// the few operations that C++ operators cannot express, and then includes ops/table.h.
 //
 // All of it is in an unnamed namespace and uses no library templates, so that the linker cannot
 // hand code built for one instruction set to another.

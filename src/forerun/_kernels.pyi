@@ -10,7 +10,6 @@ from forerun.arrays import Floats
 
 PANEL: int
 PAGE: int
-MAX_HEAD_DIM: int
 
 class Dtype(enum.Enum):
     f32 = 0
@@ -23,6 +22,7 @@ class Epilogue(enum.Enum):
     store = 0
     add = 1
     swiglu = 2
+    geglu = 3
 
 def instruction_sets() -> list[str]: ...
 def instruction_set() -> str: ...
@@ -45,7 +45,7 @@ class Matrix:
     def multiply(self, x: Floats, out: Floats, threads: int) -> None: ...
 
 class CacheShape:
-    def __init__(self, layers: int, kv_heads: int, head_dim: int, dtype: Dtype, /) -> None: ...
+    def __init__(self, heads_and_sizes: Sequence[tuple[int, int]], dtype: Dtype, /) -> None: ...
     @property
     def page_bytes(self) -> int: ...
 
@@ -55,20 +55,33 @@ class Pages:
     def shrink(self, slots: int, /) -> None: ...
     def gather(self, slots: Sequence[int], first: int, /) -> None: ...
 
-class Program:
+class Norm:
+    def __init__(self, weight: Floats, eps: float, /) -> None: ...
+
+class Rope:
     def __init__(
-        self, cache: CacheShape, rope_frequencies: Sequence[float], rope_scale: float, eps: float, /
+        self,
+        frequencies: Sequence[float],
+        scale: float = 1,
+        query_growth: float = 0,
+        growth_period: int = 1,
     ) -> None: ...
+
+class Program:
+    def __init__(self, cache: CacheShape, /) -> None: ...
     def buffer(self, width: int, /) -> int: ...
-    def embed(self, table: Matrix, out: int, /) -> None: ...
+    def embed(self, table: Matrix, out: int, scale: float = 1) -> None: ...
     def linear(
         self,
         matrix: Matrix,
         source: int,
         out: int,
         epilogue: Epilogue,
-        norm: Floats | None = None,
+        norm: Norm | None = None,
         bias: Floats | None = None,
+        scale: float = 1,
+        softcap: float = 0,
+        first_column: int = 0,
     ) -> None: ...
     def attention(
         self,
@@ -76,11 +89,15 @@ class Program:
         out: int,
         layer: int,
         heads: int,
-        window: int,
-        query_norm: Floats | None = None,
-        key_norm: Floats | None = None,
+        scale: float,
+        rope: Rope,
+        window: int = 0,
+        softcap: float = 0,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
     ) -> None: ...
-    def normalize(self, source: int, out: int, weight: Floats, /) -> None: ...
+    def normalize(self, source: int, out: int, norm: Norm, /) -> None: ...
+    def add_normalized(self, source: int, out: int, norm: Norm, /) -> None: ...
     def select(self, buffer: int, /) -> None: ...
     def run(
         self,
@@ -92,6 +109,6 @@ class Program:
 
 def softmax(scores: Floats, temperature: float, /) -> Floats: ...
 def truncate(probs: Floats, top_k: int, top_p: float, min_p: float) -> None: ...
-def top(probs: Floats, count: int, /) -> tuple[list[int], list[float]]: ...
+def top(probs: Floats, count: int, floor: float = 0) -> tuple[list[int], list[float]]: ...
 def race(probs: Floats, key: int, count: int, /) -> tuple[list[int], list[float]]: ...
 def draw(probs: Floats, uniform: float, /) -> int: ...

@@ -15,3 +15,11 @@ class RequestError(ForerunError):
 
 class ContextError(RequestError):
     """The prompt leaves no room for a reply."""
+
+
+class UnsupportedError(ForerunError):
+    """The native back end cannot compute what a config asks for. `feature` says what, briefly."""
+
+    def __init__(self, message: str, feature: str = "") -> None:
+        super().__init__(message)
+        self.feature = feature

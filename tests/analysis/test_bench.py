@@ -4,14 +4,14 @@ from dataclasses import asdict, replace
 import pytest
 
 from forerun import theory
-from forerun.analysis import bench_passes
-from forerun.analysis.bench import Run, prepare_cases, race
-from forerun.analysis.bench_figures import compare
-from forerun.analysis.bench_prompts import BUILT_IN
-from forerun.engine.loading import load_runtime
+from forerun.analysis.bench import passes as bench_passes
+from forerun.analysis.bench.figures import compare
+from forerun.analysis.bench.prompts import BUILT_IN
+from forerun.analysis.bench.race import Run, prepare_cases, race
 from forerun.engine.request import Options
 from forerun.engine.results import Reply, Stats, Tally
 from forerun.engine.settings import Settings
+from forerun.loading.runtime import load_runtime
 from forerun.text.prompts import TaskPrompt
 
 PROMPTS = [TaskPrompt("a", "One"), TaskPrompt("b", "Two"), TaskPrompt("a", "Three")]
@@ -160,9 +160,11 @@ def test_pass_costs_interleave_and_score_every_row(runtime, monkeypatch):
             self.now, self.passes = 0, []
 
         def forward(self, segments):
-            rows = len(runtime.target.forward(segments).logits)
+            output = runtime.target.forward(segments)
+            rows = len(output.logits)
             self.now += rows + (len(self.passes) - 1) // 16
             self.passes.append((len(segments[0].cache), rows))
+            return output
 
     model, bandwidths = Clocked(), iter([1.0, 3.0, 2.0])
     monkeypatch.setattr(bench_passes, "perf_counter", lambda: model.now)

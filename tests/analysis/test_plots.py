@@ -4,7 +4,8 @@ from xml.etree import ElementTree
 import pytest
 
 from forerun import ForerunError
-from forerun.analysis.plots import check_plot_path, plot_bench
+from forerun.analysis.bench.plot import plot_bench
+from forerun.analysis.plotting import check_plot_path
 
 
 def test_task_names_stay_text(tmp_path):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from forerun import ForerunError, theory
-from forerun.analysis.simulation import simulate
+from forerun.analysis.theory.simulation import simulate
 from forerun.sampling import acceptance
 
 SETUP = {"vocab_size": 20, "draft_scale": 0.7, "gamma": 5, "samples": 20_000, "seed": 0}

@@ -92,7 +92,7 @@ def test_info_states_the_capabilities(name, subjects):
     assert (info.trees, info.rollback) == (name in TREES, name in ROLLBACK)
     assert (info.vocab_size, info.hidden_size) == (config.vocab_size, config.hidden_size)
     assert info.num_layers == config.num_hidden_layers
-    assert info.free_device_bytes is None
+    assert (info.device, info.free_device_bytes) == ("cpu", None)
     assert info.cache_bytes_per_token > 0
 
 
@@ -236,6 +236,19 @@ def test_an_output_outlives_the_next_pass(subject):
     subject.model.forward([chain(subject.model.new_cache(), [4], [0])], taps=True)
     subject.check(first.logits, [[3]])
     np.testing.assert_array_equal(first.hidden, hidden)
+
+
+@on([*BOTH, "torch-gemma3_text", "torch-bloom"])
+def test_layer_states_point_as_the_references_do(subject):
+    tokens = random_tokens(12)
+    with torch.inference_mode():
+        expected = subject.reference(torch.tensor([tokens]), output_hidden_states=True)
+    states = subject.model.layer_states(tokens)
+    assert len(states) == len(expected.hidden_states) == subject.model.info.num_layers + 1
+    # The reference's last state has been through the final norm.
+    for ours, (theirs,) in zip(states[:-1], expected.hidden_states[:-1], strict=True):
+        assert torch.cosine_similarity(torch.tensor(ours), theirs).min() > 0.99999
+    assert not np.allclose(states[-1], states[-2], atol=1e-3)
 
 
 @on(BOTH)

@@ -132,9 +132,11 @@ def test_a_quantised_tensor_that_the_config_does_not_mention(folder):
     assert_refused(folder, f"stores {UP} as 'i8'")
 
 
-def test_a_draft_with_another_tokenizer_of_the_same_size(folder, tmp_path):
+def test_a_draft_with_another_tokenizer_of_the_same_size(folder, tmp_path, caplog):
     draft = make_checkpoint(tmp_path / "other", tokenizer=letter_tokenizer(259))
-    assert_refused(folder, "other cannot draft for .*--draft lookup", draft=str(draft))
+    with caplog.at_level("INFO", "forerun"):
+        assert outcome(generate(folder, draft=str(draft))) == outcome(generate(folder))
+    assert "other (f32, another tokenizer)" in caplog.text
 
 
 def test_shards_beside_a_stray_file_give_the_same_logits(folder):

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -14,9 +16,11 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
+import forerun
+from forerun.checkpoint.hub import cache_folder
 from forerun.checkpoint.source import Checkpoint
 from forerun.errors import ForerunError
-from tests.tiny import make_checkpoint, write_json
+from tests.tiny import CHATML, make_checkpoint, write_json
 
 NAME = "owner/model"
 
@@ -25,6 +29,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.requests.append(self.path)
+        if hub.refusal and hub.refused in self.path:
+            return self.reply(hub.refusal[0], "", hub.refusal[1])
         if re.match(f"/api/models/{NAME}($|[/?])", self.path):
             files = [{"rfilename": path.name} for path in hub.folder.iterdir()]
             return self.reply(200, json.dumps({"id": NAME, "sha": hub.commit, "siblings": files}))
@@ -56,6 +62,8 @@ class Hub(ThreadingHTTPServer):
     commit = "a" * 40
     gated = False
     interrupted = None
+    refusal = None  # a status and headers,
+    refused = "/"  # for the paths that hold this
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -221,3 +229,117 @@ def test_other_formats_are_refused_without_downloading_them(hub, files, cause):
         write_json(hub.folder / name, {})
     assert cause in refusal(lambda: Checkpoint.open(NAME).weights())
     assert hub.downloaded() <= {"config.json"}
+
+
+def download(hub, *filenames, revision=None):
+    """As another program does, which records no listing."""
+    for filename in filenames or os.listdir(hub.folder):
+        huggingface_hub.hf_hub_download(
+            NAME, filename, revision=revision, cache_dir=os.environ["HF_HUB_CACHE"]
+        )
+
+
+@pytest.mark.parametrize("refused", ["/", "/resolve/"], ids=["everything", "downloads"])
+@pytest.mark.parametrize(
+    ("status", "said", "cause"),
+    [
+        (429, "Slow down", "429.*rate limit.*Wait"),
+        (401, "Invalid credentials in Authorization header", "401.*token.*hf auth login"),
+        (401, "The token is expired", "401.*token is wrong or has expired"),
+        (403, "The token lacks a permission", "403 'The token lacks a permission'.*HF_TOKEN"),
+        (503, "Maintenance", "503.*Try again later"),
+    ],
+)
+def test_a_refusal_by_the_hub_is_named(hub, monkeypatch, refused, status, said, cause):
+    download(hub, "config.json")
+    monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    hub.refusal, hub.refused = (status, {"X-Error-Message": said}), refused
+    message = refusal(lambda: forerun.load(NAME))
+    assert re.search(cause, message) and "hf_made_up" not in message
+
+
+@pytest.mark.parametrize("cached", [["config.json"], ["config.json", "model.safetensors"]])
+def test_following_the_advice_leaves_a_vanished_commit(hub, cached):
+    download(hub, *cached)
+    hub.refusal, hub.refused = (404, {"X-Error-Code": "RevisionNotFound"}), hub.commit
+    hub.commit = "b" * 40
+    message = refusal(lambda: forerun.load(NAME))
+    assert "no longer has" in message and f"`hf download {NAME} config.json`" in message
+    download(hub, "config.json")
+    assert len(Checkpoint.open(NAME).weights()) == 21
+
+
+@pytest.mark.parametrize("opened", [False, True], ids=["config", "all but the weights"])
+def test_a_whole_snapshot_stands_in_for_a_newer_part_of_one(hub, caplog, monkeypatch, opened):
+    old = Checkpoint.open(NAME).weights().paths
+    hub.commit = "b" * 40
+    download(hub, "config.json")
+    if opened:
+        assert Checkpoint.open(NAME).folder.name == hub.commit
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert Checkpoint.open(NAME).weights().paths == old
+    hub.refusal = 429, {}
+    assert Checkpoint.open(NAME).weights().paths == old
+    assert re.search(f"Using commit aaaaaaa of {NAME} from the cache: .*rate limit", caplog.text)
+    hub.refusal = None
+    assert Checkpoint.open(NAME).weights().paths[0].parent.name == hub.commit
+
+
+def test_the_newest_whole_snapshot_fetched_by_its_hash_loads_offline(hub, caplog, monkeypatch):
+    (hub.folder / "model.safetensors").rename(hub.folder / "part.safetensors")
+    index = {"weight_map": {"lm_head.weight": "part.safetensors"}}
+    write_json(hub.folder / "model.safetensors.index.json", index)
+    snapshots = Path(os.environ["HF_HUB_CACHE"], "models--owner--model", "snapshots")
+    for age, letter in enumerate("cab"):
+        hub.commit = letter * 40
+        download(hub, revision=hub.commit)
+        if letter == "c":
+            (snapshots / hub.commit / "part.safetensors").unlink()
+        os.utime(snapshots / hub.commit, (0, 100 - age))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert Checkpoint.open(NAME).weights().paths == (snapshots / ("a" * 40) / "part.safetensors",)
+    assert "without any special_tokens_map.json or chat_template.jinja" in caplog.text
+
+
+def test_a_cached_config_serves_whoever_needs_no_more(hub):
+    download(hub, "config.json")
+    hub.stop()
+    assert Checkpoint.open(NAME, config_only=True).config["hidden_size"] == 64
+    assert "network" in refusal(lambda: Checkpoint.open(NAME))
+
+
+def test_unused_files_are_named_and_a_copy_of_the_template_is_not(hub, caplog):
+    write_json(hub.folder / "chat_template.json", {"chat_template": CHATML})
+    write_json(hub.folder / "adapter_config.json", {})
+    for _ in "cold", "warm":
+        caplog.clear()
+        Checkpoint.open(NAME).weights()
+        assert "adapter_config.json" in caplog.text and "chat_template" not in caplog.text
+    assert "adapter_config.json" not in hub.downloaded()
+
+
+def test_pickled_heads_are_not_downloaded(hub, tiny_target):
+    (hub.folder / "model.safetensors").rename(hub.folder / "medusa_lm_head.pt")
+    write_json(hub.folder / "config.json", {"medusa_num_heads": 1})
+    assert "convert it" in refusal(lambda: forerun.load(tiny_target, draft=NAME))
+    assert "medusa_lm_head.pt" not in hub.downloaded()
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {},
+        {"XDG_CACHE_HOME": "~/x"},
+        {"XDG_CACHE_HOME": "/x", "HF_HOME": "$HOME/y"},
+        {"HF_HOME": "/y", "HUGGINGFACE_HUB_CACHE": "/z"},
+        {"HUGGINGFACE_HUB_CACHE": "/z", "HF_HUB_CACHE": "~/w"},
+    ],
+)
+def test_the_cache_is_where_the_hub_library_puts_it(monkeypatch, variables):
+    for name in "XDG_CACHE_HOME", "HF_HOME", "HUGGINGFACE_HUB_CACHE", "HF_HUB_CACHE":
+        monkeypatch.delenv(name, raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert cache_folder() == Path(runpy.run_path(constants.__file__)["HF_HUB_CACHE"])

@@ -4,8 +4,8 @@ from functools import partial
 import pytest
 
 from forerun import _kernels
-from forerun.analysis import bench_passes
-from forerun.analysis.bench_prompts import BUILT_IN
+from forerun.analysis.bench import passes as bench_passes
+from forerun.analysis.bench.prompts import BUILT_IN
 from tests.cli.terminal import call, refusal
 
 

@@ -14,6 +14,7 @@ import forerun
 from forerun.cli.replies import summary
 from forerun.engine.results import Reply, Stats
 from tests.cli.terminal import COMMAND, call, refusal, spawn
+from tests.imports import SLOW_IMPORTS
 from tests.tiny import edit_json, make_checkpoint
 
 
@@ -142,7 +143,8 @@ def test_a_models_escapes_reach_a_pipe_but_no_terminal(capsys, flags):
     [
         ([], "empty"),
         ([""], "empty"),
-        (["Hi", "--prompt-file", "sjis.txt"], "both"),
+        (["Hi", "--prompt-file", "sjis.txt"], "Shift_JIS"),
+        (["Hi", "-"], "stdin is empty"),
         (["--prompt-file", "missing.txt"], "missing.txt"),
         (["--prompt-file", "."], "directory"),
         (["--prompt-file", "sjis.txt"], "Shift_JIS"),
@@ -198,8 +200,7 @@ def test_it_imports_nothing_slow_and_survives_an_ascii_stdout(flags):
     )
     assert done.stdout == "\\ufffd" * 40 + "\n"
     imported = set(re.findall(r"\| +(\w+)$", done.stderr, re.MULTILINE))
-    slow = "torch transformers scipy matplotlib fastapi ray llguidance huggingface_hub rich"
-    assert "numpy" in imported and imported.isdisjoint(slow.split())
+    assert "numpy" in imported and imported.isdisjoint(SLOW_IMPORTS | {"starlette"})
 
 
 def test_the_statistics_line():

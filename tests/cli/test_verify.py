@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 import forerun
-from forerun.analysis import equality
-from forerun.analysis.reference import Reference
+from forerun.analysis.verify import equality
+from forerun.analysis.verify.reference import Reference
 from forerun.backends.interface import chain
 from forerun.cli.main import run
 from forerun.drafters.model import ModelDrafter
-from forerun.engine.loading import load_runtime
 from forerun.engine.request import Options
 from forerun.engine.settings import Settings
+from forerun.loading.runtime import load_runtime
 from forerun.sampling import acceptance, sampler
 from forerun.sampling.randomness import FreshRandomness
 from tests.tiny import make_checkpoint
@@ -81,10 +81,11 @@ def test_a_drafter_that_misreports_q_fails(verify, tiny_draft, monkeypatch):
         """Offers its likeliest token, but claims to have drawn it."""
         if guess.draft_probs is None:
             return guess
-        return guess._replace(token=int(guess.draft_probs.argmax()))
+        return replace(guess, token=int(guess.draft_probs.argmax()))
 
     def propose(self, asks):
-        return [[list(map(misreport, node)) for node in ask] for ask in honest(self, asks)]
+        answers = honest(self, asks)
+        return [{path: list(map(misreport, some)) for path, some in a.items()} for a in answers]
 
     monkeypatch.setattr(ModelDrafter, "propose", propose)
     status, report = verify("--draft", tiny_draft, samples=200)

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forerun.drafters.interface import Ask, Context
+from forerun.drafters.interface import Context
 from forerun.drafters.lookup import LookupDrafter
 from forerun.drafters.prediction import PredictionDrafter
 from forerun.drafters.suffixes import Match, SuffixAutomaton
@@ -44,38 +44,37 @@ def test_a_match_stays_true_while_the_text_grows(text, later, other):
 
 def start(drafter, prompt, reply=b"", prediction=b""):
     context = Context(list(prompt + reply), len(prompt), None, list(prediction))
-    drafter.open(context, None)
-    return context
+    return drafter.open(context)
 
 
-def guess(drafter, context, depth=5):
-    return bytes(drafter.continuation(Ask(context, [], depth, 1))[0])
+def guess(state, depth=5):
+    return bytes(state.continuation(depth)[0])
 
 
 def test_lookup_prefers_the_longest_match_and_continues_cycles():
     lookup = LookupDrafter()
-    assert guess(lookup, start(lookup, b"the cat sat; a cat ran; the cat")) == b" sat;"
-    assert guess(lookup, start(lookup, b"x", b"abab")) == b"ababa"
-    assert guess(lookup, start(lookup, b"abc")) == b""
+    assert guess(start(lookup, b"the cat sat; a cat ran; the cat")) == b" sat;"
+    assert guess(start(lookup, b"x", b"abab")) == b"ababa"
+    assert guess(start(lookup, b"abc")) == b""
 
 
 def test_lookup_remembers_replies_within_its_bound_but_never_prompts():
     lookup = LookupDrafter(history_tokens=20)
-    lookup.close(start(lookup, b"PRIVATE", b"hello"))
-    assert guess(lookup, start(lookup, b"he")) == b"llo"
-    assert guess(lookup, start(lookup, b"PR")) == b""
+    start(lookup, b"PRIVATE", b"hello").close()
+    assert guess(start(lookup, b"he")) == b"llo"
+    assert guess(start(lookup, b"PR")) == b""
     for _ in range(2):
-        lookup.close(start(lookup, b"?", b"0123456789" * 2))
-    assert guess(lookup, start(lookup, b"he")) == b""
-    assert guess(lookup, start(lookup, b"23")) == b"45678"
+        start(lookup, b"?", b"0123456789" * 2).close()
+    assert guess(start(lookup, b"he")) == b""
+    assert guess(start(lookup, b"23")) == b"45678"
     lookup.forget()
-    assert guess(lookup, start(lookup, b"23")) == b""
+    assert guess(start(lookup, b"23")) == b""
 
 
 def test_lookup_can_be_told_to_remember_nothing():
     lookup = LookupDrafter(history_tokens=0)
-    lookup.close(start(lookup, b"?", b"hello"))
-    assert guess(lookup, start(lookup, b"he")) == b""
+    start(lookup, b"?", b"hello").close()
+    assert guess(start(lookup, b"he")) == b""
 
 
 def test_a_prediction_realigns_after_each_kind_of_edit():
@@ -90,4 +89,4 @@ def test_a_prediction_realigns_after_each_kind_of_edit():
         (prediction, b""),
     ]:
         drafter = PredictionDrafter()
-        assert guess(drafter, start(drafter, b"?", reply, prediction)) == expected
+        assert guess(start(drafter, b"?", reply, prediction)) == expected

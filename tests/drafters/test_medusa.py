@@ -21,7 +21,6 @@ from forerun.drafters.medusa import (
 )
 from forerun.errors import ForerunError
 from forerun.sampling import acceptance
-from forerun.sampling.tree import Node
 from tests.tiny import VOCAB_SIZE, edit_json, make_checkpoint, save_tensors
 
 SIZE = 64
@@ -65,7 +64,7 @@ def open_heads(folder, target):
 def paths(guesses, prefix=()):
     for guess in guesses:
         yield (path := (*prefix, guess.token))
-        yield from paths(guess.then, path)
+        yield from paths(guess.children, path)
 
 
 def softmax(logits):
@@ -125,7 +124,7 @@ def test_each_ask_gets_its_own_depth_and_width(tmp_path, target):
     medusa = open_heads(write_heads(tmp_path, random_heads()), target)
     states = np.random.default_rng(2).normal(size=(3, SIZE)).astype(np.float32)
     asks = [
-        Ask(Context([1], 1, None, hidden=hidden), [Node(1)], depth, width)
+        Ask(medusa.open(Context([1], 1, None, hidden=hidden)), [()], depth, width)
         for hidden, depth, width in [
             (None, 3, 4),
             (states[0], 1, 3),
@@ -134,7 +133,7 @@ def test_each_ask_gets_its_own_depth_and_width(tmp_path, target):
             (states[2], 0, 9),
         ]
     ]
-    blind, wide, deep, full, none = (list(paths(guesses)) for (guesses,) in medusa.propose(asks))
+    blind, wide, deep, full, none = (list(paths(answer[()])) for answer in medusa.propose(asks))
     logits = medusa.logits(states, 3)
     assert blind == none == []
     assert wide == [(token,) for token in np.argsort(-logits[0, 0])[:MAX_NODES]]

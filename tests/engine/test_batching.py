@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import forerun
+from forerun.api import Engine
 from forerun.backends.interface import Output
-from forerun.engine.api import Engine
 from forerun.engine.request import Options
 from forerun.engine.scheduler import MAX_RUNNING, Scheduler
 from tests.drafting import Wrapped, assemble, outcome

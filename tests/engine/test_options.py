@@ -1,16 +1,16 @@
 """The arguments of `load` and `generate`."""
 
 import logging
+import re
 import sys
-from dataclasses import fields
+from pathlib import Path
 
+import mypy.api
 import pytest
 
 import forerun
-from forerun.engine import draft_sources
-from forerun.engine.api import Keywords
 from forerun.engine.prepare import sampling_defaults
-from forerun.engine.request import Options
+from forerun.loading import drafters as draft_sources
 from forerun.sampling.params import SamplingParams
 from tests.tiny import letter_tokenizer, make_checkpoint
 
@@ -22,9 +22,33 @@ def engine(tiny_target):
 
 
 def test_the_typed_keywords_are_the_options(engine):
-    assert Keywords.__annotations__ == {field.name: field.type for field in fields(Options)}
-    with pytest.raises(TypeError, match="temprature"):
-        engine.generate("a", temprature=1)
+    for method in (engine.generate, engine.stream, engine.generate_many):
+        with pytest.raises(TypeError, match="temprature"):
+            method(["a"], temprature=1)
+
+
+def test_a_type_checker_knows_the_keywords(tmp_path, monkeypatch):
+    monkeypatch.setenv("MYPYPATH", str(Path(__file__).parents[2] / "src"))
+    calls = ['generate(prompt="a", top_k=1)', 'stream("a", top_c=1)', 'generate_many([], seed="1")']
+    program = "import forerun\n" + "".join(f"forerun.load().{call}\n" for call in calls)
+    flags = [
+        "--config-file=",
+        "--follow-imports=silent",
+        "--no-site-packages",
+        "--ignore-missing-imports",
+        f"--cache-dir={tmp_path}",
+    ]
+    report, _, _ = mypy.api.run([*flags, "-c", program])
+    assert re.findall(r":(\d): error: [^\n]*?\"(top_c|seed)\"", report) == [
+        ("3", "top_c"),
+        ("4", "seed"),
+    ]
+    assert "Found 2 errors" in report
+
+
+def test_a_bad_value_is_the_error_of_each_of_many_prompts(engine):
+    errors = [str(error) for _, error in engine.generate_many(["a", "b"], top_p=2)]
+    assert errors == ["top_p must be a number from 0 to 1, not 2"] * 2
 
 
 @pytest.mark.parametrize(
@@ -102,12 +126,12 @@ def test_bad_settings_name_their_cause(tiny_target, settings, cause):
         forerun.load(tiny_target, **settings)
 
 
-def test_a_draft_with_another_tokenizer_is_refused(tiny_target, tmp_path):
+def test_a_draft_with_another_tokenizer_leaves_the_reply_as_it_is(engine, tiny_target, tmp_path):
     draft = make_checkpoint(tmp_path, tokenizer=letter_tokenizer(259))
-    with pytest.raises(forerun.ForerunError, match="lookup") as refusal:
-        forerun.load(tiny_target, draft=draft)
-    assert str(draft) in str(refusal.value)
-    assert str(tiny_target) in str(refusal.value)
+    with forerun.load(tiny_target, draft=draft, gamma=2, threads=1) as drafting:
+        reply = drafting.generate("Hello", max_tokens=24)
+    assert reply.stats.drafted > 0
+    assert reply.token_ids == engine.generate("Hello", max_tokens=24).token_ids
 
 
 @pytest.mark.parametrize("present", [True, False])
@@ -120,7 +144,7 @@ def test_auto_takes_the_sibling_or_goes_on_without_it(
         assert len(engine.generate("a", max_tokens=4).token_ids) == 4
     *notices, start = caplog.messages
     assert f"native back end, {forerun._kernels.instruction_set()} kernels, 1 thread" in start
-    assert start.endswith(f"draft: {name} (f32) + lookup" if present else "draft: lookup")
+    assert start.endswith(f"draft: {name} (f32) + lookup" if present else ": lookup + recycle")
     assert [name in notice for notice in notices] == [True] * (not present)
 
 

@@ -6,7 +6,7 @@ import pytest
 import forerun
 from tests.drafting import Oracle, assert_all_origins, finish, outcome
 from tests.native import DTYPES, open_model, score
-from tests.tiny import DRAFT_NOISE, byte_tokenizer, make_checkpoint
+from tests.tiny import DRAFT_NOISE, FAMILIES, byte_tokenizer, make_checkpoint, make_family
 
 PROMPT = "Tell me a story."
 MODES = [
@@ -55,7 +55,9 @@ def test_every_gamma(tiny_target, tiny_draft, gamma):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("draft", ["model", "lookup", "quantized", "skip:1", "model+lookup+skip"])
+@pytest.mark.parametrize(
+    "draft", ["model", "lookup", "recycle", "quantized", "skip:1", "model+lookup+skip"]
+)
 def test_every_drafter_and_dtype(tiny_target, tiny_draft, draft, dtype):
     drafts = [tiny_draft if name == "model" else name for name in draft.split("+")]
     # Each request twice, so that lookup has an earlier reply to copy.
@@ -65,6 +67,21 @@ def test_every_drafter_and_dtype(tiny_target, tiny_draft, draft, dtype):
     else:
         assert_all_origins(*events)
     compare(tiny_target, MODES * 2, dtype, draft=drafts)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "q8"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family(tmp_path, family, dtype):
+    target = make_family(tmp_path / "target", family)
+    draft = make_family(tmp_path / "draft", family, noise=DRAFT_NOISE)
+    assert_all_origins(*compare(target, MODES * 2, dtype, draft=[draft, "lookup"], gamma=3))
+    assert_all_origins(*compare(target, MODES, dtype, draft="quantized", gamma=3))
+    for event in compare(target, MODES, dtype, draft=target, draft_dtype=dtype, gamma=3):
+        assert event.reply.stats.accepted == event.reply.stats.drafted > 80
+    for errors in (0.3, 1):
+        oracle = Oracle(plain(target, dtype, **MODES[0]), errors)
+        (event,) = compare(target, MODES[:1], dtype, draft=oracle, gamma=5)
+        assert (event.reply.stats.accepted == 0) == (errors == 1)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -106,6 +123,15 @@ def test_embeddings_padded_to_different_sizes(tmp_path, target_size, draft_size)
     events = compare(target, modes, draft=draft, gamma=3)
     assert_all_origins(*events)
     assert target_size - 1 in events[2].reply.token_ids
+
+
+@pytest.mark.parametrize("options", [{"seed": 1}, {}, {"logit_bias": {300: -1}}])
+def test_ids_past_the_tokenizers_end_are_never_sampled(tmp_path, options):
+    target = make_checkpoint(tmp_path, vocab_size=320)
+    with forerun.load(target, draft="quantized", gamma=3, threads=1) as engine:
+        reply = engine.generate(PROMPT, max_tokens=200, temperature=3, **options)
+    assert len(reply.token_ids) == 200
+    assert max(reply.token_ids) < 259
 
 
 def test_only_the_targets_eos_stops(tmp_path, tiny_target):

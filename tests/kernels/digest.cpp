@@ -5,39 +5,44 @@
 #include <cstring>
 #include <numeric>
 
-#include "dispatch.h"
-#include "program.h"
+#include "runtime/dispatch.h"
+#include "runtime/program.h"
 #include "sampling.h"
 
 using namespace forerun;
-using Vector = Program::Vector;
 
 namespace {
 
-constexpr int kHidden = 300, kInner = 72, kVocab = 101, kHeads = 4, kKvHeads = 2, kHeadDim = 40;
+constexpr int kHidden = 300, kInner = 72, kVocab = 101, kHeads = 4, kKvHeads = 2;
+constexpr int kHeadDims[] = {40, 280};
 
 class Run {
  public:
   uint64_t digest = 0;
 
   void model(Dtype dtype) {
-    const CacheShape shape(2, kKvHeads, kHeadDim, dtype == Dtype::f32 ? dtype : Dtype::f16);
-    Program program(shape, values(kHeadDim / 2, 1), 1.1f, 1e-5f);
-    const int width = padded(kHeads * kHeadDim) + 2 * padded(kKvHeads * kHeadDim);
-    const int x = program.buffer(kHidden), qkv = program.buffer(width);
-    const int mixed = program.buffer(kHeads * kHeadDim), gated = program.buffer(kInner);
+    const CacheShape shape({{kKvHeads, kHeadDims[0]}, {kKvHeads, kHeadDims[1]}}, dtype == Dtype::f32 ? dtype : Dtype::f16);
+    Program program(shape);
+    const int x = program.buffer(kHidden), update = program.buffer(kHidden), gated = program.buffer(kInner);
     const int logits = program.buffer(kVocab);
-    program.embed(matrix(dtype, kVocab, kHidden), x);
-    for (int layer = 0; layer < 2; layer++) {
-      const Vector norm = values(kHidden, 2), bias = values(width, 1), head_norm = values(kHeadDim, 2);
-      program.linear(matrix(dtype, width, kHidden), x, qkv, Epilogue::store, norm, bias);
-      program.attention(qkv, mixed, layer, kHeads, layer * 9, head_norm, head_norm);
-      program.linear(matrix(dtype, kHidden, kHeads * kHeadDim), mixed, x, Epilogue::add, {}, {});
-      program.linear(matrix(dtype, 2 * padded(kInner), kHidden), x, gated, Epilogue::swiglu, norm, {});
-      program.linear(matrix(dtype, kHidden, kInner), gated, x, Epilogue::add, {}, {});
+    // Random values are drawn one statement at a time, since compilers evaluate arguments in any order.
+    program.embed(matrix(dtype, kVocab, kHidden), x, 1.5f);
+    for (int layer = 0; layer < 2; layer++) {  // the first is like Llama's, and the second has every option
+      const int size = kHeadDims[layer], width = padded(kHeads * size) + 2 * padded(kKvHeads * size);
+      const int qkv = program.buffer(width), mixed = program.buffer(kHeads * size);
+      const Norm norm{values(kHidden, 2), 1e-5f}, head_norm{values(size, 2), 1e-6f};
+      const Vector bias = values(width, 1);
+      const Rope rope{values(20, 1), 1.1f, 0.1f * layer, 16};
+      const Finish add{layer ? 0.3f : 1.f, 0, Epilogue::add}, gate{1, 0, layer ? Epilogue::geglu : Epilogue::swiglu};
+      program.linear(matrix(dtype, width, kHidden), x, qkv, {norm, bias, {}, 0});
+      program.attention(qkv, mixed, {layer, kHeads, 0.15f, rope, layer * 9, layer * 2.f, head_norm, head_norm});
+      program.linear(matrix(dtype, kHidden, kHeads * size), mixed, x, {{}, {}, add, 0});
+      program.linear(matrix(dtype, 2 * padded(kInner), kHidden), x, gated, {norm, {}, gate, 0});
+      program.linear(matrix(dtype, kHidden, kInner), gated, update, {});
+      program.add_normalized(update, x, norm);
     }
-    const Vector norm = values(kHidden, 2);  // apart, since compilers evaluate arguments in any order
-    program.linear(matrix(dtype, kVocab, kHidden), x, logits, Epilogue::store, norm, {});
+    const Norm norm{values(kHidden, 2), 1e-5f};
+    program.linear(matrix(dtype, kVocab, kHidden), x, logits, {norm, {}, {0.9f, 3, Epilogue::store}, 0});
 
     Pages pages(shape);
     for (int rows = 1, committed = 0; rows <= 14; committed += rows++) {

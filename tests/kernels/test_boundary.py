@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 from forerun import _kernels
-from forerun._kernels import CacheShape, Dtype, Epilogue, Matrix, Pages, Program
+from forerun._kernels import CacheShape, Dtype, Epilogue, Matrix, Norm, Pages, Program, Rope
 from forerun.backends.native.matrix import multiply, pack
 
-SHAPE = CacheShape(1, 1, 8, Dtype.f16)
+SHAPE = CacheShape([(1, 8)], Dtype.f16)
+ROPE = Rope([1.0] * 4)
 
 
 def ones(*shape):
@@ -20,11 +21,11 @@ def ones(*shape):
 
 
 def program():
-    made = Program(SHAPE, [1.0] * 4, 1.0, 1e-5)
+    made = Program(SHAPE)
     x, qkv = made.buffer(8), made.buffer(96)
     made.embed(pack(ones(10, 8), "f32"), x)
     made.linear(pack(ones(96, 8), "q8"), x, qkv, Epilogue.store)
-    made.attention(qkv, x, 0, 1, 3)
+    made.attention(qkv, x, 0, 1, 1.0, ROPE, 3)
     made.select(x)
     return made
 
@@ -63,7 +64,7 @@ def test_the_calls_below_work_with_good_arguments():
         lambda: run(out=ones(2, 8)),
         lambda: run(out=ones(1, 7)),
         lambda: run(out=np.ones((1, 8))),
-        lambda: run(shape=CacheShape(1, 1, 4, Dtype.f16)),
+        lambda: run(shape=CacheShape([(1, 4)], Dtype.f16)),
         lambda: run(threads=0),
         lambda: run(threads=10**6),
         lambda: program().run([(None, 0, [-1], [1], [])], [], 1),
@@ -73,13 +74,20 @@ def test_the_calls_below_work_with_good_arguments():
         lambda: program().embed(pack(ones(10, 9), "f32"), 0),
         lambda: program().linear(pack(ones(8, 8), "f32"), 0, 1, Epilogue.store),
         lambda: program().linear(pack(ones(8, 8), "f32"), 0, 0, Epilogue.swiglu),
-        lambda: program().linear(pack(ones(8, 8), "f32"), 0, 0, Epilogue.add, ones(7)),
-        lambda: program().attention(1, 0, 1, 1, 0),
-        lambda: program().attention(1, 0, 0, 2, 0),
+        lambda: program().linear(pack(ones(8, 8), "f32"), 0, 0, Epilogue.add, Norm(ones(7), 0)),
+        lambda: program().attention(1, 0, 1, 1, 1.0, ROPE),
+        lambda: program().attention(1, 0, 0, 2, 1.0, ROPE),
         lambda: program().select(-1),
-        lambda: Program(SHAPE, [1.0], 1.0, 0.0),
-        lambda: CacheShape(1, 1, 258, Dtype.f16),
-        lambda: CacheShape(1, 1, 8, Dtype.q8),
+        lambda: program().attention(1, 0, 0, 1, 1.0, Rope([1.0] * 5)),
+        lambda: program().attention(1, 0, 0, 1, 1.0, Rope([], growth_period=0)),
+        lambda: program().attention(1, 0, 0, 1, 1.0, ROPE, key_norm=Norm(ones(9), 0)),
+        lambda: program().linear(pack(ones(32, 8), "f32"), 0, 1, Epilogue.store, first_column=96),
+        lambda: program().linear(pack(ones(32, 8), "f32"), 0, 1, Epilogue.store, first_column=-32),
+        lambda: program().linear(pack(ones(32, 8), "f32"), 0, 1, Epilogue.store, first_column=8),
+        lambda: program().add_normalized(1, 0, Norm(ones(8), 0)),
+        lambda: CacheShape([], Dtype.f16),
+        lambda: CacheShape([(2**20, 2**20)], Dtype.f16),
+        lambda: CacheShape([(1, 8)], Dtype.q8),
         lambda: Pages(SHAPE).fork(1),
         lambda: Pages(SHAPE).gather([0], 0),
         lambda: _kernels.packed_bytes(Dtype.f32, 0, 1),

@@ -31,6 +31,7 @@ def test_top_ranks_as_a_stable_sort_does():
     probs = np.random.default_rng(0).integers(0, 50, 500).astype(np.float32)
     assert _kernels.top(probs, 30)[0] == np.argsort(-probs, kind="stable")[:30].tolist()
     assert _kernels.top(np.float32([0, 0.5, 0]), 3) == ([1], [0.5])
+    assert _kernels.top(np.float32([-2, -np.inf, -1, 0]), 4, -np.inf) == ([3, 2, 0], [0, -1, -2])
 
 
 def test_draw_inverts_the_running_sum_and_skips_zeros():

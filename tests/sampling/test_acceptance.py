@@ -3,9 +3,9 @@ import itertools
 import numpy as np
 import pytest
 
+from forerun.policy.draft import Node
 from forerun.sampling import acceptance
 from forerun.sampling.randomness import FreshRandomness
-from forerun.sampling.tree import Node
 from tests.enumeration import distribution, largest_error
 
 P, Q = np.float32([0.45, 0.45, 0.10]), np.float32([0.02, 0.38, 0.60])
@@ -26,7 +26,7 @@ def three_tokens(p, q, siblings, random):
         root = node = Node(0, path=text)
         for _ in range(2 - len(text)):
             token = random.draw(q[node.path])
-            node.children = [Node(token, q[node.path], path=(*node.path, token))]
+            node.children = [Node(token, draft_probs=q[node.path], path=(*node.path, token))]
             others = [(token + i) % 3 for i in range(1, 1 + siblings)]
             node.children += [Node(other, path=(*node.path, other)) for other in others]
             node = node.children[0]
@@ -54,7 +54,7 @@ def test_a_rule_that_redraws_from_p_fails_the_same_test(monkeypatch):
 
 
 def first_token(p, q, token, random):
-    root = Node(0, children=[Node(token, q)])
+    root = Node(0, children=[Node(token, draft_probs=q)])
     return next(acceptance.accept_by_rejection(root, lambda node: p, random))
 
 

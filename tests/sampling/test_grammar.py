@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from forerun.errors import RequestError
-from forerun.sampling.grammar import compile_format
+from forerun.sampling.response_format import FormatCompiler
+from forerun.text.codec import Codec
 from tests.tiny import VOCAB_SIZE, byte_tokenizer, letter_tokenizer
 
 EOS = 258
@@ -21,6 +22,11 @@ PERSON = {
     "additionalProperties": False,
     "$defs": {"pet": {"enum": ["cat", "犬", None]}},
 }
+
+
+def compile_format(response_format, tokenizer, vocab_size, eos_ids):
+    compiler = FormatCompiler(Codec(tokenizer, "model", None, {}), vocab_size)
+    return compiler.compile(response_format, eos_ids)
 
 
 def as_format(schema):

@@ -4,18 +4,23 @@ import http.client
 import json
 import os
 import re
+import resource
+import select
+import socket
 import subprocess
 import sys
 import time
 import warnings
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import openai
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
 EOS = 258
+MIB = 2**20
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"logit_bias": {str(EOS): -100}}
 LONG = {"messages": HELLO, "max_tokens": 30_000, **ENDLESS}
@@ -62,6 +67,35 @@ class Endpoint:
             response = connection.getresponse()
             return response.status, response.headers, response.read()
 
+    @contextmanager
+    def connections(self, count, data=b""):
+        """Raw sockets that each send `data`, or as much as the server takes, and then nothing."""
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096), hard))
+        with ExitStack() as stack:
+            sockets = []
+            for _ in range(count):
+                raw = socket.create_connection(("127.0.0.1", self.port), 60)
+                sockets.append(stack.enter_context(raw))
+                with suppress(ConnectionError):
+                    raw.sendall(data)
+            yield sockets
+
+    def ask_and_never_read(self, body):
+        """Returns once the server's process has closed its end."""
+        process, data = psutil.Process(self.process.pid), json.dumps(body).encode()
+        with socket.socket() as raw:
+            # These keep both ends' buffers small, so that they soon fill.
+            raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 512)
+            raw.connect(("127.0.0.1", self.port))
+            raw.sendall(_post_head(len(data)) + data)
+            wait_until(lambda: num_answered([raw]), 120)
+            address = raw.getsockname()
+            wait_until(
+                lambda: all(each.raddr != address for each in process.net_connections()), 120
+            )
+
     def metrics(self):
         """Samples by name, less `forerun_`, with a label's value after a colon."""
         status, _, body = self.fetch("GET", "/metrics")
@@ -78,6 +112,31 @@ class Endpoint:
             return metrics["running"], metrics["queue_length"]
 
         wait_until(lambda: load() == (running, waiting))
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+
+
+def unfinished_post(size):
+    """A request that lacks the last byte of its body."""
+    return _post_head(size) + b" " * (size - 1)
+
+
+def _post_head(size):
+    return f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {size}\r\n\r\n".encode()
+
+
+def num_answered(sockets):
+    """How many the server has written to, or closed."""
+    poll = select.poll()
+    for raw in sockets:
+        poll.register(raw, select.POLLIN)
+    return len(poll.poll(0))
 
 
 def wait_until(condition, seconds=60):
@@ -105,18 +164,19 @@ def serve(folder, model, *flags, key=None):
     return _running(folder, command, key)
 
 
-def serve_tuned(folder, limits=None, **settings):
-    """The same server, with settings and limits that have no flag."""
+def serve_tuned(folder, limits=None, ulimits=(), **settings):
+    """The same server, with settings and limits that have no flag, under `ulimit` arguments."""
     arguments = json.dumps([settings, limits or {}], default=str)
-    return _running(folder, ["-m", "tests.server.tuned", arguments], None)
+    return _running(folder, ["-m", "tests.server.tuned", arguments], None, ulimits)
 
 
 @contextmanager
-def _running(folder, command, key):
+def _running(folder, command, key, ulimits=()):
     log = folder / "server.log"
+    script = "".join(f"ulimit {limit} && " for limit in ulimits) + 'exec "$@"'
     with log.open("w") as output:
         process = subprocess.Popen(
-            [sys.executable, *map(str, command)],
+            ["sh", "-c", script, "sh", sys.executable, *map(str, command)],
             env=environment(**({"FORERUN_API_KEY": key} if key else {})),
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -135,4 +195,4 @@ def _running(folder, command, key):
     finally:
         process.kill()
         process.wait()
-    assert server.doomed or "Traceback" not in log.read_text(), log.read_text()
+    assert server.doomed or not re.search("Traceback|ASGI", log.read_text()), log.read_text()

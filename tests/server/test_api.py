@@ -11,13 +11,9 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 import forerun
-from tests.server.harness import CHAT, ENDLESS, EOS, HELLO, streamed_text
+from tests.server.harness import CHAT, ENDLESS, EOS, HELLO, streamed_text, user
 
 HELLO_TOKENS = len("user\nHello\nassistant\n") + 3  # a token a byte, and three special ones
-
-
-def user(content):
-    return [{"role": "user", "content": content}]
 
 
 def parts(*texts):

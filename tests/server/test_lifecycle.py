@@ -2,6 +2,8 @@
 
 import json
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 
@@ -9,6 +11,7 @@ import openai
 import pytest
 
 from forerun.engine.scheduler import MAX_RUNNING
+from tests.imports import SLOW_IMPORTS
 from tests.server.harness import CHAT, ENDLESS, LONG, SLOW, serve_tuned, streamed_text, wait_until
 
 LIMITS = {"choices": MAX_RUNNING, "queue": MAX_RUNNING + 2, "keep_alive_s": 0.05, "stall_s": 0.5}
@@ -121,3 +124,9 @@ def test_if_the_engine_dies_health_and_every_request_fail(mortal):
     with pytest.raises(openai.APIError, match="engine has stopped"):
         list(waiting)
     assert mortal.fetch("GET", "/health")[0] == mortal.fetch("POST", CHAT, LONG)[0] == 503
+
+
+def test_a_start_imports_no_slow_library():
+    program = "import sys, forerun.cli.serve; print(*sys.modules)"
+    imported = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+    assert "uvicorn" in imported and imported.isdisjoint(SLOW_IMPORTS)

@@ -4,10 +4,14 @@ import importlib.util
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
+from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
+from forerun.server import ray as replicas
+from forerun.server.access import Access
 from forerun.server.ray import build
 from tests.server.harness import ROOT, environment
 
@@ -31,6 +35,32 @@ ISOLATED = [
 def test_bad_arguments_are_refused_before_any_replica_starts(args, cause):
     with pytest.raises(ForerunError, match=cause):
         build(args)
+
+
+@pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecatedSince20")  # as Ray is imported
+@pytest.mark.parametrize(("device", "gpus"), [("cuda", 1), ("cuda:1", None), ("cpu", None)])
+def test_a_cuda_replica_reserves_a_gpu(device, gpus):
+    pytest.importorskip("ray")
+    deployment = build({"device": device})._bound_deployment
+    assert deployment.ray_actor_options.get("num_gpus") == gpus
+
+
+@pytest.mark.parametrize("reserved", [{"CPU": 2}, {"CPU": 2, "GPU": 0.5}])
+def test_a_cuda_replica_that_was_given_no_gpu_says_so(monkeypatch, reserved):
+    ray = pytest.importorskip("ray")
+    context, log = Mock(get_assigned_resources=lambda: reserved), Mock(handlers=[])
+    monkeypatch.setattr(ray, "get_runtime_context", lambda: context)
+    monkeypatch.setattr(replicas, "logging", Mock(getLogger=lambda _: log))
+    monkeypatch.setattr(replicas, "load_runtime", Mock())
+    replicas._Replica(Settings(device="cuda"), Access("sesame"))
+    assert ("num_gpus" in str(log.warning.call_args_list)) == ("GPU" not in reserved)
+
+
+@pytest.mark.parametrize("args", [{}, {"memory": "8GB"}, {"memory": 2**33}])
+def test_memory_reaches_the_settings(monkeypatch, args):
+    monkeypatch.setattr(replicas, "Settings", dict)
+    settings, _ = replicas._read(args)
+    assert settings.get("memory") == args.get("memory")
 
 
 @pytest.mark.timeout(600)

@@ -1,14 +1,16 @@
 """Bad requests, the limits, the API key and CORS."""
 
+import asyncio
 import json
 import subprocess
 import sys
 
 import openai
 import pytest
+from starlette.responses import Response
 
 from forerun.errors import ForerunError
-from forerun.server.access import Access
+from forerun.server.access import Access, AccessCheck
 from tests.server.harness import CHAT, HELLO, Endpoint, environment
 
 TOOL = {"type": "function", "function": {"name": "f"}}
@@ -39,7 +41,12 @@ def refusal(endpoint, body, path=CHAT, method="POST", headers=None):
         ("messages", [{"role": "user", "content": "\ud83d"}]),
         ("max_tokens", 0),
         ("max_tokens", True),
+        ("max_tokens", -2),
         ("max_completion_tokens", 0),
+        ("n_predict", 0),
+        ("repeat_penalty", "high"),
+        ("add_generation_prompt", False),
+        ("add_special_tokens", "no"),
         ("temperature", -1),
         ("temperature", "hot"),
         ("temperature", 10**400),
@@ -78,6 +85,7 @@ def test_a_bad_field_is_named_even_for_a_stream(server, name, value):
         ("prompt", {"prompt": HELLO}),
         ("prompt", {"prompt": ["a"] * 17}),
         ("suffix", {"suffix": "b"}),
+        ("continue_final_message", {"continue_final_message": True}),
         ("best_of", {"best_of": 3}),
         ("echo", {"echo": True, "logprobs": 0}),
     ],
@@ -154,6 +162,63 @@ def test_only_the_named_origin_is_admitted(plain, server):
     assert not admitted(plain, "http://localhost:4000") and not admitted(server, origin)
     status, headers, _ = Endpoint(plain.port).fetch("POST", CHAT, headers={"Origin": origin})
     assert (status, headers["access-control-allow-origin"]) == (401, origin)
+
+
+def from_page(endpoint, origin, host=None):
+    """A POST that a browser sends without a preflight."""
+    headers = {"Origin": origin, "Content-Type": "text/plain", **({"Host": host} if host else {})}
+    return endpoint.fetch("POST", CHAT, {"messages": HELLO, "max_tokens": 1}, headers)
+
+
+@pytest.mark.parametrize(
+    ("origin", "host"),
+    [
+        ("https://elsewhere.example", None),
+        ("http://elsewhere.example:8000", "elsewhere.example:8000"),  # DNS rebinding
+        ("http://localhost.example", "localhost.example"),
+        ("http://127.0.0.1.example", "127.0.0.1.example"),
+        ("http://localhost:3000", "localhost:8000"),
+        ("http://[", "["),
+        ("null", None),
+        ("", None),
+    ],
+)
+def test_a_foreign_page_is_refused_unless_it_has_the_key(server, plain, origin, host):
+    status, _, body = from_page(server, origin, host)
+    assert status == 403 and "--cors-origin" in json.loads(body)["error"]["message"]
+    assert from_page(plain, origin, host)[0] == 200
+    assert from_page(Endpoint(plain.port), origin, host)[0] == 401
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1:8000", "localhost:8000", "[::1]:8000", "192.0.2.7"])
+def test_the_servers_own_page_is_admitted(server, host):
+    assert from_page(server, f"http://{host}", host)[0] == 200
+
+
+def test_a_client_without_an_origin_may_use_any_host_name(server):
+    assert server.fetch("GET", "/v1/models", headers={"Host": "forerun.example"})[0] == 200
+
+
+@pytest.mark.parametrize(
+    ("admitted", "origin", "status"),
+    [
+        ("https://app.example", "https://app.example", 200),
+        ("https://app.example", "https://app.example.org", 403),
+        ("https://app.example", "http://app.example", 403),
+        ("file://", "file://", 200),
+        ("*", "null", 200),
+    ],
+)
+def test_without_a_key_named_origins_are_admitted(admitted, origin, status):
+    sent = []
+
+    async def send(message):
+        sent.append(message)
+
+    check = AccessCheck(Response(), Access(cors_origins=[admitted]))
+    scope = {"type": "http", "path": CHAT, "headers": [(b"origin", origin.encode())]}
+    asyncio.run(check(scope, None, send))
+    assert sent[0]["status"] == status
 
 
 @pytest.mark.parametrize(

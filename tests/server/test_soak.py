@@ -1,14 +1,33 @@
-"""A thousand mixed requests, good and bad, against a small memory budget."""
+"""Mixed requests, good and bad: against a small memory budget, and among hostile clients.
+
+With FORERUN_SOAK_ROUNDS=N, the hostile clients run N rounds at full size. Pass `-s` to watch.
+"""
 
 import json
+import os
 import random
+import sys
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import psutil
+import pytest
 
-from tests.server.harness import CHAT, ENDLESS, HELLO, serve_tuned, streamed_text, wait_until
+import forerun
+from tests.server.harness import (
+    CHAT,
+    ENDLESS,
+    HELLO,
+    MIB,
+    schema_format,
+    serve_tuned,
+    streamed_text,
+    user,
+    wait_until,
+)
+from tests.server.hostile import MANY_PATTERNS, Hostile
 
 TOKEN_BYTES = 2 * 512  # the target's cache and the draft's, in f32
 BUDGET_TOKENS = 2000
@@ -17,14 +36,7 @@ BURST_TOKENS = 3 * BUDGET_TOKENS // BURST  # for each request
 KINDS = {"whole": 5, "stream": 5, "schema": 1, "leaves": 3, "bad": 3}
 # Megabytes of stream, which is more than the buffers of a socket hold.
 FLOOD = {"n": 12, "max_tokens": 480, "logprobs": True, "top_logprobs": 20, "stream": True}
-
-
-def user(text):
-    return [{"role": "user", "content": text}]
-
-
-def schema_format(schema):
-    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+LONG_SOAK = int(os.environ.get("FORERUN_SOAK_ROUNDS", 0))
 
 
 BAD_BODIES = [
@@ -109,3 +121,79 @@ def test_soak(tmp_path, chat_model, tiny_draft):
         assert not any(name.startswith("refusals_total:5") for name in metrics)
         server.process.terminate()
         assert server.process.wait(60) == 0  # though that client is still connected
+
+
+def plain_replies(model):
+    """Greedy and seeded requests, each with the text that plain decoding gives it."""
+    requests = [
+        {"max_tokens": 12, **({"temperature": 1, "seed": i} if i % 2 else {})} for i in range(12)
+    ]
+    for i in (0, 1):
+        requests[i]["response_format"] = schema_format({"type": "string", "minLength": 20 + i})
+    with forerun.load(str(model), draft="none", threads=1) as engine:
+        return [
+            (prompt := user(f"{i} " * 9 * (i + 1)), fields, engine.generate(prompt, **fields).text)
+            for i, fields in enumerate(requests)
+        ]
+
+
+def ask_until(done, server, replies, seed):
+    """Each request has a new connection, which has to get past those of the hostile clients."""
+    dice, count = random.Random(seed), 0
+    while not done.is_set():
+        messages, fields, expected = dice.choice(replies)
+        fields = {**fields, "extra_headers": {"Connection": "close"}}
+        if dice.random() < 0.5:
+            assert streamed_text(server.chat(messages, stream=True, **fields)) == expected
+        else:
+            assert server.text(messages, **fields) == expected
+        count += 1
+        done.wait(0.05)
+    return count
+
+
+def hostile_round(hostile, replies, turn):
+    """Returns how many well-formed requests were answered meanwhile."""
+    done, attempts = threading.Event(), hostile.all()
+    with ThreadPoolExecutor(2 + len(attempts)) as clients:
+        asking = [
+            clients.submit(ask_until, done, hostile.server, replies, 2 * turn + i) for i in (0, 1)
+        ]
+        try:
+            list(clients.map(lambda attempt: attempt(), attempts))
+        finally:
+            done.set()
+    return sum(client.result() for client in asking)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces an address-space cap")
+@pytest.mark.timeout(300 * max(1, LONG_SOAK))
+def test_soak_among_hostile_clients(tmp_path, long_model, tiny_draft):
+    replies = plain_replies(long_model)
+    settings = {"model": long_model, "draft": [tiny_draft, "lookup"], "context": 8192}
+    limits = {"stall_s": 10} if LONG_SOAK else {"stall_s": 2, "last_read_s": 0.2}
+    with serve_tuned(tmp_path, limits, ["-n 1024", "-v 3500000"], **settings) as server:
+        process, hostile = (
+            psutil.Process(server.process.pid),
+            Hostile(server, 1 if LONG_SOAK else 0.1),
+        )
+        resident, files = [], process.num_fds()
+        for turn in range(max(2, LONG_SOAK)):
+            answered = hostile_round(hostile, replies, turn)
+            server.wait_for_load(0)
+            wait_until(lambda: process.num_fds() < files + 16)
+            resident.append(process.memory_info().rss // MIB)
+            print(f"round {turn}: {answered} right replies, {resident[-1]} MiB resident")
+            assert answered > 2
+
+        # The allocator keeps what a peak needed, so the first half sets the level.
+        half = len(resident) // 2
+        assert max(resident[half:]) < max(resident[:half]) + 64, resident
+        metrics = server.metrics()
+        assert "replies_total:error" not in metrics
+        assert not any(name.startswith("refusals_total:5") for name in metrics)
+        slow = {"messages": HELLO, "response_format": schema_format(MANY_PATTERNS)}
+        with server.connections(1100), closing(server.send("POST", CHAT, slow)):
+            assert server.fetch("GET", "/health")[0] == 200
+            server.process.terminate()
+            assert server.process.wait(60) == 0

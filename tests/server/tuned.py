@@ -1,4 +1,4 @@
-"""A server whose `Settings` and `Limits` come as JSON, and a plug-in that slows it down."""
+"""A server whose `Settings` and `Limits` come as JSON, and ways to slow it down or break it."""
 
 import json
 import logging
@@ -6,9 +6,10 @@ import signal
 import sys
 import time
 
-from forerun.engine.loading import load_runtime
+from forerun.engine.runtime import Runtime
 from forerun.engine.scheduler import Scheduler
 from forerun.engine.settings import Settings
+from forerun.loading.runtime import load_runtime
 from forerun.server.access import Access
 from forerun.server.host import reserve, serve
 from forerun.server.limits import Limits
@@ -22,6 +23,22 @@ class Slow:
         return [0]
 
 
+def troubled(prepare):
+    """A request with the stop string "hang" is prepared until it is cancelled."""
+
+    def wrapper(runtime, prompt, options, cancelled=lambda: False):
+        if options.stop == ["no memory"]:
+            raise MemoryError
+        if options.stop == ["hang"]:
+            logging.info("hanging")
+            while not cancelled():
+                time.sleep(0.01)
+            logging.info("cancelled")
+        return prepare(runtime, prompt, options, cancelled)
+
+    return wrapper
+
+
 def break_the_loop(*_):
     Scheduler.schedule = lambda _: 1 / 0
 
@@ -29,6 +46,7 @@ def break_the_loop(*_):
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO)
     signal.signal(signal.SIGUSR1, break_the_loop)
+    Runtime.prepare = troubled(Runtime.prepare)
     settings, limits = json.loads(sys.argv[1])
     settings = Settings(threads=1, share_replies=False, **settings)  # as `forerun serve` has it
     with reserve("127.0.0.1", 0) as port, load_runtime(settings) as runtime:

@@ -1,7 +1,6 @@
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from forerun.checkpoint.source import Checkpoint
 from forerun.text.codec import Codec
 from tests.tiny import byte_tokenizer
 
@@ -28,11 +27,6 @@ def llama_tokenizer():
         ]
     )
     return tokenizer
-
-
-@pytest.fixture(scope="session")
-def small_codec(small_model):
-    return Codec.from_folder(Checkpoint.open(small_model).folder, small_model)
 
 
 @pytest.fixture(params=["bytes", "llama", "metaspace", "smollm2"])

@@ -7,6 +7,7 @@ from transformers import AutoTokenizer
 from forerun.checkpoint.source import Checkpoint
 from forerun.errors import ForerunError, RequestError
 from forerun.text.codec import Codec
+from tests.text.chats import encode_chat
 from tests.tiny import byte_tokenizer, edit_json, letter_tokenizer, make_checkpoint, write_json
 
 TEXTS = [
@@ -38,7 +39,7 @@ def assert_as_in_transformers(folder):
                 assert codec.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
         for chat in (CHAT, CHAT[1:2]):
             expected = theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-            assert codec.encode_chat(chat, None) == expected
+            assert encode_chat(codec, chat, None) == expected
 
 
 def test_a_real_tokenizer(small_model):
@@ -68,7 +69,7 @@ def test_one_bos_when_template_and_tokenizer_both_add_it(
         "chat_template": WITH_BOS,
     }
     write_json(tmp_path / "tokenizer_config.json", config | settings)
-    ids = Codec.from_folder(tmp_path, "model").encode_chat(CHAT, {})
+    ids = encode_chat(Codec.from_folder(tmp_path, "model"), CHAT, {})
     assert ids[0] == 1 and ids.count(1) == 1
     assert_as_in_transformers(tmp_path)
 
@@ -133,6 +134,10 @@ def test_token_bytes_join_to_the_text(any_codec):
     assert b"".join(map(any_codec.token_bytes, ids)) == f" {TEXTS[0]}".encode()
 
 
+def test_a_byte_token_after_a_character_spelled_in_bytes(any_codec):
+    assert any_codec.decode(any_codec.encode("雨\n", add_special=False)) == "雨\n"
+
+
 def test_token_text(tiny_target):
     codec = Codec.from_folder(tiny_target, "model")
     assert [codec.token_text(i) for i in (32, 0xE9, 258, 259)] == [" ", "\ufffd", "<|im_end|>", ""]
@@ -162,7 +167,7 @@ def test_a_draft_may_differ_in_special_tokens():
 def test_another_vocabulary_is_refused_even_at_the_same_size(vocab):
     target = Codec(letter_tokenizer(3), "big/target", None, {})
     draft = Codec(Tokenizer(models.BPE(vocab, [])), "small/draft", None, {})
-    with pytest.raises(ForerunError, match=r"small/draft cannot draft for big/target.*lookup"):
+    with pytest.raises(ForerunError, match=r"small/draft cannot be trained for big/target"):
         target.check_draft(draft)
 
 

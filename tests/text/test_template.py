@@ -4,6 +4,7 @@ from transformers import AutoTokenizer
 from forerun.errors import ForerunError, RequestError
 from forerun.text.codec import Codec
 from forerun.text.template import ChatTemplate
+from tests.text.chats import encode_chat
 from tests.tiny import edit_json, make_checkpoint
 
 CHAT = [{"role": "user", "content": "雨 <b> & 'ok' {{ 1 + 1 }}", "name": "ann"}]
@@ -33,13 +34,13 @@ def test_a_template_file_renders_as_in_transformers(tmp_path, source):
         CHAT, add_generation_prompt=True, enable_thinking=False
     )
     codec = Codec.from_folder(tmp_path, "model")
-    assert codec.encode_chat(CHAT, {"enable_thinking": False}) == expected["input_ids"]
+    assert encode_chat(codec, CHAT, {"enable_thinking": False}) == expected["input_ids"]
 
 
 def test_the_default_of_several_templates(tmp_path):
     templates = [{"name": "tool_use", "template": "t"}, {"name": "default", "template": "d"}]
     edit_json(make_checkpoint(tmp_path) / "tokenizer_config.json", chat_template=templates)
-    assert Codec.from_folder(tmp_path, "model").encode_chat(CHAT, {}) == [ord("d")]
+    assert encode_chat(Codec.from_folder(tmp_path, "model"), CHAT, {}) == [ord("d")]
 
 
 def test_without_a_template_messages_are_refused(tmp_path):
@@ -47,7 +48,7 @@ def test_without_a_template_messages_are_refused(tmp_path):
     codec = Codec.from_folder(tmp_path, "my/model")
     assert not codec.has_template
     with pytest.raises(RequestError, match="my/model has no chat template"):
-        codec.encode_chat(CHAT, {})
+        encode_chat(codec, CHAT, {})
 
 
 def test_a_broken_template_spoils_only_chats(tmp_path):
@@ -55,7 +56,7 @@ def test_a_broken_template_spoils_only_chats(tmp_path):
     codec = Codec.from_folder(tmp_path, "my/model")
     assert codec.encode("a", add_special=True) == [ord("a")]
     with pytest.raises(ForerunError, match=r"my/model is not valid Jinja.*--raw"):
-        codec.encode_chat(CHAT, {})
+        encode_chat(codec, CHAT, {})
 
 
 @pytest.mark.parametrize(

@@ -3,16 +3,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from forerun.drafters.interface import Guess
+from forerun.sampling.guess import Guess
 from forerun.training.evaluation import Counts, compare, replay
 
 
 def test_replay_counts_kept_corrected_and_bonus_tokens():
     drafts = {
-        0: [Guess(9, 1), Guess(1, 1, then=[Guess(2, 1)])],  # keeps 1 and 2; 3 is the bonus
-        3: [Guess(4, 1, then=[Guess(9, 1)])],  # keeps 4; 5 is a correction
+        0: [Guess(9, 1), Guess(1, 1, children=[Guess(2, 1)])],  # keeps 1 and 2; 3 is the bonus
+        3: [Guess(4, 1, children=[Guess(9, 1)])],  # keeps 4; 5 is a correction
         5: [],
-        6: [Guess(7, 1, then=[Guess(8, 1)])],  # the reply ends at 7
+        6: [Guess(7, 1, children=[Guess(8, 1)])],  # the reply ends at 7
     }
     examples = [SimpleNamespace(reply=list(range(8))), SimpleNamespace(reply=[0])]
     counts = replay(examples, lambda places: [drafts[place] for _, place in places])

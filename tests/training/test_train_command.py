@@ -17,14 +17,14 @@ import forerun
 from forerun.backends.interface import chain
 from forerun.cli.main import run
 from forerun.drafters.medusa import HEADS_FILE
-from forerun.engine.loading import load_runtime
 from forerun.engine.request import Options
 from forerun.engine.settings import Settings
+from forerun.loading.runtime import load_runtime
 from forerun.training import loop, pipeline
+from forerun.training.config import TrainingConfig
 from forerun.training.distill import Distillation
 from forerun.training.folder import MANIFEST
 from forerun.training.heads import HeadTraining
-from forerun.training.plan import Plan
 from forerun.training.replies import Replies, split
 from tests.tiny import make_checkpoint
 
@@ -180,7 +180,7 @@ def test_the_torch_back_end_a_padded_draft_and_early_ends_work(shop, tmp_path):
 def train_saving_each_step(method, target, draft, prompts, data, out):
     """What `Workshop.command` runs, with a checkpoint after every step."""
     settings = Settings(model=str(target), threads=1, device="cpu")
-    plan = Plan(
+    config = TrainingConfig(
         prompts=Path(prompts),
         out=Path(out),
         data=Path(data),
@@ -193,7 +193,7 @@ def train_saving_each_step(method, target, draft, prompts, data, out):
         trainer = Distillation(settings, str(draft), "kl")
     else:
         trainer = HeadTraining(settings, 3)
-    pipeline.train(trainer, settings, Options(max_tokens=MAX_TOKENS), plan)
+    pipeline.train(trainer, settings, Options(max_tokens=MAX_TOKENS), config)
 
 
 def stop_during_fourth_save(stop, patch):

@@ -55,16 +55,22 @@ class ModelInfo:
     name: str
     backend: str  # "native" or "torch"
     dtype: str  # f32, bf16, f16, q8 or q4
-    runs_on: str  # for people: "avx2 kernels, 2 threads" or "cuda:0"
+    device: str  # "cpu", or a torch device such as "cuda:0"
+    runs_on: str  # for people: "avx2 kernels, 2 threads"
     vocab_size: int
     hidden_size: int
     num_layers: int
-    context: int
+    context: int  # by default
+    max_context: int  # on request, which RoPE scaling may make longer
     weight_bytes: int
     cache_bytes_per_token: int
-    free_device_bytes: int | None = None  # room for caches after loading; None for host memory
+    free_device_bytes: int | None = None  # room for caches after loading, if the device tells
     trees: bool = True  # if not, the pending tokens of a cache must form a chain
     rollback: bool = True  # if not, all pending tokens are committed, and nothing is cut or forked
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.device == "cpu"
 
 
 class Model(Protocol):
@@ -79,7 +85,13 @@ class Model(Protocol):
         """Run one pass over segments with distinct caches. If it raises, no cache has changed."""
 
     def project(self, hidden: Floats) -> Floats:
-        """Apply the output layer: (rows, hidden_size) -> (rows, vocab_size)."""
+        """The output layer, without multiplier or cap: (rows, hidden_size) -> (rows, vocab)."""
+
+    def layer_states(self, tokens: Sequence[int]) -> Floats:
+        """The hidden states before each layer and after the last, each up to a positive factor.
+
+        Their shape is (num_layers + 1, tokens, hidden_size). Raises ForerunError if it cannot.
+        """
 
     def without_layers(self, layers: Collection[int]) -> "Model":
         """This model minus some layers, sharing its weights. Raises ForerunError if it cannot."""

@@ -42,6 +42,6 @@ class PendingTree:
             if parent != node - 1 and not info.trees:
                 raise ValueError(f"{info.name} scores chains only")
             positions.append(self.committed if parent < 0 else positions[parent] + 1)
-        if max(positions) >= info.context:
-            raise ValueError(f"position {max(positions)} is past the context of {info.context}")
+        if max(positions) >= info.max_context:
+            raise ValueError(f"position {max(positions)} is past the context of {info.max_context}")
         return positions[len(self.parents) :]

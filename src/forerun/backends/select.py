@@ -1,14 +1,16 @@
 """Which back end runs a checkpoint. Only that one is imported."""
 
 import importlib.util
+import logging
 
 from forerun.backends.interface import Model
 from forerun.backends.native import loading as native
 from forerun.backends.native.machine import default_threads
-from forerun.checkpoint.architecture import Architecture, is_native
 from forerun.checkpoint.source import Checkpoint
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, UnsupportedError
+from forerun.models.describe import describe
 
+_log = logging.getLogger("forerun")
 QUANTIZED = ("q8", "q4")
 
 
@@ -16,28 +18,56 @@ def is_gpu(device: str | None) -> bool:
     return device is not None and device.partition(":")[0] != "cpu"
 
 
-def choose_backend(checkpoint: Checkpoint, *, dtype: str, backend: str, device: str | None) -> str:
-    """The answer does not depend on what is installed, so installing torch changes no result."""
+def has_torch() -> bool:
+    return all(map(importlib.util.find_spec, ("torch", "transformers")))
+
+
+def native_lacks(checkpoint: Checkpoint) -> str | None:
+    """What the config asks for that the native back end cannot compute, if anything."""
+    try:
+        describe(checkpoint.config, checkpoint.name)
+    except UnsupportedError as error:
+        return error.feature
+    return None
+
+
+def choose_backend(
+    checkpoint: Checkpoint,
+    *,
+    dtype: str,
+    backend: str,
+    device: str | None,
+    trust_remote_code: bool = False,
+) -> str:
+    """Unless a checkpoint's own code is trusted, installing torch changes no answer."""
     if backend == "native" and is_gpu(device):
         raise ForerunError(
             f"The native back end runs on the CPU. For {device}, use --backend auto."
         )
     if backend == "native" or not isinstance(checkpoint.config.get("model_type"), str):
-        Architecture.from_config(checkpoint.config, checkpoint.name)  # says why not, if not
+        describe(checkpoint.config, checkpoint.name)  # says why not, if not
         return "native"
     if backend == "torch":
         reason = "--backend torch"
     elif is_gpu(device):
         reason = f"--device {device}"
-    elif not is_native(checkpoint.config):
-        reason = f"{checkpoint.name} ({checkpoint.config.get('model_type')!r:.40})"
+    elif feature := native_lacks(checkpoint):
+        reason = f"{checkpoint.name} ({feature})"
+    elif trust_remote_code and "AutoModelForCausalLM" in str(checkpoint.config.get("auto_map")):
+        if dtype not in QUANTIZED and has_torch():
+            return "torch"
+        _log.warning(
+            f"The code that auto_map names in {checkpoint.name} is not run, since it needs the "
+            "torch extra and an unquantised dtype."
+        )
+        return "native"
     else:
         return "native"
     if dtype in QUANTIZED:
         raise ForerunError(
             f"{dtype} needs the native back end, but {reason} needs torch. Use f32, bf16 or f16."
         )
-    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+    if not has_torch():
         raise ForerunError(
             f'{reason} needs the torch back end. In the Forerun checkout: pip install ".[torch]"'
         )
@@ -51,11 +81,22 @@ def load_model(
     backend: str = "auto",
     device: str | None = None,
     threads: int | None = None,
+    memory: int | None = None,
     trust_remote_code: bool = False,
 ) -> Model:
+    """`memory` is the bytes that the weights may take, in place of what is free."""
     threads = threads or default_threads()
-    if choose_backend(checkpoint, dtype=dtype, backend=backend, device=device) == "native":
-        return native.load_model(checkpoint, dtype=dtype, threads=threads)
+    if (
+        choose_backend(
+            checkpoint,
+            dtype=dtype,
+            backend=backend,
+            device=device,
+            trust_remote_code=trust_remote_code,
+        )
+        == "native"
+    ):
+        return native.load_model(checkpoint, dtype=dtype, threads=threads, memory=memory)
     from forerun.backends.torch import loading
 
     return loading.load_model(

@@ -1,63 +1,66 @@
 """A model on the Hugging Face hub, through the cache that every Hugging Face library shares.
 
-The cache is read directly, because importing huggingface_hub and asking the hub would take longer
-than loading a small model. A cached model stays at its commit, so its answers do not change.
+huggingface_hub does all that needs the network. A cached model is found without it, because a warm
+start is short, and importing its readers of the cache would add 120 ms of processor time
+(try_to_load_from_cache) to 230 ms (get_cached_repo_tree, snapshot_download). A cached model stays
+at its commit, so its answers do not change.
 """
 
-import errno
 import json
 import logging
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
+from forerun import atomic
+from forerun.checkpoint import layout
+from forerun.checkpoint.hub_errors import explained
 from forerun.errors import ForerunError
 
 logger = logging.getLogger("forerun")
 
-_NAME_PART = r"\w(?:[\w.-]{0,94}\w)?"
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _LISTING_TIMEOUT_S = 10
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
 def is_hub_id(name: str) -> bool:
-    well_formed = re.fullmatch(f"(?:{_NAME_PART}/)?{_NAME_PART}", name, re.ASCII)
-    return bool(well_formed) and "--" not in name and ".." not in name
+    if not name.isascii() or "--" in name:
+        return False
+    if os.path.isdir(_storage_folder(name)):  # spares 55 ms of importing
+        return True
+    from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return False
+    return True
 
 
 def cache_folder() -> Path:
-    """Where huggingface_hub keeps its downloads, by its documented variables."""
+    """huggingface_hub's HF_HUB_CACHE. That constant misses a variable set after its import."""
     env = os.environ
     home = env.get("HF_HOME") or f"{env.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     cache = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
     return Path(os.path.expandvars(os.path.expanduser(cache)))
 
 
+def _storage_folder(name: str) -> Path:
+    return cache_folder() / f"models--{name.replace('/', '--')}"
+
+
 class Repository:
     """One commit of a model. `files` names what it holds, downloaded or not."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, config_only: bool = False) -> None:
         self._name = name
-        self._cache = cache_folder()
-        self._root = self._cache / f"models--{name.replace('/', '--')}"
-        commit = self._cached_commit()
-        files = self._cached_listing(commit) if commit else None
-        self._listed_now = False
-        if commit is None or files is None:
-            try:
-                commit, files = self._list(commit, name)
-                self._listed_now = True
-            except ForerunError:
-                # Another program may have filled the cache without recording a listing.
-                if commit is None or not (self._snapshot(commit) / "config.json").is_file():
-                    raise
-                logger.info("The hub cannot list %s; using the files in the cache.", name)
-                files = [path.name for path in self._snapshot(commit).iterdir() if path.is_file()]
-        self._commit = commit
-        self.folder = self._snapshot(commit)
+        self._root = _storage_folder(name)
+        self._config_only = config_only
+        self.online = False  # whether the hub has answered
+        self._commit, files = self._choose_commit()
+        self.folder = self._snapshot(self._commit)
         self.files = frozenset(files)
 
     def fetch(self, filename: str) -> Path:
@@ -65,23 +68,73 @@ class Repository:
         if not path.is_file():
             from huggingface_hub import hf_hub_download
 
-            subject = f"{filename} of {self._name}"
-            if not self._listed_now:
+            subject, cache = f"{filename} of {self._name}", self._root.parent
+            if not self.online:
                 # This fails at once without a network, where a download would retry for long.
                 self._list(self._commit, subject)
-                self._listed_now = True
-            with self._explained(subject):
-                hf_hub_download(self._name, filename, revision=self._commit, cache_dir=self._cache)
+            with explained(self._name, subject, cache):
+                hf_hub_download(self._name, filename, revision=self._commit, cache_dir=cache)
         return path
 
     def remember(self) -> None:
-        """Record the commit and its listing, so that the next start needs no network."""
-        if not self._listed_now:
+        """Record the commit and its listing, so that the next start needs no network.
+
+        snapshot_download records both too, but when the hub refuses it, it returns a half-filled
+        snapshot and drops the cause.
+        """
+        if not self.online:
             return
         with suppress(OSError):  # a read-only cache costs only the same question next time
             _write_whole(self._own_listing(self._commit), json.dumps({"files": sorted(self.files)}))
-            if self._cached_commit() is None:
+            if self._main_commit() is None:
                 _write_whole(self._root / "refs" / "main", self._commit)
+
+    def _choose_commit(self) -> tuple[str, list[str]]:
+        """The commit that the cache calls main or, if the hub cannot complete it, a whole one."""
+        main = self._main_commit()
+        whole = self._whole_commit(main)
+        if main and whole in (main, None) and (files := self._cached_listing(main)):
+            return main, files
+        if whole is None:
+            return self._list(main, self._name)
+        wanted = "the file list" if whole == main else "the newest commit"
+        try:
+            return self._list(main, f"{wanted} of {self._name}")
+        except ForerunError as error:
+            self._report_fallback(whole, error)
+            return whole, self._known_files(whole)
+
+    def _whole_commit(self, preferred: str | None) -> str | None:
+        """A commit whose snapshot needs no download: the preferred one, or else the newest."""
+        try:
+            snapshots = list((self._root / "snapshots").iterdir())
+            snapshots.sort(key=lambda path: (path.name == preferred, path.stat().st_mtime))
+            for folder in reversed(snapshots):
+                if _COMMIT.fullmatch(folder.name) and self._suffices(folder):
+                    return folder.name
+        except OSError:  # nothing is cached
+            pass
+        return None
+
+    def _suffices(self, snapshot: Path) -> bool:
+        if self._config_only:
+            return (snapshot / layout.CONFIG).is_file()
+        return layout.is_whole(snapshot, self._known_files(snapshot.name))
+
+    def _report_fallback(self, commit: str, error: ForerunError) -> None:
+        from huggingface_hub import try_to_load_from_cache
+
+        notice = f"Using commit {commit[:7]} of {self._name} from the cache"
+        if not self._config_only and not self._cached_listing(commit):
+            # The library records the files that the hub has said a commit lacks.
+            unknown = [
+                filename
+                for filename in layout.SMALL_FILES
+                if not try_to_load_from_cache(self._name, filename, self._root.parent, commit)
+            ]
+            if unknown:
+                notice += f", without any {' or '.join(unknown)} that the hub may have"
+        logger.warning("%s: %s", notice, error)
 
     def _snapshot(self, commit: str) -> Path:
         return self._root / "snapshots" / commit
@@ -89,7 +142,7 @@ class Repository:
     def _own_listing(self, commit: str) -> Path:
         return self._root / "forerun" / f"{commit}.json"
 
-    def _cached_commit(self) -> str | None:
+    def _main_commit(self) -> str | None:
         with suppress(OSError, ValueError):
             commit = (self._root / "refs" / "main").read_text().strip()
             return commit if _COMMIT.fullmatch(commit) else None
@@ -100,55 +153,26 @@ class Repository:
         for path in (self._own_listing(commit), self._root / "trees" / f"{commit}.json"):
             with suppress(OSError, ValueError, KeyError, TypeError):
                 files = [str(name) for name in json.loads(path.read_bytes())["files"]]
-                if "config.json" in files:
+                if layout.CONFIG in files:
                     return files
         return None
+
+    def _known_files(self, commit: str) -> list[str]:
+        """Another program may have filled the cache without recording a listing."""
+        return self._cached_listing(commit) or os.listdir(self._snapshot(commit))
 
     def _list(self, commit: str | None, subject: str) -> tuple[str, list[str]]:
         from huggingface_hub import HfApi
 
-        with self._explained(subject):
+        with explained(self._name, subject, self._root.parent):
             info = HfApi().model_info(self._name, revision=commit, timeout=_LISTING_TIMEOUT_S)
             if not _COMMIT.fullmatch(info.sha or ""):
                 raise ValueError("the reply names no commit")
+        self.online = True
         return str(info.sha), [file.rfilename for file in info.siblings or ()]
-
-    @contextmanager
-    def _explained(self, subject: str) -> Iterator[None]:
-        from huggingface_hub import errors
-
-        try:
-            yield
-        except errors.GatedRepoError as error:
-            raise ForerunError(
-                f"{self._name} is gated. Accept its terms on its Hugging Face page, then run "
-                "`hf auth login` or set HF_TOKEN."
-            ) from error
-        except errors.RepositoryNotFoundError as error:
-            raise ForerunError(
-                f"{self._name} is neither a folder nor a model on the Hugging Face hub. Check the "
-                "spelling; for a private model, run `hf auth login` or set HF_TOKEN."
-            ) from error
-        except errors.OfflineModeIsEnabled as error:
-            raise ForerunError(
-                f"{subject} is not in the cache, and HF_HUB_OFFLINE is set. Unset it, or give a "
-                "folder that holds the model."
-            ) from error
-        except Exception as error:  # each HTTP and Xet client has exceptions of its own
-            if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
-                raise ForerunError(
-                    f"Cannot save {subject} in {self._cache}: {error.strerror}. Free some space, "
-                    "or set HF_HOME to a folder that you can write to."
-                ) from error
-            cause = str(error).strip().partition("\n")[0][:160] or type(error).__name__
-            raise ForerunError(
-                f"Cannot download {subject} ({cause}). Check the network and try again, or give a "
-                "folder that holds the model."
-            ) from error
 
 
 def _write_whole(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    partial.write_text(text)
-    partial.replace(path)
+    with atomic.replacing(path) as partial:
+        partial.write_text(text)

@@ -8,7 +8,7 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -43,6 +43,11 @@ class Tensor:
                 f"{self.path} stores {self.name} as {self.dtype!r}, but the native back end reads "
                 "f32, bf16 and f16. Use the unquantised model, with --dtype q8 or q4 to shrink it."
             )
+
+    def rows(self, start: int, count: int) -> "Tensor":
+        """Some of its rows, as a tensor of their own."""
+        offset = self.offset + start * self.row_bytes
+        return replace(self, shape=(count, *self.shape[1:]), offset=offset)
 
     def read(self) -> Floats:
         rows = self.shape[0] if self.shape else 1

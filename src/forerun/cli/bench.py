@@ -6,19 +6,20 @@ from typing import Annotated
 
 import typer
 
-from forerun.analysis.bench import prepare_cases, race
-from forerun.analysis.bench_figures import Comparison, compare
-from forerun.analysis.bench_passes import ROUNDS, PassCosts, measure_passes
-from forerun.analysis.bench_prompts import BUILT_IN
-from forerun.analysis.plots import check_plot_path, plot_bench
+from forerun.analysis.bench.figures import Comparison, compare
+from forerun.analysis.bench.passes import ROUNDS, PassTimings, measure_passes
+from forerun.analysis.bench.plot import plot_bench
+from forerun.analysis.bench.prompts import BUILT_IN
+from forerun.analysis.bench.race import prepare_cases, race
+from forerun.analysis.plotting import check_plot_path
 from forerun.backends.native.machine import default_threads
 from forerun.cli import bench_tables, output
 from forerun.cli.options import with_flags
-from forerun.engine.loading import load_runtime
 from forerun.engine.request import Options
 from forerun.engine.runtime import Runtime
 from forerun.engine.settings import MAX_GAMMA, Settings
 from forerun.errors import ForerunError
+from forerun.loading.runtime import load_runtime
 from forerun.text.prompts import TaskPrompt, read_prompts
 
 _DEFAULTS = Options(max_tokens=128)
@@ -102,6 +103,6 @@ def _race(
     return compare(runs[0], runs[None]), {gamma: compare(runs[0], runs[gamma]) for gamma in fixed}
 
 
-def _pass_costs(runtime: Runtime) -> PassCosts:
+def _pass_costs(runtime: Runtime) -> PassTimings:
     with output.progress("pass costs", ROUNDS) as step:
         return measure_passes(runtime.target, runtime.settings.threads or default_threads(), step)

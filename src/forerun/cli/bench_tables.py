@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from forerun.analysis.bench_figures import Comparison, Figures, Formula
-from forerun.analysis.bench_passes import ROUNDS, PassCosts
+from forerun.analysis.bench.figures import Comparison, Figures, Formula
+from forerun.analysis.bench.passes import ROUNDS, PassTimings
 from forerun.cli import output
 
 _COLUMNS = (
@@ -70,7 +70,7 @@ def _print_formula(formula: Formula, overall: Figures) -> None:
     )
 
 
-def print_pass_costs(costs: PassCosts) -> None:
+def print_pass_costs(costs: PassTimings) -> None:
     one = costs.passes[0]
     output.print_table(
         f"Cost of one pass, from {ROUNDS} interleaved rounds",

@@ -11,11 +11,11 @@ import typer
 from forerun.cli import output
 from forerun.cli.options import Without, with_flags
 from forerun.cli.replies import SHOW_DRAFTS_HELP, ReplyPrinter
-from forerun.engine.loading import load_runtime
 from forerun.engine.request import Options, Request
 from forerun.engine.runtime import Runtime
 from forerun.engine.settings import Settings
 from forerun.errors import ContextError, ForerunError, RequestError
+from forerun.loading.runtime import load_runtime
 from forerun.text.files import MAX_FILE_BYTES, decode_text
 
 

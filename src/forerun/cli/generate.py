@@ -1,6 +1,5 @@
 """`forerun generate`: one prompt in, one reply out."""
 
-import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
@@ -9,23 +8,27 @@ import typer
 
 from forerun.cli import output
 from forerun.cli.options import with_flags
+from forerun.cli.prompt import read_prompt, warn_of_unread_stdin
 from forerun.cli.replies import SHOW_DRAFTS_HELP, ReplyPrinter
-from forerun.engine.loading import load_runtime
 from forerun.engine.request import Options
 from forerun.engine.results import Reply
 from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
-from forerun.text.files import MAX_FILE_BYTES, decode_text, read_text
+from forerun.loading.runtime import load_runtime
+from forerun.text.files import read_text
 
 
 @with_flags
 def command(
     *,
     prompt: Annotated[
-        str | None, typer.Argument(metavar="PROMPT", help="Read from stdin if not given.")
+        list[str] | None,
+        typer.Argument(
+            metavar="[PROMPT] [-]", help="Read from stdin if not given. - adds stdin to it."
+        ),
     ] = None,
     prompt_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Read the prompt from a file.")
+        Path | None, typer.Option(metavar="FILE", help="The prompt, or the text that follows it.")
     ] = None,
     prediction_file: Annotated[
         Path | None,
@@ -41,10 +44,11 @@ def command(
     """Answer one prompt. The text goes to stdout, statistics to stderr."""
     if as_json and show_drafts:
         raise ForerunError("--show-drafts marks streamed text and --json streams none; drop one")
-    text = _read_prompt(prompt, prompt_file)
+    text = read_prompt(prompt or (), prompt_file)
     if prediction_file is not None:
         options = replace(options, prediction=read_text(prediction_file))
     with load_runtime(settings) as runtime:
+        warned = warn_of_unread_stdin(prompt_file, prediction_file)
         request = runtime.prepare(text, options)
         if as_json:
             reply = runtime.finish(request).reply
@@ -52,29 +56,8 @@ def command(
             _print_json(reply)
         else:
             ReplyPrinter(show_drafts=show_drafts).stream(runtime, request)
-
-
-def _read_prompt(argument: str | None, file: Path | None) -> str:
-    if argument is not None and file is not None:
-        raise ForerunError("the prompt is given both as an argument and by --prompt-file; drop one")
-    source = argument if file is None else str(file)
-    # Editors and `echo` end the last line; that newline is no part of what was meant.
-    if source == "-" or (source is None and not output.is_terminal(sys.stdin)):
-        text = _read_stdin().removesuffix("\n")
-    elif file is not None:
-        text = read_text(file).removesuffix("\n")
-    else:
-        text = argument or ""
-    if not text:
-        raise ForerunError(
-            "the prompt is empty; give it as an argument, by --prompt-file or on stdin"
-        )
-    return text
-
-
-def _read_stdin() -> str:
-    data = b"" if sys.stdin is None else sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
-    return decode_text(data, "stdin")
+    if not warned:  # a slow writer may have begun meanwhile
+        warn_of_unread_stdin(prompt_file, prediction_file)
 
 
 def _print_json(reply: Reply) -> None:

@@ -29,6 +29,12 @@ INTERRUPTED = 130
 PIPE_CLOSED = 141
 
 
+def import_command(args: Sequence[str]) -> None:
+    """Do ahead of `main` the importing that these arguments will need."""
+    if args and args[0] in COMMANDS:
+        import_module(f"forerun.cli.{args[0]}")
+
+
 def main() -> NoReturn:
     output.tolerate_any_encoding()
     status = run(sys.argv[1:])

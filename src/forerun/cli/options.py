@@ -3,8 +3,8 @@
 import functools
 import inspect
 import json
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Mapping
+from dataclasses import Field, dataclass, fields, replace
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import typer
@@ -12,7 +12,7 @@ import typer
 from forerun.engine.request import Options
 from forerun.engine.settings import BACKENDS, DTYPES, Settings
 from forerun.errors import ForerunError
-from forerun.sampling.params import SamplingParams, check_whole
+from forerun.sampling.params import SamplingParams
 
 
 @dataclass(frozen=True)
@@ -74,14 +74,25 @@ def _template_args(pairs: list[str]) -> dict[str, Any]:
     return args
 
 
+def _sampling_flag(option: Field[Any]) -> _Flag:
+    kind, metavar, help = (
+        get_args(option.type)[0],
+        option.metadata["metavar"],
+        option.metadata["help"],
+    )
+    if get_origin(kind) is Mapping:
+        return _Flag(option.name, list[str], metavar, help, _logit_bias)
+    return _Flag(option.name, kind, metavar, help)
+
+
 _MODEL_FLAGS = (
     _Flag("model", str, "ID|FOLDER", "The target model: a hub id or a folder."),
     _Flag(
         "draft",
         list[str],
         "DRAFTER",
-        "auto (the default), none, lookup, quantized, skip[:LAYERS], py:module:factory, or the hub "
-        "id or folder of a model or of Medusa heads. Repeat it to combine.",
+        "auto (the default), none, lookup, recycle, quantized, skip[:LAYERS], py:module:factory, "
+        "or the hub id or folder of a model or of Medusa heads. Repeat it to combine.",
         tuple,
     ),
     _Flag("gamma", str, "auto|N", "The draft length. A fixed one always drafts.", _gamma),
@@ -91,20 +102,18 @@ _MODEL_FLAGS = (
     _Flag("device", str, "DEVICE", "A torch device, such as cuda."),
     _Flag("threads", int, "N", "CPU threads. By default, one for each usable core."),
     _Flag("context", int, "N", "The most tokens in a prompt and its reply."),
+    _Flag(
+        "memory",
+        str,
+        "SIZE",
+        "The budget for weights and caches, such as 8GB. By default, what is free.",
+    ),
     _Flag("trust_remote_code", bool, None, "Let the torch back end run a checkpoint's own code."),
 )
 
 _SAMPLING_FLAGS = (
     _Flag("max_tokens", int, "N", "The most tokens in a reply."),
-    _Flag("temperature", float, "T", "0 is greedy: the default, unless the model samples."),
-    _Flag("top_k", int, "K", "Sample from the K likeliest tokens. 0 is off."),
-    _Flag("top_p", float, "P", "Sample from the likeliest tokens that together hold P."),
-    _Flag("min_p", float, "P", "Drop tokens less than P times as likely as the likeliest."),
-    _Flag("repetition_penalty", float, "X", "Above 1, discourages tokens already seen."),
-    _Flag("presence_penalty", float, "X", "Taken off the logit of each token in the reply."),
-    _Flag("frequency_penalty", float, "X", "The same, for each time that it occurs."),
-    _Flag("logit_bias", list[str], "ID=BIAS", "Add to a token's logit. Repeatable.", _logit_bias),
-    _Flag("seed", int, "N", "Makes sampling repeatable."),
+    *map(_sampling_flag, fields(SamplingParams)),
     _Flag("stop", list[str], "TEXT", "End the reply before this text. Repeatable.", tuple),
     _Flag("system", str, "TEXT", "A system message."),
     _Flag("raw", bool, None, "Complete the prompt as it is, without the chat template."),
@@ -155,18 +164,8 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
             given = [(flag, values.pop(flag.field)) for flag in flags]
             parsed = {flag.field: flag.parse(value) for flag, value in given if value is not None}
             values[name] = replace(defaults, **parsed)
-            if isinstance(values[name], Options):
-                _check(values[name])
         command(**values)
 
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
-
-
-def _check(options: Options) -> None:
-    """Refuse what is wrong for any model now, not after one has been downloaded and loaded."""
-    given = {field.name: getattr(options, field.name) for field in fields(SamplingParams)}
-    SamplingParams(**{name: value for name, value in given.items() if value is not None})
-    if options.max_tokens is not None:
-        check_whole("max_tokens", options.max_tokens, 1)

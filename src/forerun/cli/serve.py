@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from forerun.cli.options import with_flags
-from forerun.engine.loading import load_runtime
 from forerun.engine.settings import Settings
+from forerun.loading.runtime import load_runtime
 from forerun.server.access import KEY_VARIABLE, Access
 from forerun.server.host import reserve, serve
 from forerun.server.limits import Limits
@@ -39,7 +39,7 @@ def command(
     share_replies: Annotated[
         bool,
         typer.Option(
-            help="Let lookup draft from other requests' replies. Statistics can then reveal them."
+            help="Let drafters learn from other requests' replies. Statistics can then reveal them."
         ),
     ] = False,
 ) -> None:

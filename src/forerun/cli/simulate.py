@@ -6,8 +6,9 @@ from typing import Annotated, Any
 import typer
 
 from forerun import theory
-from forerun.analysis import plots
-from forerun.analysis.simulation import Simulation, simulate
+from forerun.analysis.plotting import check_plot_path
+from forerun.analysis.theory.plot import plot_simulation
+from forerun.analysis.theory.simulation import Simulation, simulate
 from forerun.cli import output
 
 
@@ -30,7 +31,7 @@ def command(
     The target's logits are normal with deviation 2.
     """
     if plot is not None:
-        plots.check_plot_path(plot)
+        check_plot_path(plot)
     setup: dict[str, Any] = {
         "vocab_size": vocab_size,
         "draft_scale": draft_scale,
@@ -46,7 +47,7 @@ def command(
     else:
         _print_tables(result, comparison)
     if plot is not None:
-        plots.plot_simulation(plot, result)
+        plot_simulation(plot, result)
 
 
 def _compare(result: Simulation) -> dict[str, dict[str, Any]]:

@@ -8,10 +8,11 @@ from typing import Annotated, Any
 import typer
 
 from forerun import theory
-from forerun.analysis import plots
-from forerun.analysis.roofline import Estimate, Workload, estimate
+from forerun.analysis.plotting import check_plot_path
+from forerun.analysis.theory.plot import plot_theory
+from forerun.analysis.theory.roofline import Estimate, Workload, estimate
 from forerun.cli import output
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, UnsupportedError
 
 ALPHAS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 GAMMAS = (3, 5, 8, 12)
@@ -71,7 +72,7 @@ def command(
     With --model or --parameters, estimate how fast memory lets that model decode.
     """
     if plot is not None:
-        plots.check_plot_path(plot)
+        check_plot_path(plot)
     alphas, gammas = alpha or ALPHAS, gamma or GAMMAS
     cost = COST_RATIO if cost_ratio is None else cost_ratio
     report: dict[str, Any] = {
@@ -98,7 +99,7 @@ def command(
         if work is not None:
             _print_estimate(work, estimate(work))
     if plot is not None:
-        plots.plot_theory(plot, alphas, gammas, cost)
+        plot_theory(plot, alphas, gammas, cost)
 
 
 def _predict(alpha: float, gammas: Sequence[int], cost: float) -> dict[str, Any]:
@@ -125,21 +126,22 @@ def _workload(model: str | None, **flags: float | None) -> Workload | None:
 
 
 def _sizes(model: str) -> dict[str, float]:
-    from forerun.checkpoint.architecture import Architecture, is_native
     from forerun.checkpoint.source import Checkpoint
+    from forerun.models.describe import describe
 
-    config = Checkpoint.open(model).config
-    if not is_native(config):
+    try:
+        spec = describe(Checkpoint.open(model, config_only=True).config, model)
+    except UnsupportedError as error:
         raise ForerunError(
-            f"cannot count the weights of {model} from its config; in place of --model, "
-            "give --parameters, --layers and --kv-width"
-        )
-    shape = Architecture.from_config(config, model)
+            f"cannot count the weights of {model} from its config ({error.feature}); in place of "
+            "--model, give --parameters, --layers and --kv-width"
+        ) from None
+    kv_values = sum(layer.attention.k_proj.outputs for layer in spec.layers)
     return {
-        "parameters": shape.num_parameters,
-        "layers": shape.num_layers,
-        "kv_width": shape.num_kv_heads * shape.head_dim,
-        "bytes_per_weight": 4.0 if shape.dtype == "f32" else 2.0,
+        "parameters": spec.num_parameters,
+        "layers": len(spec.layers),
+        "kv_width": kv_values // len(spec.layers),
+        "bytes_per_weight": 4.0 if spec.dtype == "f32" else 2.0,
     }
 
 

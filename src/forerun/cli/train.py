@@ -3,7 +3,6 @@
 import os
 import shlex
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,7 +13,8 @@ from forerun.cli.options import Without, with_flags
 from forerun.engine.request import Options
 from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
-from forerun.training.plan import Plan
+from forerun.sampling.params import SAMPLING_OPTIONS
+from forerun.training.config import TrainingConfig
 from forerun.training.progress import clock
 
 if TYPE_CHECKING:
@@ -42,13 +42,7 @@ Holdout = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as one JSON object.")]
 # The replies are greedy and unprocessed.
-ReplyOptions = Annotated[
-    Options,
-    Without(
-        *("temperature", "top_k", "top_p", "min_p", "seed", "stop", "logit_bias"),
-        *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-    ),
-]
+ReplyOptions = Annotated[Options, Without(*SAMPLING_OPTIONS, "stop")]
 
 
 @app.command()
@@ -74,13 +68,13 @@ def distill(
     minutes: Minutes = None,
     epochs: Epochs = 2,
     learning_rate: LearningRate = 1e-4,
-    holdout: Holdout = Plan.holdout,
+    holdout: Holdout = TrainingConfig.holdout,
     data: Data = _DATA,
     options: ReplyOptions = _OPTIONS,
     as_json: AsJson = False,
 ) -> None:
     """Fit a small draft model to the target's distributions."""
-    plan = Plan(
+    config = TrainingConfig(
         prompts=prompts,
         out=out,
         data=data,
@@ -95,7 +89,7 @@ def distill(
 
     settings = on_best_device(replace(settings, draft_dtype=draft_dtype))
     method = Distillation(settings, None if draft == "auto" else draft, loss)
-    _print(train(method, settings, options, plan), as_json)
+    _print(train(method, settings, options, config), as_json)
 
 
 @app.command()
@@ -108,13 +102,13 @@ def medusa(
     minutes: Minutes = None,
     epochs: Epochs = 6,
     learning_rate: LearningRate = 2e-3,
-    holdout: Holdout = Plan.holdout,
+    holdout: Holdout = TrainingConfig.holdout,
     data: Data = _DATA,
     options: ReplyOptions = _OPTIONS,
     as_json: AsJson = False,
 ) -> None:
     """Fit Medusa heads on the frozen target's last hidden state."""
-    plan = Plan(
+    config = TrainingConfig(
         prompts=prompts,
         out=out,
         data=data,
@@ -128,11 +122,13 @@ def medusa(
     from forerun.training.pipeline import on_best_device, train
 
     settings = on_best_device(settings)
-    _print(train(HeadTraining(settings, heads), settings, options, plan), as_json)
+    _print(train(HeadTraining(settings, heads), settings, options, config), as_json)
 
 
 def _check_start(out: Path, *models: str) -> None:
-    if not all(map(find_spec, ("torch", "transformers"))):
+    from forerun.backends.select import has_torch
+
+    if not has_torch():
         raise ForerunError(
             'training needs the torch extra; run `pip install ".[torch]"` in the checkout'
         )

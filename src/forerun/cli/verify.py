@@ -7,16 +7,23 @@ from typing import Annotated, Any
 
 import typer
 
-from forerun.analysis import plots, verification
-from forerun.analysis.distribution import FALSE_ALARM_RATE, LEVEL, Position
-from forerun.analysis.equality import Difference
 from forerun.analysis.fit import POWER
-from forerun.analysis.verification import Plan, Verification
+from forerun.analysis.plotting import check_plot_path
+from forerun.analysis.verify.checks import (
+    Trials,
+    Verification,
+    check_arguments,
+    prepare_trials,
+    verify,
+)
+from forerun.analysis.verify.distribution import FALSE_ALARM_RATE, LEVEL, Position
+from forerun.analysis.verify.equality import Difference
+from forerun.analysis.verify.plot import plot_verification
 from forerun.cli import output
 from forerun.cli.options import with_flags
-from forerun.engine.loading import load_runtime
 from forerun.engine.request import Options
 from forerun.engine.settings import Settings
+from forerun.loading.runtime import load_runtime
 from forerun.text.codec import Codec
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}  # 2 is a mistake in the arguments
@@ -45,28 +52,28 @@ def command(
     and --top-k 4 for the unseeded replies. Exits with 0 for a pass, 1 for a failure, and 3 if
     nothing was drafted to test.
     """
-    verification.check_arguments(options, samples)
+    check_arguments(options, samples)
     if plot is not None:
-        plots.check_plot_path(plot)
+        check_plot_path(plot)
     with load_runtime(settings) as runtime:
-        plan = verification.plan(runtime, prompt, options, samples)
-        with output.progress("verifying", plan.steps) as step:
-            result = verification.verify(runtime, plan, step)
+        trials = prepare_trials(runtime, prompt, options, samples)
+        with output.progress("verifying", trials.steps) as step:
+            result = verify(runtime, trials, step)
         info, drafters = runtime.target.info, [drafter.name for drafter in runtime.drafters]
         if as_json:
             setup = {"model": info.name, "backend": info.backend, "dtype": info.dtype}
-            output.print_json(setup | {"drafters": drafters} | _report(plan, result))
+            output.print_json(setup | {"drafters": drafters} | _report(trials, result))
         else:
-            _print_tables(plan, result, drafters)
+            _print_tables(trials, result, drafters)
             lines = [*_findings(result, runtime.codec), *_strength(result), _conclusion(result)]
             output.write("".join(f"{line}\n" for line in lines))
     if plot is not None:
-        plots.plot_verification(plot, result.unseeded.positions)
+        plot_verification(plot, result.unseeded.positions)
     raise typer.Exit(EXIT_STATUS[result.verdict])
 
 
-def _report(plan: Plan, result: Verification) -> dict[str, Any]:
-    report: dict[str, Any] = {"gamma": plan.gamma, "verdict": result.verdict}
+def _report(trials: Trials, result: Verification) -> dict[str, Any]:
+    report: dict[str, Any] = {"gamma": trials.gamma, "verdict": result.verdict}
     for name, check in result.checks.items():
         report[name] = {"verdict": check.verdict, "tokens": check.tokens, **asdict(check.drafting)}
     report["crowded_out"] = result.crowded_out
@@ -90,7 +97,7 @@ def _report(plan: Plan, result: Verification) -> dict[str, Any]:
     return report
 
 
-def _print_tables(plan: Plan, result: Verification, drafters: Sequence[str]) -> None:
+def _print_tables(trials: Trials, result: Verification, drafters: Sequence[str]) -> None:
     columns = {f"from {name}": name for name in drafters} if len(drafters) > 1 else {}
     rows = []
     for name, check in result.checks.items():
@@ -99,16 +106,16 @@ def _print_tables(plan: Plan, result: Verification, drafters: Sequence[str]) -> 
         counts = [check.tokens, drafting.accepted, *shares, drafting.refused, drafting.bonus]
         rows.append([name, *counts, check.verdict])
     output.print_table(
-        f"Checks at γ = {plan.gamma}",
+        f"Checks at γ = {trials.gamma}",
         ["check", "tokens", "accepted", *columns, "refused", "bonus", "result"],
         rows,
     )
-    if not plan.samples:
+    if not trials.samples:
         return
-    sampling = plan.unseeded.sampling
-    top_k = f", top-k {sampling.top_k}" if sampling.top_k > 0 else ""
+    sampling = trials.unseeded.sampling
+    top_k = f", top-k {sampling.top_k}" if (sampling.top_k or 0) > 0 else ""
     output.print_table(
-        f"{plan.samples:,} unseeded replies at temperature {sampling.temperature:g}{top_k}",
+        f"{trials.samples:,} unseeded replies at temperature {sampling.temperature:g}{top_k}",
         ["position", "tested", "accepted", "refused", "χ²", "df", "p-value", "missable bias"],
         map(_position_row, result.unseeded.positions),
     )

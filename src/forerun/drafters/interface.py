@@ -1,21 +1,24 @@
-"""What the engine asks of a drafter."""
+"""What the engine asks of a drafter.
 
+A `Drafter` is shared by all requests. For each request it opens a `DraftState`, which owns all
+that the drafter knows about that request, its KV cache included. The engine's thread alone calls
+them, in this order:
+
+    open, then for each round: propose (as often as it pays), end_draft, scored, commit; and close
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Generic, NamedTuple, Self, TypeVar
 
 from forerun.arrays import Floats
-from forerun.backends.interface import Cache, Model
+from forerun.backends.interface import Cache
+from forerun.sampling.guess import Guess
 from forerun.sampling.sampler import Sampler
-from forerun.sampling.tree import Node
+from forerun.text.messages import Chat
 
-
-@runtime_checkable
-class Drafter(Protocol):
-    """A plug-in. Its guesses are checked as point masses, so it cannot change the output."""
-
-    def propose(self, token_ids: Sequence[int], max_tokens: int) -> Sequence[int]:
-        """Guess at most `max_tokens` tokens to follow `token_ids`, the prompt and reply so far."""
+Path = tuple[int, ...]  # a place in a draft, as the guessed tokens that lead there; () is the root
 
 
 @dataclass(eq=False)
@@ -26,61 +29,94 @@ class Context:
     num_prompt: int
     sampler: Sampler
     prediction: Sequence[int] = ()
-    hidden: Floats | None = None  # the target's state from which tokens[-1] was picked, if tapped
+    chat: Chat | None = None
+    target_cache: Cache | None = None  # while the request runs: some of `tokens`, never the last
+    hidden: Floats | None = None  # the target's state from which tokens[-1] was picked, if needed
 
 
-class Guess(NamedTuple):
-    token: int
-    confidence: float  # the drafter's own estimate that this is right if its parent is
-    draft_probs: Floats | None = None  # what `token` was drawn from; None for a point mass
-    then: Sequence["Guess"] = ()  # guesses at the token after this one, likeliest first
+class DraftState:
+    """One drafter's knowledge of one request. This base class keeps none."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    @property
+    def can_guess(self) -> bool:
+        return True
+
+    @property
+    def unread(self) -> int:
+        """How many known tokens it must prefill before it can guess."""
+        return 0
+
+    def prefill(self, length: int) -> None:
+        """Take in the request's first `length` tokens now."""
+
+    def end_draft(self) -> None:
+        """The draft is complete, and the target is about to verify it."""
+
+    def scored(self, paths: Sequence[Path], logits: Floats) -> None:
+        """The target's logits at these places, refused or not, before `context.tokens` grows."""
+
+    def commit(self) -> None:
+        """The round has ended, and `context.tokens` has grown."""
+
+    def close(self) -> Self | None:
+        """The request has ended. Returns itself if it is worth keeping with the prefix."""
+        return None
 
 
-class Ask(NamedTuple):
-    """A call for guesses at what follows some nodes of one request's draft."""
+State = TypeVar("State", bound=DraftState)
 
-    context: Context
-    nodes: Sequence[Node]  # parents before children; a round's first ask starts with the root
+
+class Ask(NamedTuple, Generic[State]):
+    """A call for guesses at what follows some places in one request's draft."""
+
+    state: State
+    paths: Sequence[Path]  # parents before children; a round's first ask starts with the root
     depth: int  # no guess may lie deeper than this below the root
     width: int  # how many alternatives for one position are welcome
 
 
-class Proposer:
-    """A source of guesses, shared by all requests and called from the engine's thread only.
+# The guesses that follow each path of an ask, parents first. A stepwise drafter may add other
+# places, and its point masses there replace those that it gave before.
+Answer = dict[Path, list[Guess]]
 
-    One with a `model` guesses a token deeper at each call, and is called again for as long as that
-    pays. Any other is asked once a round, about the root, and answers with a whole chain or tree.
-    The hooks do nothing unless a drafter keeps state.
-    """
 
-    name: str
-    model: Model | None = None
-    borrows_cache = False  # whether `model` works on the target's cache, and leaves nothing there
-    taps = False  # whether it needs `Context.hidden`
+@dataclass(frozen=True)
+class Footprint:
+    """The memory that a drafter takes."""
 
-    def propose(self, asks: Sequence[Ask]) -> list[list[Sequence[Guess]]]:
-        """For each node of each ask, the guesses that follow it. A drawn guess comes first."""
-        raise NotImplementedError
+    step_bytes: int = 0  # the weights that one step reads: the policy's first idea of its cost
+    own_bytes: int = 0  # the weights that it does not share with the target
+    cache_bytes_per_token: int = 0
+    max_cache_bytes: int | None = None  # for one request, if it keeps only a window of the text
+    free_device_bytes: int | None = None  # as in `ModelInfo`
 
-    def serves(self, context: Context) -> bool:
-        """Whether it can guess for this request now."""
-        return True
 
-    def open(self, context: Context, cache: Cache | None) -> None:
-        """A request starts. With a `model`, `cache` is the drafter's to keep up for it."""
+class Drafter(ABC, Generic[State]):
+    name: str  # in statistics, and the origin of its accepted tokens
+    # A stepwise drafter guesses one token deeper at each call, and is called again for as long as
+    # that pays. Any other is asked once a round, about the root, and answers with a whole tree.
+    stepwise = False
+    trees = True  # whether a stepwise one can continue several branches in one step
+    needs_hidden = False  # whether it reads `Context.hidden`
+    footprint = Footprint()
 
-    def unread(self, context: Context) -> int:
-        """How many known tokens its `model` must read before it can guess."""
-        return 0
+    @abstractmethod
+    def open(self, context: Context, earlier: State | None = None) -> State:
+        """A request starts, with a prefix in `context.target_cache`.
 
-    def read(self, context: Context, length: int) -> None:
-        """Have its `model` read the request's first `length` tokens now."""
+        `earlier` is the state of the request that this prefix came from. It must not change.
+        """
 
-    def observe(self, context: Context) -> None:
-        """A round has ended, and `context.tokens` has grown."""
+    @abstractmethod
+    def propose(self, asks: Sequence[Ask[State]]) -> list[Answer]:
+        """Answer several requests at once. A guess that was drawn at random comes first."""
 
-    def close(self, context: Context) -> None:
-        """A request has ended."""
+    def describe(self) -> str:
+        """For the line that says what was loaded."""
+        return self.name
 
     def forget(self) -> None:
         """Drop what was remembered from requests that have ended."""

@@ -18,12 +18,13 @@ from forerun._kernels import Matrix
 from forerun.arrays import Floats
 from forerun.backends.interface import Model
 from forerun.backends.native.matrix import multiply, pack
+from forerun.checkpoint.layout import HEADS_FILE
 from forerun.checkpoint.source import Checkpoint
 from forerun.checkpoint.weights import Weights
-from forerun.drafters.interface import Ask, Context, Guess, Proposer
+from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState, Footprint
 from forerun.errors import ForerunError
+from forerun.sampling.guess import Guess
 
-HEADS_FILE = "medusa_lm_head.safetensors"
 FORMAT_VERSION = 1
 MAX_NODES = 32
 
@@ -40,25 +41,37 @@ class Head:
     blocks: Sequence[tuple[Matrix, Floats]] = ()  # each is x + SiLU(Wx + b)
     output: Matrix | None = None  # None shares the target's output layer
 
+    @property
+    def nbytes(self) -> int:
+        blocks = sum(weight.nbytes for weight, _ in self.blocks)
+        return blocks + (self.output.nbytes if self.output else 0)
 
-class Medusa(Proposer):
+
+class _MedusaState(DraftState):
+    @property
+    def can_guess(self) -> bool:
+        return self.context.hidden is not None
+
+
+class Medusa(Drafter[DraftState]):
     name = "medusa"
-    taps = True
+    needs_hidden = True
 
     def __init__(self, heads: Sequence[Head], target: Model, threads: int) -> None:
         self.heads = heads
         self._target = target
         self._threads = threads
+        self.footprint = Footprint(own_bytes=sum(head.nbytes for head in heads))
 
-    def serves(self, context: Context) -> bool:
-        return context.hidden is not None
+    def open(self, context: Context, earlier: DraftState | None = None) -> DraftState:
+        return _MedusaState(context)
 
-    def propose(self, asks: Sequence[Ask]) -> list[list[Sequence[Guess]]]:
-        answers: list[list[Sequence[Guess]]] = [[()] for _ in asks]
+    def propose(self, asks: Sequence[Ask[DraftState]]) -> list[Answer]:
+        answers: list[Answer] = [{(): []} for _ in asks]
         states = {
-            index: ask.context.hidden
+            index: ask.state.context.hidden
             for index, ask in enumerate(asks)
-            if ask.context.hidden is not None and ask.depth > 0
+            if ask.state.context.hidden is not None and ask.depth > 0
         }
         if states:
             depth = max(asks[index].depth for index in states)
@@ -67,7 +80,7 @@ class Medusa(Proposer):
                 ask = asks[index]
                 # Alternatives cost the heads nothing, so if any are welcome, the policy gets all.
                 width = MAX_NODES if ask.width > 1 else 1
-                answers[index] = [guess_tree(logits[: ask.depth, row], width, MAX_NODES)]
+                answers[index][()] = guess_tree(logits[: ask.depth, row], width, MAX_NODES)
         return answers
 
     def logits(self, hidden: Floats, depth: int) -> Floats:
@@ -89,7 +102,7 @@ class Medusa(Proposer):
         return x
 
 
-def guess_tree(logits: Floats, width: int, size: int) -> Sequence[Guess]:
+def guess_tree(logits: Floats, width: int, size: int) -> list[Guess]:
     """The `size` likeliest paths through the heads' choices, from (heads, vocab_size) logits."""
     rankings: list[Ranking] = []
     for row in logits:
@@ -113,7 +126,7 @@ def guess_tree(logits: Floats, width: int, size: int) -> Sequence[Guess]:
             break
         minus_chance, _, reach, depth, rank, siblings = heapq.heappop(frontier)
         children: list[Guess] = []
-        siblings.append(Guess(*rankings[depth][rank], then=children))
+        siblings.append(Guess(*rankings[depth][rank], children=children))
         offer(2 * taken, -minus_chance, depth + 1, 0, children)
         offer(2 * taken + 1, reach, depth, rank + 1, siblings)
     return roots

@@ -1,115 +1,125 @@
 """Drafting with a language model: a small sibling, or a cheaper form of the target."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
 from forerun import _kernels
 from forerun.arrays import Floats
-from forerun.backends.interface import Cache, Model, Segment, chain
-from forerun.drafters.interface import Ask, Context, Guess, Proposer
+from forerun.backends.interface import Cache, Model, Segment
+from forerun.backends.prefill import prefill
+from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState, Footprint, Path
 from forerun.errors import ForerunError
+from forerun.sampling.guess import Guess
 from forerun.sampling.sampler import Sampler
-from forerun.sampling.tree import Node
 
-_CHUNK = 192
 _RIVALS = 4  # under shared noise, a guess's confidence is its share among this many leaders
 
 
-@dataclass
-class _State:
-    cache: Cache
-    known: int = 0  # this round's pending tokens start with a chain of this many real ones
-    pending: dict[tuple[int, ...], int] = field(default_factory=dict)  # by path from the root
-
-
-class ModelDrafter(Proposer):
+class ModelState(DraftState):
     """Its cache may lag far behind the reply: it catches up only when it is asked to guess."""
 
-    model: Model
+    def __init__(self, context: Context, model: Model, cache: Cache) -> None:
+        super().__init__(context)
+        self.cache = cache
+        self.pending: dict[Path, int] = {}  # this round's rows, by their place in the draft
+        self._model = model
+        self._known = 0  # the pending tokens start with a chain of this many real ones
 
-    def __init__(
-        self, name: str, model: Model, vocab_size: int, *, borrows_cache: bool = False
-    ) -> None:
-        self.name = name
-        self.model = model
-        self.borrows_cache = borrows_cache
-        self._vocab_size = vocab_size  # the target's, which may be padded to another size
-        self._states: dict[Context, _State] = {}
+    @property
+    def can_guess(self) -> bool:
+        return self.has_room(())
 
-    def open(self, context: Context, cache: Cache | None) -> None:
-        assert cache is not None
-        self._states[context] = _State(cache)
+    @property
+    def unread(self) -> int:
+        return len(self.context.tokens) - 1 - len(self.cache)
 
-    def close(self, context: Context) -> None:
-        self._states.pop(context, None)
+    def prefill(self, length: int) -> None:
+        tokens = self.context.tokens[len(self.cache) : length]
+        prefill(self._model, self.cache, self._inputs(tokens))
 
-    def serves(self, context: Context) -> bool:
-        return len(context.tokens) <= self.model.info.context
-
-    def unread(self, context: Context) -> int:
-        return len(context.tokens) - 1 - len(self._states[context].cache)
-
-    def read(self, context: Context, length: int) -> None:
-        cache = self._states[context].cache
-        for start in range(len(cache), length, _CHUNK):
-            tokens = self._inputs(context.tokens[start : min(start + _CHUNK, length)])
-            self.model.forward([chain(cache, tokens)])
-            cache.commit(range(len(tokens)))
-
-    def propose(self, asks: Sequence[Ask]) -> list[list[Sequence[Guess]]]:
-        segments = [segment for ask in asks if (segment := self._segment(ask))]
-        rows = iter(self.model.forward(segments).logits if segments else ())
-        return [
-            [
-                guess(ask.context.sampler, self._fit(next(rows)), node.path, ask.width)
-                if self._has_room(ask.context, node)
-                else ()
-                for node in ask.nodes
-            ]
-            for ask in asks
-        ]
-
-    def observe(self, context: Context) -> None:
+    def commit(self) -> None:
         """Keep what was computed for guesses that came true."""
-        state = self._states[context]
-        if state.pending and not self.borrows_cache:
-            path = list(range(state.known))
-            new = context.tokens[len(state.cache) + state.known : -1]
+        if self.pending:
+            path = list(range(self._known))
+            new = self.context.tokens[len(self.cache) + self._known : -1]
             for depth in range(1, len(new) + 1):
-                if (node := state.pending.get(tuple(new[:depth]))) is None:
+                if (row := self.pending.get(tuple(new[:depth]))) is None:
                     break
-                path.append(node)
-            state.cache.commit(path)
-        state.pending = {}
+                path.append(row)
+            self.cache.commit(path)
+        self.pending = {}
 
-    def _has_room(self, context: Context, node: Node) -> bool:
-        return len(context.tokens) + len(node.path) <= self.model.info.context
+    def close(self) -> Self | None:
+        del self.context  # only the cache is of use now, and a request's grammar can be large
+        return self
 
-    def _segment(self, ask: Ask) -> Segment | None:
-        state = self._states[ask.context]
+    def has_room(self, path: Path) -> bool:
+        return len(self.context.tokens) + len(path) <= self._model.info.context
+
+    def segment(self, paths: Sequence[Path]) -> Segment | None:
+        """The tokens that the model must read to guess after these places, as far as they fit."""
         tokens: list[int] = []
         parents: list[int] = []
         rows = []
-        for node in ask.nodes:
-            if not node.path:
-                tokens = ask.context.tokens[len(state.cache) :]
-                parents = list(range(-1, len(tokens) - 1))
-                state.known = len(tokens)
-            elif self._has_room(ask.context, node):
-                tokens.append(node.token)
-                parents.append(state.pending[node.path[:-1]])
+        for path in filter(self.has_room, paths):
+            if path:
+                tokens.append(path[-1])
+                parents.append(self.pending[path[:-1]])
             else:
-                continue
-            state.pending[node.path] = state.known - 1 + len(state.pending)
+                tokens = self.context.tokens[len(self.cache) :]
+                parents = list(range(-1, len(tokens) - 1))
+                self._known = len(tokens)
+            self.pending[path] = self._known - 1 + len(self.pending)
             rows.append(len(tokens) - 1)
-        return Segment(state.cache, self._inputs(tokens), parents, rows) if rows else None
+        return Segment(self.cache, self._inputs(tokens), parents, rows) if rows else None
 
     def _inputs(self, tokens: Sequence[int]) -> list[int]:
         """An id that only the target has is read as another; that can only spoil a guess."""
-        size = self.model.info.vocab_size
+        size = self._model.info.vocab_size
         return [token if token < size else 0 for token in tokens]
+
+
+class ModelDrafter(Drafter[ModelState]):
+    stepwise = True
+
+    def __init__(
+        self, name: str, model: Model, vocab_size: int, *, shares_weights: bool = False
+    ) -> None:
+        info = model.info
+        self.name = name
+        self.trees = info.trees
+        self.footprint = Footprint(
+            step_bytes=info.weight_bytes,
+            own_bytes=0 if shares_weights else info.weight_bytes,
+            cache_bytes_per_token=info.cache_bytes_per_token,
+            free_device_bytes=info.free_device_bytes,
+        )
+        self.model = model
+        self._vocab_size = vocab_size  # the target's, which may be padded to another size
+
+    def open(self, context: Context, earlier: ModelState | None = None) -> ModelState:
+        if earlier is None or context.target_cache is None:
+            return ModelState(context, self.model, self.model.new_cache())
+        shared = min(len(earlier.cache), len(context.target_cache))
+        return ModelState(context, self.model, earlier.cache.fork(shared))
+
+    def propose(self, asks: Sequence[Ask[ModelState]]) -> list[Answer]:
+        segments = [segment for ask in asks if (segment := ask.state.segment(ask.paths))]
+        rows = iter(self.model.forward(segments).logits if segments else ())
+        return [
+            {
+                path: guess(state.context.sampler, self._fit(next(rows)), path, width)
+                if state.has_room(path)
+                else []
+                for path in paths
+            }
+            for state, paths, _, width in asks
+        ]
+
+    def describe(self) -> str:
+        return f"{self.model.info.name} ({self.model.info.dtype})"
 
     def _fit(self, logits: Floats) -> Floats:
         missing = self._vocab_size - len(logits)
@@ -125,11 +135,16 @@ def guess(sampler: Sampler, logits: Floats, path: Sequence[int], width: int) -> 
     except ForerunError:  # NaN from the draft, or a path that the grammar forbids
         return []
     if sampler.mode == "seeded":
-        ids, leads = sampler.race(probs, len(path), max(width, _RIVALS))
-        return [Guess(i, lead / sum(leads)) for i, lead in zip(ids[:width], leads, strict=False)]
+        return race_guesses(sampler, probs, path, width)
     likeliest = list(map(Guess, *_kernels.top(probs, width)))
     if sampler.mode == "greedy":
         return likeliest
     token = sampler.random.draw(probs)
     others = [other for other in likeliest if other.token != token]
     return [Guess(token, float(probs[token]), probs), *others[: width - 1]]
+
+
+def race_guesses(sampler: Sampler, probs: Floats, path: Sequence[int], width: int) -> list[Guess]:
+    """The leaders under the noise that a seeded request will pick its token with."""
+    ids, leads = sampler.race(probs, len(path), max(width, _RIVALS))
+    return [Guess(i, lead / sum(leads)) for i, lead in zip(ids[:width], leads, strict=False)]

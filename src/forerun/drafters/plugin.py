@@ -5,15 +5,42 @@ import os
 import sys
 from collections.abc import Sequence
 from itertools import islice
+from typing import Protocol, runtime_checkable
 
-from forerun.drafters.chains import ChainDrafter
-from forerun.drafters.interface import Ask, Drafter
+from forerun.drafters.chains import EVEN_MATCH, ChainDrafter, ChainState
+from forerun.drafters.interface import Context
 from forerun.errors import ForerunError
 from forerun.sampling.params import is_whole
 
 
-class PluginDrafter(ChainDrafter):
-    def __init__(self, plugin: Drafter, vocab_size: int) -> None:
+@runtime_checkable
+class Plugin(Protocol):
+    """A user's drafter, public as `forerun.Drafter`.
+
+    Its guesses are checked as point masses, so it cannot change the output.
+    """
+
+    def propose(self, token_ids: Sequence[int], max_tokens: int) -> Sequence[int]:
+        """Guess at most `max_tokens` tokens to follow `token_ids`, the prompt and reply so far."""
+
+
+class _PluginState(ChainState):
+    def __init__(self, context: Context, plugin: Plugin, vocab_size: int) -> None:
+        super().__init__(context)
+        self._plugin = plugin
+        self._vocab_size = vocab_size
+
+    def continuation(self, depth: int) -> tuple[Sequence[int], int]:
+        # It gets a copy, so that nothing it does can reach the reply.
+        tokens = list(islice(self._plugin.propose(list(self.context.tokens), depth), depth))
+        for token in tokens:
+            if not is_whole(token) or not 0 <= token < self._vocab_size:
+                raise ValueError(f"{token!r:.40} is not a token id below {self._vocab_size}")
+        return [int(token) for token in tokens], EVEN_MATCH
+
+
+class PluginDrafter(ChainDrafter[_PluginState]):
+    def __init__(self, plugin: Plugin, vocab_size: int) -> None:
         if isinstance(plugin, type) or not callable(getattr(plugin, "propose", None)):
             raise ForerunError(
                 f"This {type(plugin).__name__} is not a drafter. Give a keyword, a hub id, a "
@@ -23,16 +50,11 @@ class PluginDrafter(ChainDrafter):
         self._plugin = plugin
         self._vocab_size = vocab_size
 
-    def continuation(self, ask: Ask) -> tuple[Sequence[int], int]:
-        # It gets a copy, so that nothing it does can reach the reply.
-        tokens = list(islice(self._plugin.propose(list(ask.context.tokens), ask.depth), ask.depth))
-        for token in tokens:
-            if not is_whole(token) or not 0 <= token < self._vocab_size:
-                raise ValueError(f"{token!r:.40} is not a token id below {self._vocab_size}")
-        return [int(token) for token in tokens], 3
+    def open(self, context: Context, earlier: _PluginState | None = None) -> _PluginState:
+        return _PluginState(context, self._plugin, self._vocab_size)
 
 
-def make_plugin(spec: str) -> Drafter:
+def make_plugin(spec: str) -> Plugin:
     """Call the factory that `py:module:factory` names. The module may be in the current folder."""
     parts = spec.split(":")
     if len(parts) != 3 or not all(parts):
@@ -40,7 +62,7 @@ def make_plugin(spec: str) -> Drafter:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        plugin: Drafter = getattr(importlib.import_module(parts[1]), parts[2])()
+        plugin: Plugin = getattr(importlib.import_module(parts[1]), parts[2])()
     except (Exception, SystemExit) as error:
         raise ForerunError(
             f"The plug-in {spec} failed to load ({error!r:.200}). Check its name and its code."

@@ -4,18 +4,18 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 
-from forerun.backends.interface import Cache
-from forerun.drafters.chains import ChainDrafter
-from forerun.drafters.interface import Ask, Context
+from forerun.drafters.chains import ChainDrafter, ChainState
+from forerun.drafters.interface import Context
 
 _NEAREST = 32  # occurrences of a token that are tried on each side of the last sure place
 _SURE = 8  # a match this long fixes the place
 _LOOK_BACK = 32
 
 
-class _Alignment:
-    def __init__(self, prediction: Sequence[int]) -> None:
-        self.prediction = prediction
+class _Alignment(ChainState):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.prediction = prediction = context.prediction
         self.cursor = 0  # the predicted token that should come next
         self.matched = _SURE  # a prediction is trusted to start where the reply does
         self._anchor = 0
@@ -24,7 +24,15 @@ class _Alignment:
         for end, token in enumerate(prediction, 1):
             self._ends[token].append(end)
 
-    def follow(self, tokens: Sequence[int], start: int) -> None:
+    @property
+    def can_guess(self) -> bool:
+        return bool(self.prediction)
+
+    def continuation(self, depth: int) -> tuple[Sequence[int], int]:
+        self._follow(self.context.tokens, self.context.num_prompt)
+        return self.prediction[self.cursor : self.cursor + depth], max(1, self.matched)
+
+    def _follow(self, tokens: Sequence[int], start: int) -> None:
         """Move along with the reply, which is tokens[start:]."""
         prediction = self.prediction
         for index in range(start + self._followed, len(tokens)):
@@ -55,22 +63,8 @@ class _Alignment:
             self.cursor, self.matched = self._anchor, 0
 
 
-class PredictionDrafter(ChainDrafter):
+class PredictionDrafter(ChainDrafter[_Alignment]):
     name = "prediction"
 
-    def __init__(self) -> None:
-        self._alignments: dict[Context, _Alignment] = {}
-
-    def serves(self, context: Context) -> bool:
-        return bool(context.prediction)
-
-    def open(self, context: Context, cache: Cache | None) -> None:
-        self._alignments[context] = _Alignment(context.prediction)
-
-    def close(self, context: Context) -> None:
-        self._alignments.pop(context, None)
-
-    def continuation(self, ask: Ask) -> tuple[Sequence[int], int]:
-        place = self._alignments[ask.context]
-        place.follow(ask.context.tokens, ask.context.num_prompt)
-        return place.prediction[place.cursor : place.cursor + ask.depth], max(1, place.matched)
+    def open(self, context: Context, earlier: _Alignment | None = None) -> _Alignment:
+        return _Alignment(context)

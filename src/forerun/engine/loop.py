@@ -1,98 +1,124 @@
-"""The one decoding loop: draft, score, accept."""
+"""The one decoding loop: draft, verify, accept."""
 
-from collections.abc import Sequence
-from time import perf_counter
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from forerun.backends.interface import Model, Output, Segment
-from forerun.engine.draft import Candidate, Draft
+from forerun.backends.interface import Model, Output
 from forerun.engine.job import Job
+from forerun.engine.results import Event
 from forerun.engine.scheduler import Scheduler
-from forerun.engine.speculator import Speculator
+from forerun.engine.speculator import Round, Speculator
 from forerun.errors import ForerunError
+from forerun.policy.draft import Node
+from forerun.policy.rounds import Timing
+
+_News = list[tuple[Job, Event | ForerunError]]
 
 
 class _Entry(NamedTuple):
     """One request's part in a pass."""
 
     job: Job
-    draft: Draft | None
-    rows: Sequence[Candidate]  # the last known token and its guesses; none inside a prompt
-    segment: Segment
+    known: int  # tokens of its prompt or reply that the pass reads
+    rows: Sequence[Node]  # the last known token and its guesses; none inside a prompt
 
 
 class Loop:
-    def __init__(self, target: Model, speculator: Speculator, scheduler: Scheduler) -> None:
+    def __init__(
+        self,
+        target: Model,
+        speculator: Speculator,
+        scheduler: Scheduler,
+        clock: Callable[[], float],
+    ) -> None:
         self._target = target
         self._speculator = speculator
         self._scheduler = scheduler
+        self._clock = clock
 
     def step(self, counts: dict[Job, int]) -> None:
-        """One pass, in which each request reads the number of tokens that it was scheduled."""
-        decoding = [job for job in counts if job.decoding]
-        drafts = self._speculator.draft(decoding, sum(counts.values()))
+        """One round, in which each request reads the number of tokens that it was scheduled."""
+        if not counts:
+            return
+        round_ = self._speculator.draft(counts)
         entries = []
         for job, count in counts.items():
             rows = []
-            if job in drafts:
-                rows = drafts[job].seal()
-            elif count == job.unread:
-                rows = [Candidate(job.context.tokens[-1])]
-            entries.append(_Entry(job, drafts.get(job), rows, job.segment(count, rows)))
-        if entries:
-            self._run(entries)
+            if job in round_.drafts:
+                rows = round_.drafts[job].seal()
+            elif count == job.sequence.unread:
+                rows = [Node(job.sequence.tokens[-1])]
+            entries.append(_Entry(job, count, rows))
+        news = self._verify(round_, entries)
+        self._speculator.observe(round_)
+        for job, event in news:  # last, so that a caller who has its reply finds the engine at rest
+            job.send(event)
 
-    def _run(self, entries: Sequence[_Entry]) -> None:
-        taps = any(drafter.taps for drafter in self._speculator.drafters)
-        start = perf_counter()
+    def _verify(self, round_: Round, entries: Sequence[_Entry]) -> _News:
+        segments = [job.sequence.segment(known, rows) for job, known, rows in entries]
+        taps = any(
+            job.needs_hidden or any(drafter.needs_hidden for drafter in job.draft_states)
+            for job, _, _ in entries
+        )
+        start = self._clock()
         try:
-            output = self._target.forward([entry.segment for entry in entries], taps=taps)
+            output = self._target.forward(segments, taps=taps)
         except Exception as error:  # out of memory, as a rule; no cache has changed
-            if len(entries) == 1:
-                self._fail(entries[0].job, error)
-                return
+            failure = error.with_traceback(None)  # whose frames hold the failed pass's memory
         else:
-            self._take(entries, output, perf_counter() - start)
-            return
-        for entry in entries:  # alone, only the request that is at fault fails
-            self._run([entry])
+            timing = Timing(sum(len(s.tokens) for s in segments), self._clock() - start)
+            return self._accept(round_, entries, output, timing)
+        return self._recover(round_, entries, failure)
 
-    def _take(self, entries: Sequence[_Entry], output: Output, seconds: float) -> None:
-        rows = sum(len(entry.segment.tokens) for entry in entries)
-        self._speculator.policy.observe_pass(rows, seconds)
+    def _recover(self, round_: Round, entries: Sequence[_Entry], error: Exception) -> _News:
+        """Free memory and try again. In the end, only the request that is at fault fails."""
+        no_memory, job = isinstance(error, MemoryError), entries[0].job
+        if no_memory and self._scheduler.evict_prefixes():
+            return self._verify(round_, entries)
+        if len(entries) > 1:
+            return [each for entry in entries for each in self._verify(round_, [entry])]
+        if no_memory and self._scheduler.lower_capacity():
+            self._speculator.restart(job)  # it sits this round out
+            return []
+        return [self._fail(job, error)]
+
+    def _accept(
+        self, round_: Round, entries: Sequence[_Entry], output: Output, timing: Timing
+    ) -> _News:
+        round_.observation.passes.append(timing)
+        news: _News = []
         first = 0
         for entry in entries:
             own = slice(first, first := first + len(entry.rows))
             hidden = None if output.hidden is None else output.hidden[own]
+            if entry.job in round_.drafts:
+                entry.job.meter.tally.target_s += timing.seconds
             try:
-                self._advance(entry, Output(output.logits[own], hidden), seconds)
+                if event := self._advance(round_, entry, Output(output.logits[own], hidden)):
+                    news.append((entry.job, event))
             except Exception as error:
-                self._fail(entry.job, error)
+                news.append(self._fail(entry.job, error))
+        return news
 
-    def _advance(self, entry: _Entry, output: Output, seconds: float) -> None:
-        job, draft, rows, segment = entry
-        if draft:
-            job.tally.target_s += seconds
-        else:
-            job.cache.commit(range(len(segment.tokens)))
-            self._speculator.read_prompt(job, len(self._scheduler.running))
-        if not rows:
-            return
-        tokens, kept = job.advance(rows, output)
-        if draft:
-            job.cache.commit([0, *kept])
-            self._speculator.observe(job, draft, [token.id for token in tokens])
-        event = job.event(tokens)
-        if job.finished:  # first, so that a caller who has the reply finds the engine at rest
+    def _advance(self, round_: Round, entry: _Entry, output: Output) -> Event | None:
+        job, known, rows = entry
+        if rows:
+            self._speculator.scored(job, rows, output.logits)
+        choices, event = job.advance(rows, output) if rows else ([], None)
+        job.sequence.commit(known, choices)
+        self._speculator.commit(round_, job, [choice.token for choice in choices])
+        if event and event.reply:
+            round_.observation.reply_lengths.append(job.sequence.written)
             self._scheduler.retire(job)
-        job.send(event)
+        return event
 
-    def _fail(self, job: Job, error: Exception) -> None:
+    def _fail(self, job: Job, error: Exception) -> tuple[Job, ForerunError]:
         if job in self._scheduler.running:
             self._scheduler.retire(job, keep=False)
         if isinstance(error, MemoryError):
+            self._scheduler.evict_prefixes()
             error = ForerunError("Memory ran out. Use a shorter prompt or a smaller --context.")
         elif not isinstance(error, ForerunError):
             cause, error = error, ForerunError(f"The request failed: {error!r:.300}")
             error.__cause__ = cause
-        job.send(error)
+        return job, error

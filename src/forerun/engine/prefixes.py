@@ -1,22 +1,30 @@
 """The caches of requests that have ended, kept for later ones that start the same way."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.interface import Cache
-from forerun.drafters.interface import Proposer
+from forerun.engine.job import DraftStates
 
-MAX_PREFIXES = 32
+SLACK_TOKENS = 160  # beyond its tokens, a cache may hold a draft and the rest of a page
+_MAX_PREFIXES = 64  # since each new request is compared with all of them
+_KEPT_SHARE = 0.25  # of the budget, for prefixes other than the last used
+_LAST_USED = 2  # so that two long conversations can take turns
 
 
 @dataclass(frozen=True, eq=False)
 class Prefix:
     tokens: NDArray[np.int64]  # those in `cache`
     cache: Cache
-    draft_caches: Mapping[Proposer, Cache]  # each holds a prefix of `tokens`
+    draft_states: DraftStates
+
+    @property
+    def size(self) -> int:
+        """Its memory, in tokens."""
+        return len(self.tokens) + SLACK_TOKENS
 
     def shared(self, tokens: NDArray[np.int64]) -> int:
         length = min(len(tokens), len(self.tokens))
@@ -25,22 +33,44 @@ class Prefix:
 
 
 class PrefixStore:
+    """Evicts by GreedyDual-Size (Cao and Irani 1997).
+
+    A prefix is worth the prefill that it saves for its memory, on top of the worth of the last one
+    evicted before its use. So one of 400 tokens outlasts hundreds of three, but not for ever.
+    """
+
     def __init__(self) -> None:
-        self.prefixes: list[Prefix] = []  # the least recently used first
+        self.prefixes: dict[Prefix, float] = {}  # with their worth; the least recently used first
+        self._floor = 0.0
 
     def keep(self, prefix: Prefix) -> None:
         """Keep it, in place of those that it extends."""
-        others = [old for old in self.prefixes if old.shared(prefix.tokens) < len(old.tokens)]
-        self.prefixes = [*others, prefix][-MAX_PREFIXES:]
+        for old in [old for old in self.prefixes if old.shared(prefix.tokens) == len(old.tokens)]:
+            del self.prefixes[old]
+        self._touch(prefix)
 
-    def best(self, tokens: NDArray[np.int64], live: Iterable[Prefix]) -> tuple[Prefix, int] | None:
+    def best(self, tokens: NDArray[np.int64], live: Iterable[Prefix]) -> tuple[Prefix | None, int]:
         """The kept or live prefix that shares most with `tokens`, and how much."""
         found = [(prefix, prefix.shared(tokens)) for prefix in (*reversed(self.prefixes), *live)]
-        best = max(found, key=lambda pair: pair[1], default=None)
-        if best is None or not best[1]:
-            return None
+        prefix, length = max(found, key=lambda pair: pair[1], default=(None, 0))
+        return prefix if length else None, length
+
+    def reuse(self, prefix: Prefix, length: int) -> None:
         # A shared system prompt alone does not make a long conversation recently used.
-        if best[0] in self.prefixes and 2 * best[1] >= len(best[0].tokens):
-            self.prefixes.remove(best[0])
-            self.prefixes.append(best[0])
-        return best
+        if prefix in self.prefixes and 2 * length >= len(prefix.tokens):
+            self._touch(prefix)
+
+    def evict(self, free: int, capacity: int) -> None:
+        """Shrink to the `free` tokens that running requests leave of the budget's `capacity`."""
+        while self.prefixes:
+            size, candidates = sum(prefix.size for prefix in self.prefixes), list(self.prefixes)
+            if size <= free:
+                within = size <= _KEPT_SHARE * capacity and len(candidates) <= _MAX_PREFIXES
+                if within or not (candidates := candidates[:-_LAST_USED]):
+                    return
+            least = min(candidates, key=self.prefixes.__getitem__)
+            self._floor = max(self._floor, self.prefixes.pop(least))
+
+    def _touch(self, prefix: Prefix) -> None:
+        self.prefixes.pop(prefix, None)
+        self.prefixes[prefix] = self._floor + len(prefix.tokens) / prefix.size

@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
+from forerun.arrays import Floats
+
 FinishReason = Literal["stop", "length"]
 
 # A token's origin is the name of the drafter whose guess was accepted, or one of these.
@@ -12,7 +14,7 @@ CORRECTED = "corrected"  # the target's token in place of a refused guess
 BONUS = "bonus"  # the target's token after a draft was kept to its end
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)  # a server may hold millions
 class TokenLogprob:
     """A token's log-probability under the unprocessed logits."""
 
@@ -86,6 +88,8 @@ class Event:
     tokens: list[Token]
     reply: Reply | None = None
     tally: Tally | None = None
+    # If asked for: the target's state from which each token was picked, (tokens, hidden_size).
+    hidden_states: Floats | None = None
 
     @property
     def text(self) -> str:

@@ -1,30 +1,31 @@
 """A loaded engine as the commands and the server use it. Any thread may call it."""
 
-import logging
 import weakref
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
-from typing import Any, Self
+from queue import Empty, SimpleQueue
+from time import perf_counter
+from typing import Any, Self, TypeVar
 
 from forerun.backends.interface import Model
-from forerun.backends.native import machine
-from forerun.drafters.interface import Proposer
+from forerun.drafters.interface import Drafter
 from forerun.drafters.prediction import PredictionDrafter
+from forerun.engine.budget import cache_capacity, usable_context
 from forerun.engine.job import Emit, Job
 from forerun.engine.loop import Loop
 from forerun.engine.prepare import Preparer
 from forerun.engine.request import Options, Prompt, Request
 from forerun.engine.results import Event
-from forerun.engine.scheduler import MAX_RUNNING, SLACK_TOKENS, Scheduler
+from forerun.engine.scheduler import MAX_RUNNING, Scheduler
 from forerun.engine.settings import Settings
 from forerun.engine.speculator import Speculator
 from forerun.engine.worker import Worker
 from forerun.errors import ForerunError
 from forerun.text.codec import Codec
 
-_log = logging.getLogger("forerun")
-_CACHE_SHARE = 0.8  # of the memory that is free once the weights are loaded
+_Item = TypeVar("_Item")
+_WAKE_S = 0.2
 
 
 class Runtime:
@@ -33,23 +34,25 @@ class Runtime:
         settings: Settings,
         target: Model,
         codec: Codec,
-        drafters: Sequence[Proposer],
+        drafters: Sequence[Drafter[Any]],
         *,
         generation_config: Mapping[str, Any] | None = None,
         eos_ids: frozenset[int] = frozenset(),
+        clock: Callable[[], float] = perf_counter,
     ) -> None:
         self.settings = settings
         self.target = target
         self.codec = codec
         self.drafters = tuple(drafters)
-        capacity = _capacity(settings, target, drafters)
-        self.context = _context(settings, target, capacity)
+        self._clock = clock
+        capacity = cache_capacity(settings, target.info, [d.footprint for d in drafters])
+        self.context = usable_context(settings, target.info, capacity)
         self._preparer = Preparer(
             codec, target.info.vocab_size, self.context, generation_config or {}, eos_ids
         )
-        speculator = Speculator(target.info, [PredictionDrafter(), *drafters])
-        self._scheduler = Scheduler(target, speculator, capacity, settings.share_prefixes)
-        loop = Loop(target, speculator, self._scheduler)
+        speculator = Speculator(target.info, [PredictionDrafter(), *drafters], clock)
+        self._scheduler = Scheduler(target, speculator, capacity.shared, settings.share_prefixes)
+        loop = Loop(target, speculator, self._scheduler, clock)
         self._worker = Worker(loop, speculator, self._scheduler)
         weakref.finalize(self, self._worker.stop)
 
@@ -66,27 +69,44 @@ class Runtime:
         """Why the loop died, if it did."""
         return self._worker.failure
 
-    def prepare(self, prompt: Prompt, options: Options) -> Request:
+    def prepare(
+        self, prompt: Prompt, options: Options, cancelled: Callable[[], bool] = lambda: False
+    ) -> Request:
+        """Check and tokenise a request. Long work stops with an error once `cancelled()`."""
         self._worker.check_process()
-        return self._preparer.prepare(prompt, options)
+        return self._preparer.prepare(prompt, options, cancelled)
 
-    def submit(self, request: Request, emit: Emit) -> Job:
-        """`emit` runs on the engine's thread, and must not block. A reply or an error is last."""
+    def submit(
+        self, request: Request, emit: Emit, *, group: object = None, hidden_states: bool = False
+    ) -> Job:
+        """`emit` runs on the engine's thread, and must not block. A reply or an error is last.
+
+        Requests with one `group` come from one call, which together get a fair share of places.
+        With `hidden_states`, the last event has the target's states.
+        """
         gamma = self.settings.gamma if request.gamma is None else request.gamma
         if not self.target.info.rollback:
             gamma = 0
-        job = Job(request, self.codec, None if isinstance(gamma, str) else gamma, emit)
+        job = Job(
+            request,
+            self.codec,
+            emit,
+            self._clock,
+            gamma=None if isinstance(gamma, str) else gamma,
+            group=group,
+            hidden_states=hidden_states,
+        )
         self._worker.submit(job)
         return job
 
     def stream(self, request: Request) -> Generator[Event, None, None]:
         """The work starts with the first `next`, and stops when the generator is closed."""
         events: SimpleQueue[Event | ForerunError] = SimpleQueue()
+        self._worker.check_may_wait()
         job = self.submit(request, events.put)
         try:
             while True:
-                self._worker.check_process()
-                event = events.get()
+                event = self._wait_for(events)
                 if isinstance(event, ForerunError):
                     raise event
                 yield event
@@ -103,9 +123,13 @@ class Runtime:
         return result
 
     def run_many(
-        self, requests: Iterable[Request | ForerunError]
+        self, requests: Iterable[Request | ForerunError], *, hidden_states: bool = False
     ) -> Generator[tuple[int, Event | ForerunError], None, None]:
-        """Each request's index and last event, as they finish. It reads one batch ahead."""
+        """Each request's index and last event, as they finish. It reads one batch ahead.
+
+        If `requests` raises, those under way still finish first.
+        """
+        self._worker.check_may_wait()
         results: SimpleQueue[tuple[int, Event | ForerunError]] = SimpleQueue()
         jobs: dict[int, Job] = {}
 
@@ -114,21 +138,31 @@ class Runtime:
                 results.put((index, event))
 
         def take() -> tuple[int, Event | ForerunError]:
-            self._worker.check_process()
-            index, result = results.get()
+            index, result = self._wait_for(results)
             del jobs[index]
             return index, result
 
+        def until_failure() -> Iterator[Request | ForerunError]:
+            try:
+                for request in requests:  # noqa: UP028  (`yield from` would close the caller's)
+                    yield request
+            except Exception as error:
+                failures.append(error)
+
+        failures: list[Exception] = []
+        submit = partial(self.submit, group=object(), hidden_states=hidden_states)
         try:
-            for index, request in enumerate(requests):
+            for index, request in enumerate(until_failure()):
                 if isinstance(request, ForerunError):
                     yield index, request
                 else:
-                    jobs[index] = self.submit(request, partial(emit, index))
+                    jobs[index] = submit(request, partial(emit, index))
                 while len(jobs) >= MAX_RUNNING or not results.empty():
                     yield take()
             while jobs:
                 yield take()
+            if failures:
+                raise failures[0]
         finally:
             for job in jobs.values():
                 job.cancel()
@@ -141,37 +175,14 @@ class Runtime:
         """Fail what is unfinished, and stop the thread."""
         self._worker.close()
 
+    def _wait_for(self, queue: SimpleQueue[_Item]) -> _Item:
+        self._worker.check_may_wait()
+        while True:  # a Ctrl-C that lands just before a wait begins is seen only when it ends
+            with suppress(Empty):
+                return queue.get(timeout=_WAKE_S)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _capacity(settings: Settings, target: Model, drafters: Sequence[Proposer]) -> int:
-    """How many tokens the memory budget can cache."""
-    models = [target, *(d.model for d in drafters if d.model and not d.borrows_cache)]
-    budget: float | None = settings.cache_budget
-    if budget is None:
-        on_devices = [m.info.free_device_bytes for m in models]
-        free = (machine.available_memory() if size is None else size for size in on_devices)
-        budget = _CACHE_SHARE * min(free)
-    return int(budget / max(1, sum(model.info.cache_bytes_per_token for model in models)))
-
-
-def _context(settings: Settings, target: Model, capacity: int) -> int:
-    info = target.info
-    context, fits = settings.context or info.context, capacity - SLACK_TOKENS
-    if context > info.context:
-        raise ForerunError(
-            f"{info.name} has a context of {info.context} tokens, not {context}. Lower --context."
-        )
-    if context <= fits:
-        return context
-    if settings.context or fits < 2:
-        raise ForerunError(
-            f"The free memory holds a context of {max(0, fits)} tokens, not {context}. Lower "
-            "--context, or use a smaller --dtype."
-        )
-    _log.info(f"The free memory limits the context to {fits} of the model's {context} tokens.")
-    return fits

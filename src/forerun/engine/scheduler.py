@@ -1,18 +1,27 @@
-"""Which requests run, within one memory budget: evict kept prefixes first, then queue."""
+"""Which requests run, and how much of its prompt each reads in a pass."""
 
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import accumulate
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from forerun.backends.interface import Model
+from forerun.backends.prefill import chunk_tokens
 from forerun.engine.job import Job
-from forerun.engine.prefixes import Prefix, PrefixStore
+from forerun.engine.prefixes import SLACK_TOKENS, Prefix, PrefixStore
 from forerun.engine.speculator import Speculator
 
 MAX_RUNNING = 32
-SLACK_TOKENS = 160  # beyond its tokens, a cache may hold a draft and the rest of a page
 _HEADROOM_TOKENS = 128  # a request starts only with room to write this much
-_KEPT_SHARE = 0.25  # of the budget, for prefixes other than the two last used
+_CHUNK_DIVISOR = 3  # chunks are this much smaller while replies wait on the pass for a token
+# A prompt overtakes those that have over this many times as much left to read. It waits for the
+# others, which costs it little, and may find its own start in their caches.
+_MUCH_LONGER = 2
+_PATIENCE = 32  # requests that may overtake one that waits for memory, before all wait with it
+_RECOVERY = 1.02  # of a lowered capacity with each reply, since the shortage may have passed
 
 
 class Scheduler:
@@ -26,34 +35,25 @@ class Scheduler:
         self.store = PrefixStore()
         self._target = target
         self._speculator = speculator
-        self._capacity = capacity  # the budget, in tokens cached by all models
+        self._budget = capacity  # in tokens, each cached by all models
+        self._capacity = capacity  # less, for a while, after memory has run out within the budget
         self._share = share_prefixes and target.info.rollback
-        # Prompt tokens in a pass: alone, and while others wait on the pass for their next token.
-        self._chunks = (192, 64) if target.info.free_device_bytes is None else (1024, 256)
+        self._uncached: WeakKeyDictionary[Job, int] = WeakKeyDictionary()  # of waiting prompts
+        self._overtaken: WeakKeyDictionary[Job, int] = WeakKeyDictionary()
 
     def schedule(self) -> dict[Job, int]:
         """Let requests leave and join, and return how many unread tokens each gets to read."""
         self.drop_cancelled()
         # Replies outgrow their headroom. The youngest then waits, and is read again later.
-        while len(self.running) > 1 and self._needed(self.running, 0) > self._capacity:
-            self.waiting.appendleft(self.running[-1])
-            self.retire(self.running[-1], keep=False)
-
-        room = self._chunks[any(job.decoding for job in self.running)]
-        # One by one as the pass has room, so that requests with one prompt can share its cache.
-        while self.waiting and self._has_place(self.waiting[0], room):
-            self._admit(self.waiting[0])
-            self.waiting.popleft()
+        while len(self.running) > 1 and _needed(self.running, 0) > self._capacity:
+            self._pause(self.running[-1], keep=False)
+        chunk = chunk_tokens(self._target.info)
+        if any(job.sequence.decoding for job in self.running):
+            chunk //= _CHUNK_DIVISOR
+        while self._admit_one(chunk):
+            pass
         self._evict()
-
-        counts = {}
-        for job in self.running:
-            if job.decoding:
-                counts[job] = 1
-            elif room:
-                counts[job] = min(job.unread, room)
-                room -= counts[job]
-        return counts
+        return _share_chunk(self.running, chunk)
 
     def drop_cancelled(self) -> None:
         for job in list(self.running):
@@ -64,56 +64,142 @@ class Scheduler:
                 self.waiting.remove(job)
 
     def retire(self, job: Job, *, keep: bool = True) -> None:
-        self.running.remove(job)
-        self._speculator.close(job)
-        if keep and self._share and len(job.cache):
-            for cache in (job.cache, *job.draft_caches.values()):
-                cache.truncate(min(len(cache), len(job.cache)))
-            self.store.keep(_prefix(job))
-            self._evict()
-        del job.cache
-        job.draft_caches = {}
-
-    def _has_place(self, job: Job, room: int) -> bool:
-        return not self.running or (
-            len(self.running) < MAX_RUNNING
-            and sum(other.unread for other in self.running if not other.decoding) < room
-            and self._needed([*self.running, job], _HEADROOM_TOKENS) <= self._capacity
+        """A request has ended. With `keep`, its caches stay as a prefix."""
+        self._stop(job, keep)
+        recovered = (
+            int(self._capacity * _RECOVERY) if self.running or self.waiting else self._budget
         )
+        self._capacity = min(self._budget, recovered)
 
-    def _admit(self, job: Job) -> None:
-        found = None
-        if self._share:  # the last token is always read, for its logits
-            tokens = np.array(job.context.tokens[:-1], np.int64)
-            found = self.store.best(tokens, map(_prefix, self.running))
-        prefix, length = found or (None, 0)
-        try:
-            job.cache = prefix.cache.fork(length) if prefix else self._target.new_cache()
-            kept = prefix.draft_caches if prefix else {}
-            job.draft_caches = {d: cache.fork(min(length, len(cache))) for d, cache in kept.items()}
-        except (MemoryError, RuntimeError):  # no room on the device to copy the prefix
-            job.cache, job.draft_caches = self._target.new_cache(), {}
-        for drafter in self._speculator.drafters:
-            if drafter.model and not drafter.borrows_cache and drafter not in job.draft_caches:
-                job.draft_caches[drafter] = drafter.model.new_cache()
-        if not job.written:
-            job.cached_tokens = len(job.cache)
+    def evict_prefixes(self) -> bool:
+        """Frees every kept prefix. Returns whether there were any."""
+        had_some = bool(self.store.prefixes)
+        self.store.prefixes.clear()
+        return had_some
+
+    def lower_capacity(self) -> bool:
+        """Memory ran out with no prefix kept. Returns False if only one request is to blame.
+
+        Otherwise what is cached now counts as the capacity, so the youngest will have to wait.
+        """
+        if len(self.running) == 1:
+            return False
+        cached = sum(len(job.sequence.cache) + SLACK_TOKENS for job in self.running)
+        self._capacity = min(self._capacity, cached)
+        return True
+
+    def _admit_one(self, chunk: int) -> bool:
+        """In order of arrival, except that calls with fewer running replies go first."""
+        held = Counter(job.group for job in self.running)
+        free = self._capacity - _needed(self.running, _HEADROOM_TOKENS)
+        unread = [job.sequence.unread for job in self.running if not job.sequence.decoding]
+        yielding = _yielding(self.running)
+        short_of_memory: list[Job] = []
+        for job in sorted(self.waiting.copy(), key=lambda job: held[job.group]):
+            # Another call gives way only for as long as it would still have as many as this one.
+            spare = [other for rank, other in yielding if rank >= held[job.group] + 2]
+            if len(self.running) - len(spare) >= MAX_RUNNING:
+                return False
+            victims = self._victims(spare, _needed([job], _HEADROOM_TOKENS) - free)
+            if victims is None:
+                if self._overtaken.get(job, 0) >= _PATIENCE:
+                    return False
+                short_of_memory.append(job)
+            elif self._would_be_read(job, unread, chunk):
+                for victim in victims:
+                    self._pause(victim, keep=True)
+                for overtaken in short_of_memory:
+                    self._overtaken[overtaken] = self._overtaken.get(overtaken, 0) + 1
+                self._start(job)
+                return True
+        return False
+
+    def _victims(self, spare: Sequence[Job], lacking: int) -> Sequence[Job] | None:
+        """As few of `spare` as free a place and the tokens that are `lacking`; None if none do."""
+        if not self.running:
+            return []
+        freed = accumulate((_needed([job], _HEADROOM_TOKENS) for job in spare), initial=0)
+        for count, tokens in enumerate(freed):
+            if tokens >= lacking and len(self.running) - count < MAX_RUNNING:
+                return spare[:count]
+        return None
+
+    def _would_be_read(self, job: Job, others_unread: Sequence[int], chunk: int) -> bool:
+        """Whether this pass has tokens for it. If not, it need not take up a place yet."""
+        if sum(others_unread) < chunk:
+            return True
+        if job not in self._uncached:
+            self._uncached[job] = len(job.sequence.tokens)
+            with suppress(MemoryError):
+                self._uncached[job] -= self._best_prefix(job)[1]
+        return sum(n for n in others_unread if n <= _MUCH_LONGER * self._uncached[job]) < chunk
+
+    def _best_prefix(self, job: Job) -> tuple[Prefix | None, int]:
+        if not self._share:
+            return None, 0
+        tokens = np.array(job.sequence.tokens[:-1], np.int64)  # the last is read for its logits
+        return self.store.best(tokens, map(_prefix, self.running))
+
+    def _start(self, job: Job) -> None:
+        cache, earlier = self._target.new_cache(), {}
+        with suppress(MemoryError, RuntimeError):  # no room to copy a prefix, so it starts cold
+            prefix, length = self._best_prefix(job)
+            if prefix:
+                cache, earlier = prefix.cache.fork(length), prefix.draft_states
+                self.store.reuse(prefix, length)
+        job.sequence.attach(cache)
+        job.meter.start(len(cache))
         self.running.append(job)
-        self._speculator.open(job)
+        self.waiting.remove(job)
+        self._uncached.pop(job, None)
+        self._speculator.open(job, earlier)
+
+    def _pause(self, job: Job, *, keep: bool) -> None:
+        self.waiting.appendleft(job)
+        self._stop(job, keep)
+
+    def _stop(self, job: Job, keep: bool) -> None:
+        self.running.remove(job)
+        states = self._speculator.close(job)
+        cache = job.sequence.detach()
+        if keep and self._share and len(cache):
+            with suppress(MemoryError):
+                tokens = np.array(job.sequence.tokens[: len(cache)], np.int64)
+                self.store.keep(Prefix(tokens, cache, states))
+            self._evict()
 
     def _evict(self) -> None:
-        free, prefixes = self._capacity - self._needed(self.running, 0), self.store.prefixes
-        while prefixes:
-            kept = sum(len(prefix.tokens) + SLACK_TOKENS for prefix in prefixes)
-            if kept <= free and (len(prefixes) <= 2 or kept <= _KEPT_SHARE * self._capacity):
-                break
-            del prefixes[0]
+        self.store.evict(self._capacity - _needed(self.running, 0), self._capacity)
 
-    @staticmethod
-    def _needed(jobs: list[Job], headroom: int) -> int:
-        return sum(len(j.context.tokens) + min(j.room, headroom) + SLACK_TOKENS for j in jobs)
+
+def _yielding(running: Sequence[Job]) -> list[tuple[int, Job]]:
+    """Each reply with its number in its call, the youngest of the largest calls first."""
+    held: Counter[object] = Counter()
+    ranked = []
+    for job in running:
+        held[job.group] += 1
+        ranked.append((held[job.group], job))
+    return sorted(ranked, key=lambda pair: pair[0])[::-1]
+
+
+def _share_chunk(running: Sequence[Job], chunk: int) -> dict[Job, int]:
+    """The oldest prompt is sure of half of the chunk. The rest goes to the shortest first."""
+    counts = {job: int(job.sequence.decoding) for job in running}
+    prompts = [job for job in running if not job.sequence.decoding]
+    shortest = sorted(prompts, key=lambda job: job.sequence.unread)
+    left = chunk
+    for job, most in [*((job, chunk // 2) for job in prompts[:1]), *((j, chunk) for j in shortest)]:
+        taken = min(job.sequence.unread - counts[job], most, left)
+        counts[job] += taken
+        left -= taken
+    return {job: count for job, count in counts.items() if count}
+
+
+def _needed(jobs: Iterable[Job], headroom: int) -> int:
+    sequences = (job.sequence for job in jobs)
+    return sum(len(s.tokens) + min(s.room, headroom) + SLACK_TOKENS for s in sequences)
 
 
 def _prefix(job: Job) -> Prefix:
-    tokens = np.array(job.context.tokens[: len(job.cache)], np.int64)
-    return Prefix(tokens, job.cache, job.draft_caches)
+    cache = job.sequence.cache
+    return Prefix(np.array(job.sequence.tokens[: len(cache)], np.int64), cache, job.draft_states)

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from forerun.errors import ForerunError
@@ -12,6 +14,7 @@ DTYPES = ("auto", "f32", "bf16", "f16", "q8", "q4")
 BACKENDS = ("auto", "native", "torch")
 MAX_GAMMA = 64
 MAX_THREADS = 1024
+_LEAST_MEMORY = 10**6  # less is a number whose unit was forgotten
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,10 +31,11 @@ class Settings:
     device: str | None = None
     threads: int | None = None
     context: int | None = None
+    memory: int | str | None = None  # for weights and caches: bytes, or a size such as "8GB"
     trust_remote_code: bool = False
 
     # Not arguments of `load`:
-    share_replies: bool = True  # lookup may draft from the replies to other requests
+    share_replies: bool = True  # lookup and recycle may draft from the replies to other requests
     share_prefixes: bool = True  # a request may start from the cache of another
     cache_budget: int | None = None  # bytes for all caches; by default, from the free memory
 
@@ -51,6 +55,22 @@ class Settings:
             raise ForerunError(f"context must be a token count of 2 or more, not {self.context!r}")
         if self.device is not None and not re.fullmatch(r"[a-z]+(:[0-9]+)?", str(self.device)):
             raise ForerunError(f"device must be a name such as cpu or cuda:0, not {self.device!r}")
+        self.memory_bytes  # noqa: B018  (refuses a bad size now)
+
+    @cached_property
+    def memory_bytes(self) -> int | None:
+        return None if self.memory is None else _parse_size(self.memory)
+
+
+def _parse_size(size: object) -> int:
+    from pydantic import ByteSize, TypeAdapter  # slow to import, so only for those who need it
+
+    with suppress(ValueError, OverflowError):
+        # The parser would stop reading at a comma, and take 1,5GB for one byte.
+        plain = re.fullmatch(r"[0-9.]+ ?[A-Za-z]*", str(size))
+        if plain and (count := TypeAdapter(ByteSize).validate_python(size)) >= _LEAST_MEMORY:
+            return int(count)
+    raise ForerunError(f"memory must be a size of 1MB or more, such as 8GB, not {size!r:.40}")
 
 
 def _is_count(value: object, low: int, high: int) -> bool:

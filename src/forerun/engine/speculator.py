@@ -1,215 +1,196 @@
-"""Runs the drafters for each round, as far as the policy says, and reports back to it."""
+"""Runs the drafters in each round, as far as the policy's plan says."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from time import perf_counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
 
+from forerun.arrays import Floats
 from forerun.backends.interface import ModelInfo
-from forerun.drafters.interface import Ask, Proposer
-from forerun.engine.draft import Candidate, Draft
-from forerun.engine.job import Job
-from forerun.engine.policy import Plan, Policy
+from forerun.drafters.interface import Ask, Drafter
+from forerun.engine.job import DraftStates, Job
 from forerun.engine.settings import MAX_GAMMA
+from forerun.policy.draft import Draft, Node
+from forerun.policy.plan import Plan
+from forerun.policy.planner import Policy
+from forerun.policy.rounds import Demand, DrafterTraits, Observation, Timing
 
 _log = logging.getLogger("forerun")
-_WIDTH = 3
-_READ_WITH_STEP = 16  # more unread tokens than this get passes of their own
+_PREFILL_WITH_STEP = 16  # more unread tokens than this get passes of their own
 
-Round = dict[Job, Draft]
+
+@dataclass
+class Round:
+    plan: Plan
+    demands: dict[Job, Demand]
+    drafts: dict[Job, Draft]  # of the requests that are decoding
+    observation: Observation = field(default_factory=Observation)
+
+    def jobs(self, demands: Collection[Demand]) -> list[Job]:
+        return [job for job, demand in self.demands.items() if demand in demands]
 
 
 class Speculator:
-    def __init__(self, target: ModelInfo, drafters: Sequence[Proposer]) -> None:
-        self.policy = Policy()
-        self.drafters = list(drafters)  # those that have not failed
-        self._trees = target.trees
-        for drafter in drafters:
-            if drafter.model:
-                share = drafter.model.info.weight_bytes / max(1, target.weight_bytes)
-                self.policy.expect(drafter.name, share)
+    def __init__(
+        self, target: ModelInfo, drafters: Sequence[Drafter[Any]], clock: Callable[[], float]
+    ) -> None:
+        self.drafters = {drafter.name: drafter for drafter in drafters}  # that have not failed
+        self._clock = clock
+        size = max(1, target.weight_bytes)
+        traits = {
+            drafter.name: DrafterTraits(
+                drafter.stepwise, drafter.trees, drafter.footprint.step_bytes / size
+            )
+            for drafter in drafters
+        }
+        self._policy = Policy(traits, clock, trees=target.trees)
 
-    def open(self, job: Job) -> None:
-        for drafter in self._drafters(job):
-            with self._guarded(drafter):
-                cache = job.cache if drafter.borrows_cache else job.draft_caches.get(drafter)
-                drafter.open(job.context, cache)
+    def open(self, job: Job, earlier: DraftStates) -> None:
+        """A request starts or resumes. `earlier` are the states that came with its prefix."""
+        for drafter in [] if job.gamma == 0 else list(self.drafters.values()):
+            with self._guarded(drafter, [job]):
+                job.draft_states[drafter] = drafter.open(job.sequence.context, earlier.get(drafter))
 
-    def close(self, job: Job) -> None:
-        for drafter in self._drafters(job):
-            with self._guarded(drafter):
-                drafter.close(job.context)
-        if job.finished:
-            self.policy.observe_reply(job.written)
+    def close(self, job: Job) -> DraftStates:
+        """A request ends or pauses. Returns the states to keep with its prefix."""
+        kept: DraftStates = {}
+        for drafter in self._serving(job):
+            with self._guarded(drafter, [job]):
+                if state := job.draft_states[drafter].close():
+                    kept[drafter] = state
+        job.draft_states = {}
+        return kept
 
-    def read_prompt(self, job: Job, requests: int) -> None:
-        """Let the drafters that will be used read as much of the prompt as the target has."""
-        drafters = [d for d in self._drafters(job) if d.serves(job.context)]
-        model, plan = self._best_model([d for d in drafters if d.model], requests)
-        for drafter in drafters:
-            wanted = drafter is model and (job.gamma or self._repays(model, plan, job, requests))
-            if job.room > 2 and (wanted or not drafter.model):
-                with self._guarded(drafter):
-                    self._read(drafter, job, len(job.cache))
+    def restart(self, job: Job) -> None:
+        """Drop what a request's drafters hold of a draft that was never verified."""
+        self.open(job, self.close(job))
 
-    def draft(self, jobs: Sequence[Job], rows: int) -> Round:
-        """Drafts for the requests that are decoding. `rows` is what the pass holds without them."""
-        start, policy = perf_counter(), self.policy
-        drafts = {job: self._empty_draft(job) for job in jobs}
-        rests = bool(jobs) and policy.rests()
-        active = {job: d for job, d in drafts.items() if d.depth and (d.fixed or not rests)}
-        if not active or not self.drafters:
-            return drafts
-        models = [d for d in self.drafters if d.model and _served(d, active)]
-        model, plan = self._best_model(models, len(jobs))
+    def draft(self, counts: Mapping[Job, int]) -> Round:
+        """Plan a pass in which each request reads so many tokens, and draft for it."""
+        demands = {job: self._demand(job) for job in counts}
+        plan = self._policy.plan(list(demands.values()), sum(counts.values()))
+        drafts = {job: _empty_draft(job, plan) for job in counts if demands[job].decoding}
+        round_ = Round(plan, demands, drafts)
+        if not (active := round_.jobs(plan.active)):
+            return round_
 
-        for drafter in [d for d in self.drafters if not d.model]:
-            if served := _served(drafter, active):
-                asks = policy.worth_asking(drafter.name, len(served), plan.rate)
-                if not (asks or policy.probes(drafter.name, len(jobs), 0)):
-                    served = {job: draft for job, draft in served.items() if draft.fixed}
-                self._ask(drafter, {job: [draft.root] for job, draft in served.items()}, drafts)
-        used = model is not None and self._grow(
-            model, plan, _served(model, active), rows, len(jobs)
-        )
-        if not used:
-            self._probe(models, active, len(jobs))
-
-        for draft in active.values():
-            if draft.fixed:
-                for node in self._likeliest(draft)[: draft.fixed + 1 - draft.num_offered]:
-                    draft.offer(node)
-                rows += draft.num_offered - 1
-        spent = perf_counter() - start
-        if free := [draft for draft in active.values() if not draft.fixed]:
-            policy.offer(free, rows, spent, plan.rate, trees=self._trees)
+        for name, served in plan.at_once.items():
+            self._ask(round_, name, {job: [drafts[job].root] for job in round_.jobs(served)})
+        if plan.stepper:
+            self._step(round_, plan.stepper, round_.jobs(plan.stepped))
+        if plan.probe and plan.stepper not in round_.observation.asked:
+            name, demand = plan.probe
+            self._ask(round_, name, {job: [drafts[job].root] for job in round_.jobs([demand])})
+        for node, draft in plan.offers([drafts[job] for job in active]):
+            draft.offer(node)
         for job in active:
-            job.tally.draft_s += perf_counter() - start
-        return drafts
+            for drafter, state in list(job.draft_states.items()):  # even if it has just failed
+                with self._guarded(drafter, [job]):
+                    state.end_draft()
+            job.meter.tally.draft_s += self._clock() - plan.started
+        return round_
 
-    def observe(self, job: Job, draft: Draft, emitted: Sequence[int]) -> None:
-        self.policy.observe_tokens(draft, emitted)
-        for drafter in self._drafters(job):
-            with self._guarded(drafter):
-                drafter.observe(job.context)
+    def scored(self, job: Job, rows: Sequence[Node], logits: Floats) -> None:
+        """Show a request's drafters the target's logits for its rows."""
+        paths = [row.path for row in rows]
+        for drafter in self._serving(job):
+            with self._guarded(drafter, [job]):
+                job.draft_states[drafter].scored(paths, logits)
 
-    def _empty_draft(self, job: Job) -> Draft:
-        depth = min(MAX_GAMMA if job.gamma is None else job.gamma, job.room - 1)
-        return Draft(job.context, depth, job.gamma, self.policy.guesses)
+    def commit(self, round_: Round, job: Job, emitted: Sequence[int]) -> None:
+        """Tell a request's drafters what the target's pass has added to its cache and reply."""
+        if job in round_.drafts:
+            round_.observation.verified.append((round_.drafts[job], emitted))
+        for drafter in self._serving(job):
+            with self._guarded(drafter, [job]):
+                if emitted:
+                    job.draft_states[drafter].commit()
+                if drafter.name in round_.plan.prefills.get(round_.demands[job], ()):
+                    self._prefill(round_, drafter, job, len(job.sequence.cache))
 
-    def _best_model(self, models: list[Proposer], requests: int) -> tuple[Proposer | None, Plan]:
-        """One draft model works in a round, since a position takes only one drawn guess."""
-        plans = [(model, self.policy.plan(model.name, requests)) for model in models]
-        return max(plans, key=lambda pair: pair[1], default=(None, self.policy.plain(requests)))
+    def observe(self, round_: Round) -> None:
+        self._policy.observe(round_.observation)
 
-    def _repays(self, model: Proposer, plan: Plan, job: Job, requests: int) -> bool:
-        unread = 0 if model.borrows_cache else model.unread(job.context)
-        return self.policy.worth_reading(
-            model.name, plan, requests, unread=unread, written=job.written, room=job.room - 1
-        )
+    def _demand(self, job: Job) -> Demand:
+        states = ((drafter.name, job.draft_states[drafter]) for drafter in self._serving(job))
+        unread = {name: state.unread for name, state in states if state.can_guess}
+        sequence = job.sequence
+        return Demand(sequence.decoding, job.gamma, sequence.written, sequence.room, unread)
 
-    def _grow(self, model: Proposer, plan: Plan, drafts: Round, rows: int, requests: int) -> bool:
-        """Step the draft model for as long as a fixed length or the policy wants it."""
-        assert model.model
-        trees = self._trees and model.model.info.trees
-        alpha = self.policy.acceptance(model.name)
-        fixed: Round = {}
-        free: Round = {}
-        for job, draft in drafts.items():
-            if not (draft.fixed or self._repays(model, plan, job, requests)):
-                continue
-            if draft.fixed or not trees:  # one chain: the model's, unless there is a better one
-                kept = (
-                    sum(alpha**n for n in range(1, draft.depth + 1)) if draft.fixed else plan.kept
-                )
-                if sum(node.reach for node in draft.best_chain()) > kept:
+    def _step(self, round_: Round, name: str, jobs: Sequence[Job]) -> None:
+        """Step a drafter for as long as the plan has nodes for it to continue."""
+        plan, growing = round_.plan, {}
+        for job in jobs:
+            draft = round_.drafts[job]
+            if plan.takes_one_chain(name, draft):
+                if plan.has_better_chain(name, draft):
                     continue
                 draft.clear()
-            (fixed if draft.fixed else free)[job] = draft
-
-        def frontier() -> dict[Job, list[Candidate]]:
-            nodes = {
-                job: [tip]
-                for job, draft in fixed.items()
-                if not (tip := draft.nodes[-1]).asked and len(tip.path) < draft.depth
-            }
-            if free:
-                chosen = self.policy.frontier(
-                    model.name, list(free.values()), rows, plan.rate, trees=trees
-                )
-                nodes |= {job: some for job, some in zip(free, chosen, strict=True) if some}
-            return nodes
-
-        return self._steps(model, frontier, drafts) > 0
-
-    def _probe(self, models: list[Proposer], active: Round, requests: int) -> None:
-        """One step of an idle draft model, for the request that it has least to catch up with."""
-        for model in models:
-            idle = [job for job, draft in _served(model, active).items() if not draft.fixed]
-            if model not in self.drafters or not idle:
-                continue
-            job = min(idle, key=lambda job: model.unread(job.context))
-            if self.policy.probes(model.name, requests, model.unread(job.context)):
-                self._steps(model, iter([{job: [active[job].root]}, {}]).__next__, active)
+            growing[draft] = job
+        while growing:
+            start = self._clock()  # choosing the nodes is part of a step's cost
+            nodes = {growing[d]: some for d, some in plan.frontier(name, list(growing)).items()}
+            if not self._ask(round_, name, nodes, self._clock() - start):
                 return
 
-    def _steps(
-        self, model: Proposer, frontier: Callable[[], dict[Job, list[Candidate]]], drafts: Round
-    ) -> int:
-        steps = 0
-        while model in self.drafters and (nodes := frontier()):
-            self._ask(model, nodes, drafts)
-            steps += 1
-        if model.borrows_cache and steps:
-            for job in drafts:
-                job.cache.commit([])
-        return steps
-
-    def _ask(self, drafter: Proposer, nodes: dict[Job, list[Candidate]], drafts: Round) -> None:
-        if not nodes:
-            return
-        with self._guarded(drafter):
+    def _ask(
+        self, round_: Round, name: str, nodes: Mapping[Job, Sequence[Node]], spent: float = 0.0
+    ) -> bool:
+        """Add a drafter's guesses under these nodes. Returns whether it answered."""
+        drafter = self.drafters.get(name)
+        nodes = {job: some for job, some in nodes.items() if drafter in job.draft_states}
+        if drafter is None or not nodes:
+            return False
+        with self._guarded(drafter, nodes):
             asks, rows = [], 0
             for job, some in nodes.items():
-                draft = drafts[job]
-                if some[0] is draft.root and drafter.unread(job.context) > _READ_WITH_STEP:
-                    self._read(drafter, job, len(job.context.tokens) - 1)
+                draft, state = round_.drafts[job], job.draft_states[drafter]
+                starts = some[0] is draft.root
+                if starts and state.unread > _PREFILL_WITH_STEP:
+                    self._prefill(round_, drafter, job, len(job.sequence.tokens) - 1)
                 rows += len(some)
-                if drafter.model:
-                    rows += drafter.unread(job.context) * (some[0] is draft.root)
-                    job.tally.draft_steps += 1
-                wide = self._trees and not (draft.fixed and drafter.model)
-                asks.append(Ask(job.context, some, draft.depth, _WIDTH if wide else 1))
-            start = perf_counter()
-            answers = drafter.propose(asks)
-            for (job, some), answer in zip(nodes.items(), answers, strict=True):
-                for node, guesses in zip(some, answer, strict=True):
-                    drafts[job].add(node, guesses, drafter.name)
-                drafts[job].weigh()
-            self.policy.observe_step(drafter.name, rows, perf_counter() - start)
+                if drafter.stepwise:
+                    rows += state.unread if starts else 0
+                    job.meter.tally.draft_steps += 1
+                paths = [node.path for node in some]
+                asks.append(Ask(state, paths, draft.depth, round_.plan.width(name, draft)))
+            start = self._clock()
+            for (job, some), answer in zip(nodes.items(), drafter.propose(asks), strict=True):
+                round_.drafts[job].add(name, some, answer)
+            round_.observation.steps.append((name, Timing(rows, spent + self._clock() - start)))
+            round_.observation.asked.add(name)
+            return True
+        return False
 
-    def _read(self, drafter: Proposer, job: Job, length: int) -> None:
-        start, before = perf_counter(), drafter.unread(job.context)
-        drafter.read(job.context, length)
-        if drafter.model and (rows := before - drafter.unread(job.context)):
-            self.policy.observe_step(drafter.name, rows, perf_counter() - start)
+    def _prefill(self, round_: Round, drafter: Drafter[Any], job: Job, length: int) -> None:
+        state = job.draft_states[drafter]
+        start, before = self._clock(), state.unread
+        state.prefill(length)
+        if drafter.stepwise and (rows := before - state.unread):
+            round_.observation.steps.append((drafter.name, Timing(rows, self._clock() - start)))
 
-    def _likeliest(self, draft: Draft) -> list[Candidate]:
-        nodes = draft.nodes if self._trees else draft.best_chain()
-        return sorted((node for node in nodes if not node.offered), key=lambda node: -node.reach)
-
-    def _drafters(self, job: Job) -> list[Proposer]:
-        return [] if job.gamma == 0 else list(self.drafters)
+    def _serving(self, job: Job) -> list[Drafter[Any]]:
+        return [drafter for drafter in job.draft_states if drafter.name in self.drafters]
 
     @contextmanager
-    def _guarded(self, drafter: Proposer) -> Iterator[None]:
+    def _guarded(self, drafter: Drafter[Any], jobs: Collection[Job]) -> Iterator[None]:
         """No reply depends on a drafter, so none fails with it."""
         try:
             yield
         except (Exception, SystemExit) as error:
-            _log.warning(f"The drafter {drafter.name} failed and is dropped: {error!r:.200}")
-            self.drafters.remove(drafter)
+            for job in jobs:
+                with suppress(Exception):  # it may have left tokens pending in the target's cache
+                    job.draft_states.pop(drafter).end_draft()
+            if isinstance(error, MemoryError):  # which says nothing about later requests
+                _log.warning(f"The drafter {drafter.name} ran out of memory and skips a request.")
+            elif self.drafters.pop(drafter.name, None):
+                _log.warning(f"The drafter {drafter.name} failed and is dropped: {error!r:.200}")
+                _log.debug("Where it failed:", exc_info=error)
 
 
-def _served(drafter: Proposer, drafts: Round) -> Round:
-    return {job: draft for job, draft in drafts.items() if drafter.serves(job.context)}
+def _empty_draft(job: Job, plan: Plan) -> Draft:
+    sequence = job.sequence
+    depth = min(MAX_GAMMA if job.gamma is None else job.gamma, sequence.room - 1)
+    mode = sequence.context.sampler.mode
+    return Draft(sequence.tokens[-1], mode, depth, job.gamma, plan.estimates.guesses)

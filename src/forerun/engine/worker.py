@@ -34,6 +34,12 @@ class Worker:
         if os.getpid() != self._pid:
             raise ForerunError("An engine cannot be used after a fork. Load one in this process.")
 
+    def check_may_wait(self) -> None:
+        """The loop cannot answer a caller that it is itself waiting for."""
+        self.check_process()
+        if threading.current_thread() is self._thread:
+            raise ForerunError("A drafter cannot call the engine that it drafts for. Load another.")
+
     def submit(self, job: Job) -> None:
         self.check_process()
         with self._wake:
@@ -74,7 +80,7 @@ class Worker:
         jobs = dict.fromkeys([*scheduler.running, *scheduler.waiting])
         scheduler.running.clear()
         scheduler.waiting.clear()
-        scheduler.store.prefixes.clear()
+        scheduler.evict_prefixes()
         for job in jobs:
             job.send(ForerunError(str(self.failure or CLOSED)))
         atexit.unregister(self.close)
@@ -92,7 +98,7 @@ class Worker:
             if self._forget:
                 self._forget = False
                 self._scheduler.drop_cancelled()  # or they would be remembered afterwards
-                self._scheduler.store.prefixes.clear()
-                for drafter in self._speculator.drafters:
+                self._scheduler.evict_prefixes()
+                for drafter in self._speculator.drafters.values():
                     drafter.forget()
             return self._scheduler.schedule()

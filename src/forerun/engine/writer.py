@@ -1,5 +1,7 @@
 """The one path that every token of a reply takes: stops, log-probabilities and text."""
 
+from functools import cache
+
 import numpy as np
 
 from forerun.arrays import Floats
@@ -13,7 +15,7 @@ class ReplyWriter:
     def __init__(self, request: Request, codec: Codec) -> None:
         self.finish_reason: FinishReason | None = None
         self._request = request
-        self._codec = codec
+        self._token_text = cache(codec.token_text)  # so that equal alternatives share a string
         context = request.prompt_ids if request.continues_text else ()
         self._stream = TextStream(codec, request.stop, context)
         self._tokens: list[Token] = []
@@ -49,7 +51,7 @@ class ReplyWriter:
         total = peak + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
 
         def entry(token: int, top: tuple[TokenLogprob, ...] = ()) -> TokenLogprob:
-            text, logprob = self._codec.token_text(token), float(logits[token]) - total
+            text, logprob = self._token_text(token), float(logits[token]) - total
             return TokenLogprob(token_id=token, text=text, logprob=logprob, top=top)
 
         if not (count := min(alternatives, len(logits))):

@@ -1,8 +1,8 @@
 """The two acceptance rules.
 
-Each walks down a draft and yields (token, node) for every guess that it keeps, then (token, None)
-for the one token that the target adds. They are lazy: the target is asked about a node only once
-the caller has taken that node's token, so rows off the kept path are never processed.
+Each walks down a draft and yields (token, guess) for every guess that it keeps, then (token, None)
+for the one token that the target adds. They are lazy: the target is asked about a guess only once
+the caller has taken that guess's token, so rows off the kept path are never processed.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from forerun.arrays import Floats
+from forerun.sampling.guess import Guess
 from forerun.sampling.randomness import Randomness
-from forerun.sampling.tree import Node
 
-Walk = Iterator[tuple[int, Node | None]]
+Walk = Iterator[tuple[int, Guess | None]]
 
 
-def accept_by_rejection(root: Node, target: Callable[[Node], Floats], random: Randomness) -> Walk:
+def accept_by_rejection(root: Guess, target: Callable[[Guess], Floats], random: Randomness) -> Walk:
     """Speculative sampling (Leviathan, Kalman and Matias 2023; Chen et al. 2023), over a tree.
 
     `target(node)` is the target's distribution of the token after `node`.
@@ -51,13 +51,13 @@ def after_refusal(p: Floats, q: Floats | None, x: int) -> Floats:
     return residual
 
 
-def accept_by_matching(root: Node, target: Callable[[Node], int]) -> Walk:
+def accept_by_matching(root: Guess, target: Callable[[Guess], int]) -> Walk:
     """Shared noise (Daliri, Musco and Suresh, "Coupling without Communication"), and greedy.
 
     `target(node)` is the token that the target picks after `node`, with noise that depends only on
     the seed and the place in the reply. The draft decides how far one pass gets, and nothing else.
     """
-    node: Node | None = root
+    node: Guess | None = root
     while node is not None:
         token = target(node)
         node = node.child(token)

@@ -34,7 +34,7 @@ class Sampler:
     ) -> None:
         self.params = params
         self.mode: Mode = "unseeded" if params.seed is None else "seeded"
-        if params.temperature == 0:
+        if not params.temperature:
             self.mode = "greedy"
         self._random: Randomness | None = None
         self._choice = choice
@@ -42,11 +42,13 @@ class Sampler:
         self._prompt = np.array(list(set(prompt_ids)), np.intp)
         self._counts: Counter[int] = Counter()
         self._length = 0
-        self._biased = np.array(list(params.logit_bias), np.intp)
-        self._biases = np.array(list(params.logit_bias.values()), np.float32)
-        self._penalised = bool(
-            params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-        )
+        biases = params.logit_bias or {}
+        self._biased = np.array(list(biases), np.intp)
+        self._biases = np.array(list(biases.values()), np.float32)
+        self._repetition = float(params.repetition_penalty or 1)
+        self._presence = float(params.presence_penalty or 0)
+        self._frequency = float(params.frequency_penalty or 0)
+        self._penalised = bool(self._repetition != 1 or self._presence or self._frequency)
 
     @property
     def random(self) -> Randomness:
@@ -78,14 +80,16 @@ class Sampler:
 
     def probs(self, logits: Floats, path: Sequence[int] = ()) -> Floats:
         """What the next token is drawn from. For a greedy request, what a drafter ranks by."""
-        params, greedy = self.params, self.mode == "greedy"
+        params = self.params
         scores = self.scores(logits, path)
         try:
-            probs = _kernels.softmax(scores, 1.0 if greedy else params.temperature)
+            probs = _kernels.softmax(scores, params.temperature or 1.0)
         except FloatingPointError:
             raise _no_token(logits) from None
-        if not greedy and (params.top_k > 0 or params.top_p < 1 or params.min_p > 0):
-            _kernels.truncate(probs, min(params.top_k, len(probs)), params.top_p, params.min_p)
+        top_k, min_p = params.top_k or 0, params.min_p or 0.0
+        top_p = 1.0 if params.top_p is None else params.top_p
+        if self.mode != "greedy" and (top_k > 0 or top_p < 1 or min_p > 0):
+            _kernels.truncate(probs, min(top_k, len(probs)), top_p, min_p)
         return probs
 
     def pick(self, logits: Floats) -> int:
@@ -105,15 +109,15 @@ class Sampler:
         return _kernels.race(probs, key, count)
 
     def _penalise(self, scores: Floats, path: Sequence[int]) -> None:
-        params, counts = self.params, self._counts.copy()
+        counts = self._counts.copy()
         counts.update(path)
         ids = np.fromiter(counts, np.intp, len(counts))
-        if params.repetition_penalty != 1:
-            seen, penalty = np.concatenate([self._prompt, ids]), float(params.repetition_penalty)
+        if self._repetition != 1:
+            seen, penalty = np.concatenate([self._prompt, ids]), self._repetition
             before = scores[seen]
             scores[seen] = np.where(before > 0, before / penalty, before * penalty)
         times = np.fromiter(counts.values(), np.float32, len(counts))
-        scores[ids] -= float(params.presence_penalty) + float(params.frequency_penalty) * times
+        scores[ids] -= self._presence + self._frequency * times
 
 
 def _no_token(logits: Floats) -> ForerunError:

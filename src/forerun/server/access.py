@@ -2,9 +2,11 @@
 
 import hashlib
 import hmac
+import ipaddress
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -24,33 +26,65 @@ class Access:
         if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
             raise ForerunError("the API key must be printable ASCII, not empty and without spaces")
         for origin in self.cors_origins:
-            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin):
+            if not re.fullmatch(r"\*|file://|[a-z][a-z0-9+.-]*://[^/\s*]+", origin):
                 raise ForerunError(
                     "a CORS origin is * or a scheme and host without a path, such as "
                     f"http://localhost:3000, not {origin!r}"
                 )
 
 
-class KeyCheck:
-    """Middleware that asks for the key everywhere but at /health, before any body is read."""
+class AccessCheck:
+    """Middleware that guards every route but /health, before any body is read.
 
-    def __init__(self, app: ASGIApp, api_key: str) -> None:
+    CORS alone only hides the answer from a page, which can still send a POST and have it run. So a
+    server without a key refuses pages by their `Origin`. With a key, the key decides.
+    """
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app = app
-        self._digest = _digest(api_key)
+        self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or self._admits(scope):
-            await self._app(scope, receive, send)
-            return
-        problem = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
-        await error_response(HttpError(401, problem, "invalid_api_key"))(scope, receive, send)
+        refusal = self._refusal(scope) if scope["type"] == "http" else None
+        await (error_response(refusal) if refusal else self._app)(scope, receive, send)
 
-    def _admits(self, scope: Scope) -> bool:
+    def _refusal(self, scope: Scope) -> HttpError | None:
         if scope["path"].removeprefix(scope.get("root_path", "")) == "/health":
-            return True
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(_digest(key.strip()), self._digest)
-        return matches and scheme.lower() == "bearer"
+            return None
+        headers = Headers(scope=scope)
+        if self._access.api_key is not None:
+            if _has_key(headers, self._access.api_key):
+                return None
+            problem = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+            return HttpError(401, problem, "invalid_api_key")
+        origin = headers.get("origin")
+        if origin is None or {origin, "*"} & {*self._access.cors_origins}:
+            return None
+        if _is_own_page(origin, headers.get("host", "")):
+            return None
+        problem = f"pages from {origin[:100]!r} are not admitted; name the origin in --cors-origin"
+        return HttpError(403, problem, "origin_not_admitted")
+
+
+def _has_key(headers: Headers, api_key: str) -> bool:
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    matches = hmac.compare_digest(_digest(key.strip()), _digest(api_key))
+    return matches and scheme.lower() == "bearer"
+
+
+def _is_own_page(origin: str, host: str) -> bool:
+    """Whether the page came from this server.
+
+    A matching `Host` proves that only for an address or `localhost`. The owner of any other name
+    can serve a page under it, and then point the name at this machine (DNS rebinding).
+    """
+    if origin not in (f"http://{host}", f"https://{host}"):
+        return False
+    try:
+        name = urlsplit(origin).hostname or ""
+        return name == "localhost" or bool(ipaddress.ip_address(name))
+    except ValueError:
+        return False
 
 
 def _digest(key: str) -> bytes:

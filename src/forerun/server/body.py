@@ -2,17 +2,18 @@
 
 import asyncio
 import json
+from collections.abc import Callable
 from typing import Any, NoReturn
 
-from fastapi import Request
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 
 from forerun.errors import RequestError
 from forerun.server.errors import HttpError
 from forerun.server.limits import Limits
 
 
-async def read_body(request: Request, limits: Limits) -> bytes:
+async def read_body(request: Request, limits: Limits, count: Callable[[int], None]) -> bytearray:
+    """`count` is told the size of each piece as it arrives."""
     too_large = f"the request body is over the limit of {limits.body_bytes} bytes; send less"
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > limits.body_bytes:
@@ -24,12 +25,13 @@ async def read_body(request: Request, limits: Limits) -> bytes:
                 body += piece
                 if len(body) > limits.body_bytes:
                     raise HttpError(413, too_large, "request_too_large")
+                count(len(piece))
     except (TimeoutError, ClientDisconnect):
         raise HttpError(408, f"the body did not arrive within {limits.stall_s:g} s") from None
-    return bytes(body)
+    return body
 
 
-def parse_body(body: bytes, limits: Limits) -> dict[str, Any]:
+def parse_body(body: bytearray, limits: Limits) -> dict[str, Any]:
     """The body's fields. One that is null counts as absent."""
     too_deep = f"the request body nests deeper than the limit of {limits.nesting} levels"
     try:

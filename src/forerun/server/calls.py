@@ -3,19 +3,22 @@
 Types and the server's limits are checked here. The engine checks values and messages.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from forerun.engine.request import Options, Prompt
 from forerun.errors import RequestError
+from forerun.sampling.params import SAMPLING_OPTIONS
 from forerun.server.limits import Limits
+from forerun.server.notices import MAX_NAMED
 from forerun.text.messages import check_unicode
 
 # Fields that would change the reply and that we lack, each with the values that change nothing.
-# A field that is not known at all is taken to be harmless.
+# A field that is not known at all is ignored, and the client is told.
 _LACKING: Mapping[str, tuple[object, ...]] = {
     # OpenAI's
     "audio": (),
@@ -48,7 +51,6 @@ _LACKING: Mapping[str, tuple[object, ...]] = {
     "min_tokens": (0,),
     "mirostat": (0,),
     "prompt_logprobs": (),
-    "repeat_penalty": (1,),
     "skip_special_tokens": (True,),
     "stop_token_ids": ([],),
     "structured_outputs": (),
@@ -57,6 +59,19 @@ _LACKING: Mapping[str, tuple[object, ...]] = {
     "typical_p": (1,),
     "use_beam_search": (False,),
     "xtc_probability": (0,),
+}
+
+# Options with several spellings, of which the first that is given wins. The last are llama.cpp's.
+_SPELLINGS: Mapping[str, tuple[str, ...]] = {
+    "max_tokens": ("max_completion_tokens", "max_tokens", "n_predict"),
+    "repetition_penalty": ("repetition_penalty", "repeat_penalty"),
+}
+# How llama.cpp's clients ask for no seed, and for no limit but the context.
+_UNSET: Mapping[str, tuple[int, ...]] = {
+    "seed": (-1,),
+    "max_completion_tokens": (-1,),
+    "max_tokens": (-1,),
+    "n_predict": (-1, -2),
 }
 
 
@@ -70,10 +85,16 @@ class Call:
     stream: bool
     include_usage: bool
     echo: bool = False
+    ignored: list[str]  # the names of fields that have no effect
+
+    @property
+    def has_schema(self) -> bool:
+        wanted = self.options.response_format or {}
+        return wanted.get("type") == "json_schema" or "schema" in wanted
 
 
 class _Fields(BaseModel):
-    model_config = ConfigDict(strict=True)
+    model_config = ConfigDict(strict=True, extra="allow")
 
 
 class _StreamOptions(_Fields):
@@ -81,17 +102,14 @@ class _StreamOptions(_Fields):
 
 
 class _Common(_Fields):
+    """The sampling options are among the extra fields, since `Options` checks them."""
+
+    model: Any = None  # every name is served by the one model
     max_tokens: int | None = None
-    max_completion_tokens: int | None = Field(None, ge=1)
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: dict[str, float] = {}
-    seed: int | None = None
+    max_completion_tokens: int | None = None
+    n_predict: int | None = None
+    add_special_tokens: bool | None = None
+    logit_bias: dict[str, float] = {}  # JSON spells its token ids as text
     stop: Any = []
     n: int = Field(1, ge=1)
     stream: bool = False
@@ -105,6 +123,8 @@ class _Chat(_Common):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: Any = None
 
 
 class _Completion(_Common):
@@ -123,12 +143,18 @@ def chat_call(body: Mapping[str, Any], limits: Limits) -> Call:
         raise RequestError("messages must be a list of objects with role and content", "messages")
     if fields.top_logprobs and not fields.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+    if fields.add_generation_prompt not in (None, not fields.continue_final_message):
+        raise RequestError(
+            "add_generation_prompt must be the opposite of continue_final_message; leave it out",
+            "add_generation_prompt",
+        )
     return _call(
         fields,
         [fields.messages],
         limits,
         logprobs=fields.top_logprobs if fields.logprobs else None,
         template_args=fields.chat_template_kwargs,
+        continue_final_message=fields.continue_final_message,
     )
 
 
@@ -146,7 +172,7 @@ def completion_call(body: Mapping[str, Any], limits: Limits) -> Call:
 
 def _validate(kind: type[_Kind], body: Mapping[str, Any]) -> _Kind:
     for name, harmless in _LACKING.items():
-        if name in body and body[name] not in harmless:
+        if name in body and name not in kind.model_fields and body[name] not in harmless:
             raise RequestError(f"{name} is not supported by this server; leave it out", name)
     try:
         return kind.model_validate(body)
@@ -161,10 +187,8 @@ def _call(
     prompts: list[Prompt],
     limits: Limits,
     *,
-    logprobs: int | None,
-    template_args: Mapping[str, Any] | None = None,
-    raw: bool = False,
     echo: bool = False,
+    **route_options: Any,
 ) -> Call:
     if fields.n * len(prompts) > limits.choices:
         raise RequestError(
@@ -172,23 +196,20 @@ def _call(
             "send several requests",
             "n" if fields.n > 1 else "prompt",
         )
+    given = {name: value for name, value in fields if value is not None}
+    values, ignored = {}, []
+    for option in ("max_tokens", *SAMPLING_OPTIONS):
+        names = [name for name in _SPELLINGS.get(option, (option,)) if name in given]
+        if names:
+            values[option] = _checked(option, names[0], given[names[0]])
+            ignored += [name for name in names if given[name] != given[names[0]]]
     options = Options(
-        max_tokens=fields.max_completion_tokens or fields.max_tokens,
-        temperature=fields.temperature,
-        top_k=fields.top_k,
-        top_p=fields.top_p,
-        min_p=fields.min_p,
-        repetition_penalty=fields.repetition_penalty,
-        presence_penalty=fields.presence_penalty,
-        frequency_penalty=fields.frequency_penalty,
-        logit_bias=_logit_bias(fields.logit_bias),
-        seed=fields.seed,
+        **values,
         stop=_stops(fields.stop, limits),
-        logprobs=logprobs,
-        raw=raw,
-        template_args=template_args,
+        add_special_tokens=fields.add_special_tokens,
         prediction=_prediction(fields.prediction),
         response_format=fields.response_format,
+        **route_options,
     )
     return Call(
         prompts=prompts,
@@ -197,7 +218,30 @@ def _call(
         stream=fields.stream,
         include_usage=bool(fields.stream_options.include_usage),
         echo=echo,
+        ignored=[*ignored, *islice(_unknown(fields), MAX_NAMED + 1)],
     )
+
+
+def _checked(option: str, name: str, value: Any) -> Any:
+    """The value of an option that the client spelled `name`, which is what an error calls it."""
+    if option == "logit_bias":
+        return _logit_bias(value)
+    if value in _UNSET.get(name, ()):
+        return None
+    try:
+        Options(**{option: value})
+    except RequestError as error:
+        raise RequestError(str(error).replace(option, name, 1), name) from None
+    return value
+
+
+def _unknown(fields: _Common) -> Iterator[str]:
+    known = {*SAMPLING_OPTIONS, *_LACKING, *chain(*_SPELLINGS.values())}
+    yield from (name for name in fields.model_extra or () if name not in known)
+    yield from (f"stream_options.{name}" for name in fields.stream_options.model_extra or ())
+    for name in fields.prediction or ():
+        if name not in ("type", "content"):
+            yield f"prediction.{name}"
 
 
 def _prompts(prompt: Any) -> list[Prompt]:

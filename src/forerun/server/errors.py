@@ -1,13 +1,13 @@
 """Failures in OpenAI's error form."""
 
-import json
 from typing import Any
 
-from fastapi import Response
+from starlette.responses import Response
 
 from forerun.errors import ContextError, ForerunError, RequestError
+from forerun.server.encoding import to_json
 
-_KINDS = {401: "authentication_error", 429: "rate_limit_error"}
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -20,13 +20,17 @@ class HttpError(ForerunError):
         self.code = code
 
 
+def engine_down(failure: ForerunError) -> HttpError:
+    return HttpError(503, str(failure), "engine_stopped")
+
+
 def error_status(error: ForerunError) -> int:
     if isinstance(error, HttpError):
         return error.status
     return 400 if isinstance(error, RequestError) else 500
 
 
-def error_body(error: ForerunError) -> dict[str, Any]:
+def _error_body(error: ForerunError) -> dict[str, Any]:
     status = error_status(error)
     code = error.code if isinstance(error, HttpError) else None
     return {
@@ -41,9 +45,4 @@ def error_body(error: ForerunError) -> dict[str, Any]:
 
 def error_response(error: ForerunError) -> Response:
     status = error_status(error)
-    return Response(to_json(error_body(error)), status, _HEADERS.get(status), "application/json")
-
-
-def to_json(value: object) -> bytes:
-    """ASCII only, so no character can break the encoding or pass for the end of a line."""
-    return json.dumps(value, separators=(",", ":")).encode()
+    return Response(to_json(_error_body(error)), status, _HEADERS.get(status), "application/json")

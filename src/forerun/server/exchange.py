@@ -6,18 +6,19 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
-from fastapi import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
-from forerun.engine.request import Request
 from forerun.engine.results import Event, Reply
 from forerun.engine.runtime import Runtime
 from forerun.errors import ForerunError, RequestError
-from forerun.server.errors import error_body, error_response, to_json
-from forerun.server.limits import Limits
+from forerun.server.encoding import json_blocks, to_json
+from forerun.server.errors import error_response
+from forerun.server.interruption import Budget
 from forerun.server.metrics import Metrics
-from forerun.server.writers import Json, Writer
+from forerun.server.preparation import Prepared
+from forerun.server.writers import Json
 
+_Headers = Sequence[tuple[bytes, bytes]]
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -26,98 +27,104 @@ _STREAM_HEADERS = (
 
 
 class Exchange:
-    """An ASGI response that runs its requests. However it ends, none of them runs on."""
+    """Runs a call's requests and sends the answer. However it ends, none of them runs on."""
 
     def __init__(
         self,
         runtime: Runtime,
         metrics: Metrics,
-        limits: Limits,
-        requests: Sequence[Request],
-        writer: Writer,
-        *,
-        stream: bool,
+        prepared: Prepared,
+        send: Send,
+        headers: _Headers,
         arrived: float,
     ) -> None:
         self._runtime = runtime
         self._metrics = metrics
-        self._limits = limits
-        self._requests = requests
-        self._writer = writer
-        self._stream = stream
+        self._requests = prepared.requests
+        self._writer = prepared.writer
+        self._send = send
+        self._headers = headers
         self._arrived = arrived
+        self._started = False  # whether the status has been sent
         # Unbounded, so that a slow reader never holds up the engine; max_tokens bounds it in fact.
         # None asks for a keep-alive.
         self._inbox: asyncio.Queue[tuple[int, Event | ForerunError] | None] = asyncio.Queue()
         self._cancels: dict[int, Callable[[], None]] = {}  # of the replies that have not ended
         self._replies: dict[int, Reply] = {}
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = asyncio.create_task(
-            self._send_stream(send) if self._stream else self._send_whole(scope, receive, send)
-        )
-        departure = asyncio.create_task(_departure(receive))
+    async def run(self, logprobs: Budget, keep_alive_s: float) -> None:
         try:
-            await asyncio.wait((answer, departure), return_when=asyncio.FIRST_COMPLETED)
-            if answer.done():
-                answer.result()
-        except TimeoutError:
-            logging.getLogger("forerun").warning("dropped a client that had stopped reading")
-        except OSError:  # how some ASGI servers report that the client has gone
-            pass
-        finally:
-            answer.cancel()
-            departure.cancel()
-            self._cancel()
-
-    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            self._submit()
-            while self._cancels:
-                if delivery := await self._inbox.get():
-                    self._take(*delivery)
+            async with logprobs.share() as count:
+                self._submit(count)
+                await (
+                    self._send_stream(keep_alive_s) if self._writer.stream else self._send_whole()
+                )
+            return
         except ForerunError as error:
-            self._cancel()
-            response = error_response(error)
+            failure = error_response(error)
+        finally:
+            self._release()  # before the error is sent, which a client can delay by not reading
+        if self._started:
+            await self._write(b"data: %b\n\n" % bytes(failure.body), more=False)
         else:
-            body = await asyncio.to_thread(lambda: to_json(self._writer.whole(self._in_order())))
-            response = Response(body, media_type="application/json")
-        await response(scope, receive, send)
+            await self._start(failure.status_code, failure.raw_headers)
+            await self._write(bytes(failure.body), more=False)
 
-    async def _send_stream(self, send: Send) -> None:
-        async def write(body: bytes, *, more: bool) -> None:
-            async with asyncio.timeout(self._limits.stall_s):
-                await send({"type": "http.response.body", "body": body, "more_body": more})
+    async def _send_whole(self) -> None:
+        while self._cancels:
+            if delivery := await self._inbox.get():
+                self._take(*delivery)
+        for block, more in json_blocks(self._writer.whole(self._in_order())):
+            if not self._started:
+                length = [] if more else [(b"content-length", b"%d" % len(block))]
+                await self._start(200, [(b"content-type", b"application/json"), *length])
+            await self._write(block, more=more)
 
-        await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
-        ticker = asyncio.create_task(self._tick())
+    async def _send_stream(self, keep_alive_s: float) -> None:
+        await self._start(200, _STREAM_HEADERS)
+        ticker = asyncio.create_task(self._tick(keep_alive_s))
         try:
-            self._submit()
             while self._cancels:
                 if (delivery := await self._inbox.get()) is None:
-                    await write(b": keep-alive\n\n", more=True)
+                    await self._write(b": keep-alive\n\n", more=True)
                 elif chunks := self._writer.chunks(delivery[0], self._take(*delivery)):
-                    await write(_frame(chunks), more=True)
-            ending = _frame(self._writer.closing_chunks(self._in_order())) + b"data: [DONE]\n\n"
-        except ForerunError as error:
-            self._cancel()
-            ending = _frame([error_body(error)])
+                    await self._write(_frame(chunks), more=True)
         finally:
             ticker.cancel()
-        await write(ending, more=False)
+        ending = _frame(self._writer.closing_chunks(self._in_order()))
+        await self._write(ending + b"data: [DONE]\n\n", more=False)
 
-    async def _tick(self) -> None:
+    async def _start(self, status: int, headers: _Headers) -> None:
+        headers = [*headers, *self._headers]
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        self._started = True
+
+    async def _write(self, body: bytes, *, more: bool) -> None:
+        await self._send({"type": "http.response.body", "body": body, "more_body": more})
+        if more:
+            await asyncio.sleep(0)  # `send` gives others a turn only when the socket is full
+
+    async def _tick(self, seconds: float) -> None:
         while True:
-            await asyncio.sleep(self._limits.keep_alive_s)
+            await asyncio.sleep(seconds)
             self._inbox.put_nowait(None)
 
-    def _submit(self) -> None:
+    def _submit(self, count_logprobs: Callable[[int], None]) -> None:
         for index, request in enumerate(self._requests):
-            self._cancels[index] = self._runtime.submit(request, self._emitter(index)).cancel
+            emit = self._emitter(index, count_logprobs)
+            self._cancels[index] = self._runtime.submit(request, emit, group=self).cancel
 
-    def _emitter(self, index: int) -> Callable[[Event | ForerunError], None]:
+    def _emitter(
+        self, index: int, count_logprobs: Callable[[int], None]
+    ) -> Callable[[Event | ForerunError], None]:
         loop = asyncio.get_running_loop()
+        wants_each = self._writer.stream or self._requests[index].logprobs is not None
         begun = False
+
+        def deliver(event: Event | ForerunError) -> None:
+            if isinstance(event, Event):
+                count_logprobs(sum(1 + len(t.logprob.top) for t in event.tokens if t.logprob))
+            self._inbox.put_nowait((index, event))
 
         def emit(event: Event | ForerunError) -> None:  # on the engine's thread
             nonlocal begun
@@ -126,10 +133,10 @@ class Exchange:
                 if not begun:
                     begun = True
                     self._metrics.first_token.observe(time.perf_counter() - self._arrived)
-                if not self._stream and event.reply is None:
+                if not wants_each and event.reply is None:
                     return
             with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
-                loop.call_soon_threadsafe(self._inbox.put_nowait, (index, event))
+                loop.call_soon_threadsafe(deliver, event)
 
         return emit
 
@@ -148,19 +155,16 @@ class Exchange:
             self._metrics.record(event.reply.stats, event.tally)
         return event
 
-    def _cancel(self) -> None:
+    def _release(self) -> None:
         for cancel in self._cancels.values():
             cancel()
             self._metrics.replies.labels("cancelled").inc()
         self._cancels.clear()
+        self._replies.clear()
+        self._inbox = asyncio.Queue()
 
     def _in_order(self) -> list[Reply]:
         return [self._replies[index] for index in range(len(self._requests))]
-
-
-async def _departure(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
 
 
 def _frame(chunks: Sequence[Json]) -> bytes:

@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import logging
+import math
 import signal
 import socket
 import time
@@ -13,9 +14,8 @@ from forerun.engine.runtime import Runtime
 from forerun.errors import ForerunError
 from forerun.server.access import Access
 from forerun.server.app import create_app
+from forerun.server.connections import Acceptor
 from forerun.server.limits import Limits
-
-_LAST_READ_S = 5.0  # how long clients get to read finished replies when the server is stopping
 
 
 def reserve(host: str, port: int) -> socket.socket:
@@ -39,14 +39,16 @@ def serve(runtime: Runtime, listener: socket.socket, access: Access, limits: Lim
     """Answer requests until SIGTERM or SIGINT, then finish the replies under way."""
     config = uvicorn.Config(
         create_app(runtime, access, limits),
+        loop="asyncio",  # and not uvloop where that happens to be installed
+        h11_max_incomplete_event_size=limits.header_bytes,
         ws="none",
         lifespan="off",
         log_level="warning",
         access_log=False,
         server_header=False,
-        timeout_keep_alive=75,  # longer than clients keep theirs, or they reuse a closing one
+        timeout_keep_alive=math.ceil(limits.next_request_s),
     )
-    server = _Server(config, runtime)
+    server = _Server(config, runtime, listener, limits)
     # uvicorn raises the signal again once it has stopped, which would make a clean exit a failure.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
@@ -59,19 +61,32 @@ def serve(runtime: Runtime, listener: socket.socket, access: Access, limits: Lim
     if access.api_key is None and not ipaddress.ip_address(host).is_loopback:
         log.warning("anyone who can reach this machine can use the server; set --api-key")
     log.info("listening on http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
-    server.run([listener])
+    server.run()
     if runtime.failure:
         raise runtime.failure
 
 
 class _Server(uvicorn.Server):
-    """uvicorn waits for every connection to close, so one stalled client would keep it up."""
+    """uvicorn with our way of accepting connections, and of closing them at the end."""
 
-    def __init__(self, config: uvicorn.Config, runtime: Runtime) -> None:
+    def __init__(
+        self, config: uvicorn.Config, runtime: Runtime, listener: socket.socket, limits: Limits
+    ) -> None:
         super().__init__(config)
         self._runtime = runtime
+        self._listener = listener
+        self._limits = limits
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets=[])
+        acceptor = Acceptor(self.config, self.server_state, self._limits)
+        self._accepting = asyncio.create_task(acceptor.run(self._listener))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn waits for every connection to close, so one stalled client would keep it up."""
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        self._listener.close()
         if self._is_busy():
             logging.getLogger("forerun").info("finishing the replies under way; Ctrl-C drops them")
         closing = asyncio.create_task(super().shutdown(sockets))
@@ -80,11 +95,11 @@ class _Server(uvicorn.Server):
             await asyncio.wait([closing], timeout=0.05)
             if self._is_busy():
                 last_busy = time.monotonic()
-            if self.force_exit or time.monotonic() > last_busy + _LAST_READ_S:
+            if self.force_exit or time.monotonic() > last_busy + self._limits.last_read_s:
                 for connection in list(self.server_state.connections):
                     connection.transport.abort()
         if self.server_state.tasks:  # dropped connections' handlers, about to notice
-            await asyncio.wait(self.server_state.tasks, timeout=_LAST_READ_S)
+            await asyncio.wait(self.server_state.tasks, timeout=self._limits.last_read_s)
         closing.result()
 
     def _is_busy(self) -> bool:

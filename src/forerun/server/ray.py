@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
-from fastapi import FastAPI
 from pydantic import BaseModel, ConfigDict, ValidationError
+from starlette.applications import Starlette
 
-from forerun.engine.loading import load_runtime
 from forerun.engine.settings import DEFAULT_MODEL, Settings
 from forerun.errors import ForerunError
+from forerun.loading.runtime import load_runtime
 from forerun.server.access import KEY_VARIABLE, Access
 from forerun.server.app import create_app
 from forerun.server.limits import Limits
@@ -36,6 +36,7 @@ class _Args(BaseModel):
     backend: str = "auto"
     device: str | None = None
     context: int | None = None
+    memory: int | str | None = None
     trust_remote_code: bool = False
     share_replies: bool = False
     share_prefixes: bool = True
@@ -58,10 +59,17 @@ class _Replica:
                 "no API key is asked for; to require one, set %s on each node", KEY_VARIABLE
             )
         context: Any = ray.get_runtime_context()
-        cpus = context.get_assigned_resources().get("CPU", 1)
-        self._runtime = load_runtime(replace(settings, threads=max(1, math.floor(cpus))))
+        reserved = context.get_assigned_resources()
+        # A config's ray_actor_options replace those of `build` whole, and with them its num_gpus.
+        if _wants_any_gpu(settings) and not reserved.get("GPU"):
+            log.warning(
+                "no GPU is reserved, so all replicas on this node share cuda:0; "
+                "set ray_actor_options.num_gpus"
+            )
+        threads = max(1, math.floor(reserved.get("CPU", 1)))
+        self._runtime = load_runtime(replace(settings, threads=threads))
 
-    def __serve_build_asgi_app__(self) -> FastAPI:
+    def __serve_build_asgi_app__(self) -> Starlette:
         return create_app(self._runtime, self._access, Limits())
 
     async def check_health(self) -> None:
@@ -84,6 +92,7 @@ def build(args: Mapping[str, Any]) -> Any:
         name="Forerun",
         # Above our own limit, so that a full replica answers 429 and Ray holds nothing back.
         max_ongoing_requests=2 * Limits().queue,
+        ray_actor_options={"num_gpus": 1} if _wants_any_gpu(settings) else {},
         graceful_shutdown_timeout_s=600,
         request_router_config={"request_router_class": _ROUTER},
     )
@@ -101,9 +110,14 @@ def _read(args: Mapping[str, Any]) -> tuple[Settings, Access]:
             f"argument {first['loc'][0]} is not valid: {first['msg']}; "
             f"the arguments are {', '.join(_Args.model_fields)}"
         ) from None
-    flags = given.model_dump(exclude={"draft", "api_key", "cors_origin"})
+    flags = given.model_dump(exclude={"draft", "api_key", "cors_origin"}, exclude_none=True)
     key = given.api_key if given.api_key is not None else os.environ.get(KEY_VARIABLE) or None
     return Settings(draft=_many(given.draft), **flags), Access(key, _many(given.cors_origin))
+
+
+def _wants_any_gpu(settings: Settings) -> bool:
+    """Ray shows a replica the GPU reserved for it as cuda:0. Another index is the user's choice."""
+    return settings.device in ("cuda", "cuda:0")
 
 
 def _many(value: str | list[str]) -> tuple[str, ...]:

@@ -1,8 +1,10 @@
 """Text to token ids and back."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
@@ -22,8 +24,10 @@ _BYTE_OF = MappingProxyType(
     {chr(byte): byte for byte in _VISIBLE}
     | {chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))}
 )
-_HIGH_BYTE_TOKEN = re.compile(r"<0x([89A-F][0-9A-F])>")
+_CHAR_OF = MappingProxyType({byte: char for char, byte in _BYTE_OF.items()})
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _LONG_TEXT = 8192  # characters; shorter texts encode within milliseconds
+_MAX_SUSPECTS = 256  # characters that are tried one by one, to see whether they are dropped
 
 
 class Codec:
@@ -41,6 +45,7 @@ class Codec:
         self.tokenizer = tokenizer
         self.name = name
         self.has_template = template is not None
+        self.bos_id = self.token_id(named["bos_token"]) if "bos_token" in named else None
         self.eos_id = self.token_id(named["eos_token"]) if "eos_token" in named else None
         self._template_source = template
         self._named = dict(named)
@@ -48,8 +53,9 @@ class Codec:
         self._added: dict[int, str] = {i: token.content for i, token in added.items()}
         self.special_ids = frozenset[int](i for i, token in added.items() if token.special)
         decoder = tokenizer.decoder.__getstate__() if tokenizer.decoder else b""
-        self._byte_level = b'"ByteLevel"' in decoder
+        self.byte_level = b'"ByteLevel"' in decoder
         self._byte_fallback = b'"ByteFallback"' in decoder
+        self.spells_bytes = self.byte_level or self._byte_fallback
 
     @classmethod
     def from_folder(cls, folder: Path, name: str) -> Self:
@@ -82,6 +88,15 @@ class Codec:
         """The highest id, plus one. A model's embeddings may be padded beyond it."""
         return int(max(self.tokenizer.get_vocab().values(), default=-1)) + 1
 
+    @cached_property
+    def longest_token(self) -> int:
+        """No token stands for more characters than this."""
+        return max(map(len, self.tokenizer.get_vocab()), default=1)
+
+    def ids_past_the_end(self, vocab_size: int) -> Iterator[int]:
+        """Those of a model's ids that are above the tokenizer's. Far quicker than `size`."""
+        return takewhile(lambda i: self._spelling(i) is None, reversed(range(vocab_size)))
+
     def token_id(self, text: str) -> int | None:
         token_id: int | None = self.tokenizer.token_to_id(text)
         return token_id
@@ -106,9 +121,25 @@ class Codec:
             ) from error
         return list(encoding.ids)
 
-    def encode_chat(self, messages: object, template_args: Mapping[str, Any] | None) -> list[int]:
-        # The template writes BOS itself if the model wants one.
-        return self.encode(self._template.render(messages, template_args), add_special=False)
+    def encode_bytes(self, data: bytes) -> list[int]:
+        """Bytes that need not be whole characters, as one word or one by one, if at all."""
+        if self.byte_level:
+            word = "".join(_CHAR_OF[byte] for byte in data)
+            with suppress(Exception):  # the library raises nothing narrower
+                return [token.id for token in self.tokenizer.model.tokenize(word)]
+        ids = (self.token_id(f"<0x{byte:02X}>") for byte in data if self._byte_fallback)
+        return [i for i in ids if i is not None]
+
+    def dropped_characters(self, text: str, ids: Sequence[int]) -> list[str]:
+        """The characters of `text`, encoded as `ids`, that the vocabulary cannot spell."""
+        absent = set(text) - set(self.tokenizer.decode(ids, skip_special_tokens=False))
+        # A character is absent too when it is only normalised, or is space beside an added token.
+        return [c for c in sorted(absent)[:_MAX_SUSPECTS] if not self._can_spell(c)]
+
+    def _can_spell(self, character: str) -> bool:
+        ids = self.encode(character, add_special=False)
+        text = self.decode(ids)
+        return bool(ids) and "\ufffd" not in text and (bool(text) or character.isspace())
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text without special tokens, exactly as `TextStream` gives it piece by piece."""
@@ -130,11 +161,12 @@ class Codec:
             return b""
         if token_id in self.special_ids:
             return self._added[token_id].encode()
-        if self._byte_level:
+        if self.byte_level:
             if token_id in self._added or not all(char in _BYTE_OF for char in spelling):
                 return spelling.encode()
             return bytes(_BYTE_OF[char] for char in spelling)
-        if self._byte_fallback and (match := _HIGH_BYTE_TOKEN.fullmatch(spelling)):
+        match = self._byte_fallback and _BYTE_TOKEN.fullmatch(spelling)
+        if match and (previous is not None or match[1] != "20"):  # a first space may be stripped
             return bytes.fromhex(match[1])
         # Other decoders add or strip a space according to the token before, and look no further.
         before = [] if previous is None else [previous]
@@ -148,24 +180,26 @@ class Codec:
     def token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace")
 
-    def check_draft(self, other: "Codec") -> None:
-        """Refuse a draft whose ids mean other things. Added and special tokens may differ."""
+    def first_difference(self, other: "Codec") -> int | None:
+        """An id that means another thing there, if any. Added and special tokens may differ."""
         added = self._added.keys() | other._added.keys()
-        ours, theirs = (
-            {i: text for text, i in codec.tokenizer.get_vocab(False).items() if i not in added}
-            for codec in (self, other)
-        )
-        if ours != theirs:
-            i = min(i for i in ours.keys() | theirs.keys() if ours.get(i) != theirs.get(i))
-            found = [repr(vocab[i]) if i in vocab else "missing" for vocab in (theirs, ours)]
+        size = max(codec.tokenizer.get_vocab_size(False) for codec in (self, other))
+        ordinary = (i for i in range(size) if i not in added)
+        return next((i for i in ordinary if self._spelling(i) != other._spelling(i)), None)
+
+    def check_draft(self, other: "Codec") -> None:
+        """Refuse a draft that has to share these ids, and does not."""
+        if (i := self.first_difference(other)) is not None:
+            spellings = (codec._spelling(i) for codec in (other, self))
+            theirs, ours = ("missing" if text is None else repr(text) for text in spellings)
             raise ForerunError(
-                f"{other.name} cannot draft for {self.name}: their tokenizers differ (token {i} is "
-                f"{found[0]} in one and {found[1]} in the other). Use a smaller model of the same "
-                "family, or --draft lookup."
+                f"{other.name} cannot be trained for {self.name}: their tokenizers differ (token "
+                f"{i} is {theirs} in one and {ours} in the other). Start from a smaller model of "
+                "the same family."
             )
 
     @cached_property
-    def _template(self) -> "ChatTemplate":
+    def template(self) -> "ChatTemplate":
         # Compiled on first use: raw prompts and drafts need neither Jinja nor a valid template.
         if self._template_source is None:
             raise RequestError(

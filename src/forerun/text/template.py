@@ -2,31 +2,39 @@
 
 import json
 import re
-from collections.abc import Mapping
+import secrets
+from collections.abc import Callable, Mapping
 from datetime import datetime
+from functools import partial
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from forerun.errors import ForerunError, RequestError
-from forerun.text.messages import clean_messages
+from forerun.text.messages import Message, clean_messages
+from forerun.text.recast import TemplateRefusal, recast, with_parts
+from forerun.text.sandbox import BoundedEnvironment, Budget
+
+_Arguments = Mapping[str, Any] | None
 
 
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str], name: str) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        self._environment = BoundedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
             extensions=[_GenerationTag, "jinja2.ext.loopcontrols"],
         )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+        self._environment.globals.update(
+            raise_exception=_raise_exception, strftime_now=_strftime_now
+        )
         try:
-            self._template = environment.from_string(source)
+            tree = self._environment.parse(source)
+            self._names = frozenset(node.name for node in tree.find_all(nodes.Name))
+            self._template = self._environment.load(tree)
         except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError) as error:
             raise ForerunError(
                 f"The chat template of {name} is not valid Jinja ({_summary(error)}). "
@@ -42,21 +50,65 @@ class ChatTemplate:
         # A model may have roles of its own, such as "ipython", which its template compares with.
         self._roles = frozenset(re.findall(r"""role['"\]\s]*==\s*['"](\w+)['"]""", source))
 
-    def render(self, messages: object, arguments: Mapping[str, Any] | None) -> str:
+    def render(self, messages: object, arguments: _Arguments) -> str:
+        """The text that transformers makes, whatever the template drops."""
+        variables = self._variables(arguments)
+        return self._run(variables, Budget(lambda: None), self.clean(messages))
+
+    def render_whole(
+        self,
+        messages: object,
+        arguments: _Arguments,
+        *,
+        continue_final: bool,
+        check_cancelled: Callable[[], None],
+    ) -> tuple[str, list[str]]:
+        """A text that holds every message, and warnings of what was moved or not read."""
+        variables, cleaned = self._variables(arguments), self.clean(messages)
+        if continue_final:
+            variables["add_generation_prompt"] = False
+        run = partial(self._run, variables, Budget(check_cancelled))
+        fitted, part_roles, warnings = recast(cleaned, run)
+        if unread := [name for name in arguments or () if name not in self._names]:
+            names = ", ".join(f"{name!a:.40}" for name in unread[:8])
+            warnings.append(f"The chat template does not read {names}, given in template_args.")
+        if not continue_final:
+            return run(with_parts(fitted, part_roles)), warnings
+
+        # The text ends where the last content does. The space shows whether the template trims it.
+        *earlier, final = fitted
+        mark = str(secrets.randbits(64))
+        marked = final | {"content": f"{final['content']}{mark} "}
+        text, found, rest = run(with_parts([*earlier, marked], part_roles)).rpartition(mark)
+        if cleaned[-1]["role"] != "assistant" or not found:
+            raise RequestError(
+                "continue_final_message needs a last message that is the assistant's, and that the "
+                "chat template shows. Add one, or leave the option out.",
+                "continue_final_message",
+            )
+        trims = final["content"] and not rest.startswith(" ")
+        return text.rstrip() if trims else text, warnings
+
+    def clean(self, messages: object) -> list[Message]:
+        """A checked copy, in the form that `clean_messages` gives."""
+        return list(_plain(clean_messages(messages, self._roles), "messages"))
+
+    def _variables(self, arguments: _Arguments) -> dict[str, Any]:
         arguments = {} if arguments is None else arguments
         if not isinstance(arguments, Mapping) or "messages" in arguments:
             raise RequestError(
                 "template_args must map names, other than 'messages', to values.", "template_args"
             )
-        variables = {
-            **self._defaults,
-            **_plain(dict(arguments), "template_args"),
-            "messages": _plain(clean_messages(messages, self._roles), "messages"),
-        }
+        return {**self._defaults, **_plain(dict(arguments), "template_args")}
+
+    def _run(self, variables: Mapping[str, Any], budget: Budget, messages: list[Message]) -> str:
         try:
-            return self._template.render(variables)
+            everything = {**variables, "messages": messages}
+            return self._environment.render(self._template, everything, budget)
+        except ForerunError:
+            raise
         except Exception as error:  # a template is a program, so it can raise anything
-            raise RequestError(
+            raise TemplateRefusal(
                 f"The chat template of {self._name} refused the request ({_summary(error)}). "
                 "Change the messages or the template arguments.",
                 "messages",
@@ -81,19 +133,6 @@ def _plain(value: object, field: str) -> Any:
         raise RequestError(
             f"{field} may hold only JSON values ({_summary(error)}).", field
         ) from error
-
-
-def _to_json(
-    value: object,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter sorts keys and escapes HTML and non-ASCII, which models never saw."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
 
 
 def _raise_exception(message: str) -> NoReturn:

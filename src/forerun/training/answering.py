@@ -8,12 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from forerun.arrays import Floats
-from forerun.backends.interface import Cache
-from forerun.drafters.interface import Context, Proposer
-from forerun.engine.job import Emit, Job
 from forerun.engine.request import Options, Request
-from forerun.engine.results import Event, Reply
+from forerun.engine.results import Event
 from forerun.engine.runtime import Runtime
 from forerun.errors import ContextError, ForerunError, RequestError
 from forerun.text.prompts import TaskPrompt
@@ -26,54 +22,18 @@ _F16_MAX = float(np.finfo(np.float16).max)
 _log = logging.getLogger("forerun")
 
 
-class _Tap(Proposer):
-    """Guesses nothing. It is there to be shown the target's hidden states."""
-
-    name = "tap"
-    taps = True
-
-    def __init__(self) -> None:
-        self.contexts: dict[tuple[int, ...], Context] = {}
-
-    def serves(self, context: Context) -> bool:
-        return False
-
-    def open(self, context: Context, cache: Cache | None) -> None:
-        self.contexts[tuple(context.tokens[: context.num_prompt])] = context
-
-
-class _Recorder(Runtime):
-    """Decodes distinct prompts, and keeps each token's hidden state so that none is run twice."""
-
-    def __init__(self, runtime: Runtime) -> None:
-        self._tap = _Tap()
-        self._states: dict[tuple[int, ...], list[Floats | None]] = {}
-        super().__init__(runtime.settings, runtime.target, runtime.codec, [self._tap])
-
-    def submit(self, request: Request, emit: Emit) -> Job:
-        states = self._states[request.prompt_ids] = []
-
-        def record(event: Event | ForerunError) -> None:
-            if isinstance(event, Event):  # with no guesses, each has one token
-                states.append(self._tap.contexts[request.prompt_ids].hidden)
-            emit(event)
-
-        return super().submit(request, record)
-
-    def take(self, reply: Reply) -> Example:
-        assert reply.logprobs is not None
-        prompt = tuple(reply.prompt_token_ids)
-        del self._tap.contexts[prompt]
-        states = np.array(self._states.pop(prompt), np.float32)
-        assert len(states) == len(reply.token_ids)
-        tops = [entry.top for entry in reply.logprobs]
-        return Example(
-            prompt=np.array(prompt, np.int32),
-            reply=np.array(reply.token_ids, np.int32),
-            top_ids=np.array([[choice.token_id for choice in top] for top in tops], np.int32),
-            top_probs=np.exp(np.array([[choice.logprob for choice in top] for top in tops], "f4")),
-            hidden=states[:-1].clip(-_F16_MAX, _F16_MAX).astype(np.float16),
-        )
+def _example(event: Event) -> Example:
+    """Each token's hidden state comes with the reply, so that none is run twice."""
+    reply, states = event.reply, event.hidden_states
+    assert reply is not None and reply.logprobs is not None and states is not None
+    tops = [entry.top for entry in reply.logprobs]
+    return Example(
+        prompt=np.array(reply.prompt_token_ids, np.int32),
+        reply=np.array(reply.token_ids, np.int32),
+        top_ids=np.array([[choice.token_id for choice in top] for top in tops], np.int32),
+        top_probs=np.exp(np.array([[choice.logprob for choice in top] for top in tops], "f4")),
+        hidden=states[:-1].clip(-_F16_MAX, _F16_MAX).astype(np.float16),
+    )
 
 
 def prepare(
@@ -121,12 +81,11 @@ def answer(
     if missing:
         _log.info("answering %d prompts into %s", len(missing), replies.folder)
         progress, start = Progress("answering"), time.monotonic()
-        with _Recorder(runtime) as recorder, closing(recorder.run_many(in_time())) as results:
+        with closing(runtime.run_many(in_time(), hidden_states=True)) as results:
             for count, (index, event) in enumerate(results, start=1):
                 if isinstance(event, ForerunError):
                     raise event
-                assert event.reply is not None
-                replies.add(missing[index], recorder.take(event.reply))
+                replies.add(missing[index], _example(event))
                 spent = (time.monotonic() - start) / max(deadline - start, 1e-9)
                 progress.update(max(count / len(missing), min(spent, 0.99)), f"{count} replies")
     keys = [key for key in requests if key in replies]

@@ -10,14 +10,15 @@ import torch
 import transformers
 from torch import Tensor
 
-from forerun.backends.interface import Model, chain
+from forerun.backends.interface import Model
+from forerun.backends.prefill import prefill_logits
 from forerun.backends.select import QUANTIZED, choose_backend, load_model
-from forerun.checkpoint.families import sibling
 from forerun.checkpoint.source import Checkpoint
-from forerun.drafters.interface import Guess
+from forerun.drafters.siblings import sibling
 from forerun.engine.runtime import Runtime
 from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
+from forerun.sampling.guess import Guess
 from forerun.text.codec import Codec
 from forerun.training import storage
 from forerun.training.evaluation import Drafts
@@ -26,7 +27,6 @@ from forerun.training.replies import Example
 
 BATCH_TOKENS = 768
 _RECOMPUTE_ABOVE = 2048  # tokens in a batch, past which activations are recomputed, not kept
-_CHUNK = 256
 # Copied as they are. transformers would respell them in ways that older readers misread.
 _COPIED = (
     "config.json",
@@ -165,9 +165,9 @@ def chain_drafts(model: Model, examples: Sequence[Example], gamma: int) -> Draft
     picks = [_picks(model, example) for example in examples]
 
     def draft(index: int, place: int) -> Sequence[Guess]:
-        guesses: Sequence[Guess] = ()
+        guesses: list[Guess] = []
         for token in reversed(picks[index][place + 1 : place + 1 + gamma]):
-            guesses = [Guess(token, 1.0, then=guesses)]
+            guesses = [Guess(token, children=guesses)]
         return guesses
 
     return lambda places: [draft(*place) for place in places]
@@ -176,14 +176,8 @@ def chain_drafts(model: Model, examples: Sequence[Example], gamma: int) -> Draft
 def _picks(model: Model, example: Example) -> list[int]:
     """The model's choice at each place in the reply, as far as its context reaches."""
     ids = _inputs(example, model.info.vocab_size, model.info.context)
-    cache = model.new_cache()
-    picks: list[int] = []
-    for start in range(0, len(ids), _CHUNK):
-        tokens = ids[start : start + _CHUNK]
-        rows = range(max(0, len(example.prompt) - 1 - start), len(tokens))
-        picks += model.forward([chain(cache, tokens, rows)]).logits.argmax(-1).tolist()
-        cache.commit(range(len(tokens)))
-    return picks
+    chunks = prefill_logits(model, model.new_cache(), ids, first=len(example.prompt) - 1)
+    return [token for logits in chunks for token in logits.argmax(-1).tolist()]
 
 
 def _inputs(example: Example, vocab_size: int, context: int) -> list[int]:

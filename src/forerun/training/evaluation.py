@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.drafters.interface import Guess
+from forerun.sampling.guess import Guess
 from forerun.training.replies import Example
 
 RESAMPLES = 10_000
@@ -55,7 +55,7 @@ def replay(examples: Sequence[Example], drafts: Drafts) -> list[Counts]:
                 if kept is None:
                     break
                 count.accepted += 1
-                guesses = kept.then
+                guesses = kept.children
     return counts
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from forerun import atomic
 from forerun.errors import ForerunError
 from forerun.training import storage
 
@@ -33,7 +34,7 @@ class Run:
         try:
             return cls(**{name: record[name] for name in cls.__dataclass_fields__})
         except (KeyError, TypeError):
-            raise storage.damaged(path) from None
+            raise storage.DamagedError(path) from None
 
 
 class OutputFolder:
@@ -108,13 +109,13 @@ class OutputFolder:
         for name in new:
             # safetensors makes its files private, and a server may run as another user.
             shutil.copymode(self.path / MANIFEST, staged / name)
-            storage.move(staged / name, self.path / name)
+            atomic.move(staged / name, self.path / name)
         self._write_manifest(new, run)
         self.checkpoint.unlink(missing_ok=True)
 
     def _is_empty(self, *apart_from: str) -> bool:
         return all(
-            path.name in (_LOCK, *apart_from) or path.match(f".*{storage.PARTIAL}")
+            path.name in (_LOCK, *apart_from) or path.match(atomic.PARTIAL_FILES)
             for path in self.path.iterdir()
         )
 
@@ -122,7 +123,7 @@ class OutputFolder:
         path = self.path / MANIFEST
         record = storage.load_record(path.read_bytes(), path)
         if not isinstance(record.get("files"), list):
-            raise storage.damaged(path)
+            raise storage.DamagedError(path)
         return record
 
     def _write_manifest(self, files: list[str], run: Run | None) -> None:

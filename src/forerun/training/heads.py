@@ -16,10 +16,9 @@ from forerun.arrays import Floats
 from forerun.backends.interface import Model
 from forerun.backends.native.machine import default_threads
 from forerun.backends.select import load_model
+from forerun.checkpoint.layout import HEADS_FILE
 from forerun.checkpoint.source import Checkpoint
-from forerun.drafters.interface import Guess
 from forerun.drafters.medusa import (
-    HEADS_FILE,
     Head,
     Medusa,
     describe_target,
@@ -29,6 +28,7 @@ from forerun.drafters.medusa import (
 from forerun.engine.runtime import Runtime
 from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
+from forerun.sampling.guess import Guess
 from forerun.training.evaluation import Drafts
 from forerun.training.method import Replayer
 from forerun.training.replies import Example

@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 
 from forerun.errors import ForerunError
 from forerun.training import storage
+from forerun.training.config import TrainingConfig
 from forerun.training.folder import Run
-from forerun.training.plan import Plan
 from forerun.training.progress import Progress
 from forerun.training.replies import Replies
 
@@ -52,7 +52,7 @@ def fit(
     replies: Replies,
     batches: list[list[str]],
     run: Run,
-    plan: Plan,
+    config: TrainingConfig,
     *,
     device: torch.device,
     checkpoint: Path,
@@ -68,7 +68,7 @@ def fit(
         _restore(checkpoint, parameters, optimizer)
     first, progress, bf16 = run, Progress("training", run.done), has_bf16(device)
     start = time.monotonic()
-    save_at = start + plan.save_every_s
+    save_at = start + config.save_every_s
     mean_loss = None
     while run.done < 1:
         examples = [replies.read(key) for key in batches[run.step]]
@@ -77,7 +77,7 @@ def fit(
         loss.backward()
         if not math.isfinite(torch.nn.utils.clip_grad_norm_(parameters.values(), 1.0)):
             raise ForerunError(f"training diverged at step {run.step + 1}; lower --learning-rate")
-        optimizer.param_groups[0]["lr"] = plan.learning_rate * rate_share(run.done)
+        optimizer.param_groups[0]["lr"] = config.learning_rate * rate_share(run.done)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -92,7 +92,7 @@ def fit(
             saved = time.monotonic()
             # A slow disk gets fewer checkpoints: about a twentieth of the time, within limits.
             save_at = saved + min(
-                max(plan.save_every_s, 20 * (saved - now)), 10 * plan.save_every_s
+                max(config.save_every_s, 20 * (saved - now)), 10 * config.save_every_s
             )
     return run
 

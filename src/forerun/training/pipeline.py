@@ -11,20 +11,21 @@ import torch
 
 from forerun.backends.native.machine import default_threads
 from forerun.backends.select import QUANTIZED
+from forerun.backends.torch.attention import safe_attention
 from forerun.checkpoint.source import Checkpoint
-from forerun.engine.loading import load_runtime
 from forerun.engine.request import Options
 from forerun.engine.runtime import Runtime
 from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
+from forerun.loading.runtime import load_runtime
 from forerun.text.prompts import read_prompts
 from forerun.training import storage
 from forerun.training.answering import answer, prepare
+from forerun.training.config import TrainingConfig
 from forerun.training.evaluation import Change, Counts, compare, replay
 from forerun.training.folder import OutputFolder, Run
 from forerun.training.loop import fit, has_bf16, make_batches
 from forerun.training.method import Method
-from forerun.training.plan import Plan
 from forerun.training.progress import Progress
 from forerun.training.replies import Replies, split
 
@@ -76,7 +77,7 @@ def training_seconds(budget: float, spent: float, done: float) -> float:
     return max(_TRAINING_ENDS * budget - spent, _TRAINING_AT_LEAST * budget * (1 - done))
 
 
-def train(method: Method, settings: Settings, options: Options, plan: Plan) -> Report:
+def train(method: Method, settings: Settings, options: Options, config: TrainingConfig) -> Report:
     start = time.monotonic()
     gamma = settings.gamma if isinstance(settings.gamma, int) else DEFAULT_GAMMA
     if gamma == 0:
@@ -84,7 +85,7 @@ def train(method: Method, settings: Settings, options: Options, plan: Plan) -> R
             "--gamma 0 drafts nothing, so it cannot measure a drafter; use 1 or more"
         )
     device = training_device(settings.device)
-    folder, prompts = OutputFolder(plan.out), read_prompts(plan.prompts)
+    folder, prompts = OutputFolder(config.out), read_prompts(config.prompts)
     torch.set_num_threads(settings.threads or default_threads())
 
     with folder.claim():
@@ -95,27 +96,28 @@ def train(method: Method, settings: Settings, options: Options, plan: Plan) -> R
                 )
             requests = prepare(runtime, prompts, options)
             module = method.start(runtime)
-            replies = Replies(plan.data / _source_name(runtime, options))
+            replies = Replies(config.data / _source_name(runtime, options))
             recipe = method.recipe | {
                 "target": replies.folder.name,
                 "prompts": storage.digest(sorted(requests)),
-                "holdout": plan.holdout,
-                "epochs": plan.epochs,
-                "learning_rate": plan.learning_rate,
+                "holdout": config.holdout,
+                "epochs": config.epochs,
+                "learning_rate": config.learning_rate,
             }
-            run = _earlier_run(folder, recipe, plan)
+            run = _earlier_run(folder, recipe, config)
+            replies.discard_damaged(requests)
             if run is None:
-                keys = answer(runtime, requests, replies, start + _ANSWERING_ENDS * plan.seconds)
-                run = Run(recipe, keys, plan.minutes)
+                keys = answer(runtime, requests, replies, start + _ANSWERING_ENDS * config.seconds)
+                run = Run(recipe, keys, config.minutes)
             elif lost := {key: requests[key] for key in run.keys if key not in replies}:
                 answer(runtime, lost, replies, float("inf"))
         del runtime
         gc.collect()  # the target's memory
 
         start -= run.seconds
-        training, held_out = split(run.keys, plan.holdout)
+        training, held_out = split(run.keys, config.holdout)
         if run.done < 1:
-            batches = _batches(method, replies, training, plan.epochs)
+            batches = _batches(method, replies, training, config.epochs)
             _log.info(
                 "training on %d replies, with %d held out: up to %d steps on %s in %s",
                 *(len(training), len(held_out), len(batches), device),
@@ -123,24 +125,25 @@ def train(method: Method, settings: Settings, options: Options, plan: Plan) -> R
             )
             spent = time.monotonic() - start
             try:
-                run = fit(
-                    *(module, replies, batches, replace(run, seconds=spent), plan),
-                    device=device,
-                    checkpoint=folder.checkpoint,
-                    seconds=training_seconds(plan.seconds, spent, run.done),
-                )
+                with safe_attention(device):
+                    run = fit(
+                        *(module, replies, batches, replace(run, seconds=spent), config),
+                        device=device,
+                        checkpoint=folder.checkpoint,
+                        seconds=training_seconds(config.seconds, spent, run.done),
+                    )
             except torch.OutOfMemoryError:
                 raise ForerunError(
                     f"{device} ran out of memory; use shorter prompts, or --device cpu"
                 ) from None
             folder.publish(run, lambda staged: method.save(module, staged))
-            _log.info("saved %s", plan.out)
+            _log.info("saved %s", config.out)
         module.to("meta")  # frees its memory
-        before, after = _measure(method, plan.out, replies, held_out, gamma)
+        before, after = _measure(method, config.out, replies, held_out, gamma)
 
     acceptance, tokens_per_pass = compare(before, after)
     return Report(
-        out=str(plan.out),
+        out=str(config.out),
         training_prompts=len(training),
         held_out_prompts=len(held_out),
         held_out_tokens=sum(count.tokens for count in after),
@@ -160,16 +163,18 @@ def _source_name(runtime: Runtime, options: Options) -> str:
     return storage.digest([weights, dtype, eos_ids, options.max_tokens, runtime.settings.context])
 
 
-def _earlier_run(folder: OutputFolder, recipe: dict[str, object], plan: Plan) -> Run | None:
+def _earlier_run(
+    folder: OutputFolder, recipe: dict[str, object], config: TrainingConfig
+) -> Run | None:
     if run := folder.unfinished(recipe):
         _log.info("resuming after step %d", run.step)
-        return replace(run, minutes=plan.minutes)
+        return replace(run, minutes=config.minutes)
     run = folder.finished()
-    if run is not None and (run.recipe, run.minutes) == (recipe, plan.minutes):
-        _log.info("%s already holds the result of this command", plan.out)
+    if run is not None and (run.recipe, run.minutes) == (recipe, config.minutes):
+        _log.info("%s already holds the result of this command", config.out)
         return run
     if run is not None:
-        _log.info("the drafter in %s will be replaced when this run ends", plan.out)
+        _log.info("the drafter in %s will be replaced when this run ends", config.out)
     return None
 
 

@@ -1,6 +1,9 @@
 """The target's replies on disk, one file each, and their split into training and held-out."""
 
+import logging
+import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,11 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
+from forerun import atomic
 from forerun.arrays import Floats
 from forerun.training import storage
 
 MIN_PROMPTS = 10
 MIN_HELD_OUT = 4
+_ABANDONED_S = 3600  # a newer partial file may be one that another run is writing
+
+_log = logging.getLogger("forerun")
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,19 @@ class Replies:
         """The number of tokens in the prompt and in the reply."""
         with storage.open_tensors(self._path(key), "np") as (file, _):
             return file.get_slice("prompt").get_shape()[0], file.get_slice("reply").get_shape()[0]
+
+    def discard_damaged(self, keys: Iterable[str]) -> None:
+        """Delete what cannot be read, so that it is made again before training needs it."""
+        for key in filter(self.__contains__, keys):
+            try:
+                self.read(key)
+            except storage.DamagedError:
+                _log.warning("%s is damaged, and will be made again", self._path(key))
+                self._path(key).unlink(missing_ok=True)
+        for path in self.folder.glob(atomic.PARTIAL_FILES):
+            with suppress(OSError):
+                if time.time() - path.stat().st_mtime > _ABANDONED_S:
+                    path.unlink()
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{key}.safetensors"

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import os
-import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,29 +9,27 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from forerun import atomic
 from forerun.errors import ForerunError
 
 FORMAT_VERSION = 1
-PARTIAL = ".partial"
+
+
+class DamagedError(ForerunError):
+    """A stored file cannot be read, and not because a later release wrote it."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} is damaged; delete it and run the command again")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to, then put that file in the place of `path` in one step."""
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    """`atomic.replacing`, with a failure of the safetensors package put in plain words."""
     try:
-        yield partial
-        move(partial, path)
+        with atomic.replacing(path) as partial:
+            yield partial
     except SafetensorError as error:
         raise ForerunError(f"cannot write {path} ({error}); is the disk full?") from None
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def move(source: Path, destination: Path) -> None:
-    with source.open("r+b") as file:
-        os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
-    source.replace(destination)
 
 
 def dump_record(record: Mapping[str, Any]) -> str:
@@ -46,7 +42,7 @@ def load_record(text: str | bytes, path: Path) -> dict[str, Any]:
         version = record.pop("format_version")
         newer = version > FORMAT_VERSION
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise damaged(path) from None
+        raise DamagedError(path) from None
     if newer:
         raise ForerunError(
             f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}; "
@@ -67,11 +63,7 @@ def open_tensors(path: Path, framework: str) -> Iterator[tuple[Any, dict[str, An
         with safe_open(path, framework) as file:
             yield file, load_record((file.metadata() or {}).get("forerun", ""), path)
     except SafetensorError:
-        raise damaged(path) from None
-
-
-def damaged(path: Path) -> ForerunError:
-    return ForerunError(f"{path} is damaged; delete it and run the command again")
+        raise DamagedError(path) from None
 
 
 def digest(value: object) -> str:

@@ -8,10 +8,14 @@ A misread option moves logits by a hundred times more, as the last test shows.
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from safetensors.numpy import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from forerun.backends.select import load_model
+from forerun.checkpoint.source import Checkpoint
+from forerun.checkpoint.weights import Tensor
 from tests.native import open_model, random_tokens, score
-from tests.tiny import edit_json, make_checkpoint
+from tests.tiny import FAMILIES, edit_json, make_checkpoint, make_family
 
 TOKENS = random_tokens(150)
 LLAMA3 = {
@@ -36,6 +40,16 @@ CASES = {
     "qwen2 yarn": {"model_type": "qwen2", "rope_scaling": YARN},
     "window off": {"model_type": "qwen2", "sliding_window": 8, "use_sliding_window": False},
     "qwen3": {"model_type": "qwen3", "head_dim": 128},
+    "heads wider than a chunk": {"model_type": "qwen3", "head_dim": 600, "num_attention_heads": 2},
+    "gelu": {"hidden_act": "gelu_pytorch_tanh"},
+    "smollm3 window": {
+        "model_type": "smollm3",
+        "no_rope_layer_interval": 2,
+        "use_sliding_window": True,
+        "sliding_window": 8,
+    },
+    "phi3 without longrope": {"model_type": "phi3", "intermediate_size": 100},
+    **{f"all of {family}": {"model_type": family, **config} for family, config in FAMILIES.items()},
     "window in one layer": {
         "model_type": "qwen3",
         "sliding_window": 70,
@@ -54,8 +68,62 @@ def reference(name, tokens):
 @pytest.mark.parametrize("case", CASES)
 def test_tiny_checkpoints(tmp_path, case):
     folder = make_checkpoint(tmp_path, **CASES[case])
-    actual = score(open_model(folder, "f32"), TOKENS, 37)
+    model = open_model(folder, "f32")
+    assert model.info.backend == "native"
+    actual = score(model, TOKENS, 37)
     np.testing.assert_allclose(actual, reference(folder, TOKENS), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "text_config", "vision_config"),
+    [
+        ("gemma3", "gemma3_text", {"image_size": 32, "patch_size": 8}),
+        ("llava", "llama", {"model_type": "clip_vision_model"}),
+    ],
+)
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("published_names", [True, False])
+def test_a_multimodal_checkpoint_loads_as_its_text_model(
+    tmp_path, caplog, monkeypatch, family, text_config, vision_config, tied, published_names
+):
+    # transformers leaves the final cap out of Gemma 3 with images.
+    changes = {"tie_word_embeddings": tied, "final_logit_softcapping": None}
+    text = AutoModelForCausalLM.from_pretrained(make_family(tmp_path, text_config, **changes))
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = AutoConfig.for_model(
+        family,
+        text_config=text.config.to_dict(),
+        vision_config={**vision_config, **sizes, "num_hidden_layers": 1},
+        tie_word_embeddings=tied,
+    )
+    whole = AutoModelForImageTextToText.from_config(config).eval()
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    whole.save_pretrained(tmp_path, save_original_format=published_names)
+    with torch.inference_mode():
+        expected = whole(torch.tensor([TOKENS])).logits[0].numpy()
+
+    read, read_rows = set(), Tensor.read_rows
+    monkeypatch.setattr(Tensor, "read_rows", lambda t, *a: read.add(t.name) or read_rows(t, *a))
+    model = open_model(tmp_path)
+    assert model.info.backend == "native"
+    np.testing.assert_allclose(score(model, TOKENS), expected, rtol=0, atol=1e-4)
+    assert all("language_model" in name or "lm_head" in name for name in read)
+    assert "no place" not in caplog.text
+    on_torch = load_model(Checkpoint.open(tmp_path), backend="torch", threads=1)
+    np.testing.assert_allclose(score(on_torch, TOKENS), expected, rtol=0, atol=1e-4)
+
+
+def test_each_matrix_keeps_the_format_that_it_was_stored_in(tmp_path):
+    folder = make_checkpoint(tmp_path, attention_bias=True)
+    uniform = open_model(folder).info.weight_bytes
+    tensors = load_file(folder / "model.safetensors")
+    narrow = [name for name in tensors if "k_proj.w" in name or "1.mlp.up" in name]
+    tensors |= {name: tensors[name].astype(np.float16) for name in narrow}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    model = open_model(folder)
+    assert model.info.weight_bytes == uniform - 2 * 32 * 64 * 2  # up_proj is fused with gate_proj
+    np.testing.assert_allclose(score(model, TOKENS), reference(folder, TOKENS), rtol=0, atol=1e-4)
 
 
 def test_smollm2(small_model):

@@ -6,29 +6,42 @@ import pytest
 from forerun import _kernels
 from forerun.backends.interface import Segment, chain
 from tests.native import DTYPES, assert_same_bits, instruction_set, open_model, random_tokens, score
-from tests.tiny import make_checkpoint
+from tests.tiny import FAMILIES, make_checkpoint
 
 TOKENS = random_tokens(300)
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """No size is a whole number of vectors, and one layer of the two has a window."""
-    return make_checkpoint(
-        tmp_path_factory.mktemp("odd"),
-        model_type="qwen3",
-        hidden_size=72,
-        intermediate_size=270,
-        num_attention_heads=6,
-        head_dim=36,
-        attention_bias=True,
-        use_sliding_window=True,
-        sliding_window=8,
-        max_window_layers=1,
-    )
+# No size is a whole number of vectors, and one layer of the two has a window.
+ODD = {
+    "model_type": "qwen3",
+    "hidden_size": 72,
+    "intermediate_size": 270,
+    "num_attention_heads": 6,
+    "head_dim": 36,
+    "attention_bias": True,
+    "use_sliding_window": True,
+    "sliding_window": 8,
+    "max_window_layers": 1,
+}
+CONFIGS = {
+    "odd": ODD,
+    "wide heads": ODD | {"head_dim": 300, "num_attention_heads": 2, "num_key_value_heads": 1},
+    **{family: {"model_type": family, **config} for family, config in FAMILIES.items()},
+}
+# The products of each dtype are the same in every family. Attention has two forms, by the cache.
+every_model = pytest.mark.parametrize(
+    ("folder", "dtype"),
+    [(name, dtype) for name in CONFIGS for dtype in (DTYPES if name == "odd" else ("f32", "q8"))],
+    indirect=["folder"],
+)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.fixture
+def folder(request, tmp_path):
+    return make_checkpoint(tmp_path / "model", **CONFIGS[request.param])
+
+
+@every_model
 def test_row_counts_threads_and_chunks(folder, dtype):
     expected = score(open_model(folder, dtype), TOKENS, 1)
     for threads in (1, 2, 3):
@@ -39,11 +52,8 @@ def test_row_counts_threads_and_chunks(folder, dtype):
             assert_same_bits(score(model, TOKENS, block), expected)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("source", ["f32", "bf16", "f16"])
-def test_every_instruction_set_equals_the_reference(tmp_path, folder, dtype, source):
-    if source != "f32":
-        folder = make_checkpoint(tmp_path, dtype=source)
+@every_model
+def test_every_instruction_set_equals_the_reference(folder, dtype):
     with instruction_set("portable"):
         expected = score(open_model(folder, dtype), TOKENS[:80])
     for name in _kernels.instruction_sets():
@@ -53,6 +63,12 @@ def test_every_instruction_set_equals_the_reference(tmp_path, folder, dtype, sou
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("source", ["bf16", "f16"])
+def test_every_instruction_set_packs_other_sources_alike(tmp_path, dtype, source):
+    test_every_instruction_set_equals_the_reference(make_checkpoint(tmp_path, dtype=source), dtype)
+
+
+@every_model
 @pytest.mark.parametrize("length", [0, 60, 250])
 def test_a_tree_equals_its_chains_and_so_does_what_follows(folder, dtype, length):
     model, rng = open_model(folder, dtype, 2), np.random.default_rng(length)
@@ -79,7 +95,7 @@ def test_a_tree_equals_its_chains_and_so_does_what_follows(folder, dtype, length
     assert_same_bits(after, score(model, [*text, 5])[-1])
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@every_model
 def test_forks_in_one_batch_do_not_touch_each_other(folder, dtype):
     model = open_model(folder, dtype, 2)
     first = model.new_cache()

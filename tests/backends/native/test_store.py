@@ -1,3 +1,4 @@
+import fcntl
 import hashlib
 import os
 
@@ -49,6 +50,44 @@ def test_a_file_cut_short_is_replaced(home, tiny_target):
     path.write_bytes(whole[:-1])
     assert_same_bits(logits(tiny_target), expected)
     assert path.read_bytes() == whole
+
+
+@pytest.mark.parametrize("damage", ["bit", "page", "last byte", "longer", "empty", "swapped"])
+def test_damage_is_noticed_and_mended_before_any_pass(
+    home, tiny_target, tiny_draft, monkeypatch, caplog, damage
+):
+    monkeypatch.setattr(store, "_PIECE_BYTES", 4096)
+    expected = logits(tiny_target)
+    (path,) = home.iterdir()
+    whole = path.read_bytes()
+    logits(tiny_draft)
+    (other,) = set(home.iterdir()) - {path}
+    damaged = {
+        "bit": whole[:9000] + bytes([whole[9000] ^ 1]) + whole[9001:],
+        "page": whole[:8192] + bytes(4096) + whole[12288:],
+        "last byte": whole[:-17] + bytes([whole[-17] ^ 128]) + whole[-16:],
+        "longer": whole + b"\0",
+        "empty": b"",
+        "swapped": other.read_bytes(),
+    }
+    path.write_bytes(damaged[damage])
+    assert "damaged" not in caplog.text
+    assert_same_bits(logits(tiny_target), expected)
+    assert f"{path} are damaged" in caplog.text
+    assert path.read_bytes() == whole
+
+
+def test_a_killed_writers_file_goes_at_the_next_start_but_not_a_live_ones(home, tiny_target):
+    logits(tiny_target)
+    left = {home / "tmpab12.packed-part", home / f".{'a' * 32}.partial"}
+    for path in (*left, home / ".notes.partial"):
+        path.touch()
+    with store._locked(home, fcntl.LOCK_SH):
+        logits(tiny_target)
+    assert left < set(home.iterdir())
+    logits(tiny_target)
+    assert sorted(path.suffix for path in home.iterdir()) == [".packed", ".partial"]
+    assert not left & set(home.iterdir())
 
 
 def test_a_failed_write_leaves_nothing_and_loading_goes_on(home, tiny_target, monkeypatch):

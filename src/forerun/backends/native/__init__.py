@@ -1,1 +1,1 @@
-"""The Llama family on our own CPU kernels."""
+"""Any `ModelSpec`, on our own CPU kernels."""

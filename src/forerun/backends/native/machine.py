@@ -1,9 +1,13 @@
 """What this process may use of the machine."""
 
+import ctypes
 import os
+import re
+import resource
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -12,6 +16,7 @@ from forerun import _kernels
 from forerun.backends.native import store
 
 _ROOT = Path("/")
+_M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 def default_threads(root: Path = _ROOT) -> int:
@@ -30,25 +35,56 @@ def default_threads(root: Path = _ROOT) -> int:
 
 
 def available_memory(root: Path = _ROOT) -> int:
-    """Bytes that can be allocated without swapping or passing a cgroup's limit."""
-    available: int = psutil.virtual_memory().available
+    """Bytes that can be allocated without swapping, or passing a cgroup's or a process's limit."""
+    resident = min([_system_memory(), *_cgroup_memory(root)]) - store.mapped_bytes()
+    return max(0, min([resident, *_address_space()]))
+
+
+def spare_address_space() -> None:
+    """Under `ulimit -v`, keep glibc from reserving 64 MiB of it for each thread's own heap."""
+    if (
+        sys.platform == "linux"
+        and resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+    ):
+        with suppress(AttributeError):  # another C library
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+def memory_bandwidth(threads: int) -> float:
+    """Bytes a second that plain reading reaches, over far more memory than any cache holds."""
+    return _kernels.memory_bandwidth(min(2**31, available_memory() // 2), threads)
+
+
+def _system_memory() -> int:
+    memory = psutil.virtual_memory()
+    # On macOS psutil counts only free and inactive pages. The kernel's own percentage counts all
+    # that is neither wired nor compressed, since it makes room by compressing (XNU, vm_page.h).
+    percent = int(_sysctl("kern.memorystatus_level").get("kern.memorystatus_level", 0))
+    return max(memory.available, memory.total * percent // 100)
+
+
+def _cgroup_memory(root: Path) -> Iterator[int]:
+    """The room under each limit. Past memory.high a process is not killed, but throttled."""
     for group in _cgroups("memory", root):
-        limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
+        names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+        limits = [limit for name in names for limit in _numbers(group / name)]
         used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes")
-        if limit and used:
+        if limits and used:
             words = _read(group / "memory.stat").split()
             stat = dict(zip(words[::2], words[1::2], strict=False))
             reclaimable = sum(  # cached files count as used, but make way
                 int(stat.get(f"total_{kind}", stat.get(kind, 0)))
                 for kind in ("inactive_file", "active_file")
             )
-            available = min(available, limit[0] - used[0] + reclaimable)
-    return max(0, available - store.mapped_bytes())
+            yield min(limits) - used[0] + reclaimable
 
 
-def memory_bandwidth(threads: int) -> float:
-    """Bytes a second that plain reading reaches, over far more memory than any cache holds."""
-    return _kernels.memory_bandwidth(min(2**31, available_memory() // 2), threads)
+def _address_space() -> Iterator[int]:
+    """The room under `ulimit -v` and `ulimit -d`, which count mappings, resident or not."""
+    for kind, field in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
+        limit, _ = resource.getrlimit(kind)
+        if limit != resource.RLIM_INFINITY:
+            yield limit - getattr(psutil.Process().memory_info(), field, 0)  # macOS has no `data`
 
 
 def _linux_cores(allowed: set[int], root: Path) -> int:
@@ -60,10 +96,21 @@ def _linux_cores(allowed: set[int], root: Path) -> int:
 
 
 def _apple_cores() -> int:
+    """All but the efficiency cores. An M5 Pro has none: its levels are Super and Performance."""
+    hardware = _sysctl("hw")
+    return sum(
+        int(hardware.get(f"hw.perflevel{level}.physicalcpu", 0))
+        for level in range(int(hardware.get("hw.nperflevels", 0)))
+        if level == 0 or hardware.get(f"hw.perflevel{level}.name", "Efficiency") != "Efficiency"
+    )
+
+
+def _sysctl(name: str) -> dict[str, str]:
+    """The values of macOS at or under this name. Other systems have none."""
     if sys.platform != "darwin":
-        return 0
-    command = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
-    return int(subprocess.run(command, capture_output=True, text=True).stdout.strip() or 0)
+        return {}
+    lines = subprocess.run(["/usr/sbin/sysctl", name], capture_output=True, text=True).stdout
+    return dict(re.findall(r"^([\w.]+): (.+)$", lines, re.MULTILINE))
 
 
 def _cpu_list(text: str) -> set[int]:

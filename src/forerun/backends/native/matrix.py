@@ -65,12 +65,19 @@ def load_matrices(layouts: Sequence[Layout], threads: int) -> dict[Layout, Matri
     ends = list(accumulate((packed_bytes(*layout.shape) for layout in layouts), initial=0))
     sources = dict.fromkeys(part.tensor.path for layout in layouts for part in layout.parts)
     description = [
-        (layout.dtype, layout.outputs, part.tensor.name, part.first_half, part.step)
+        (
+            layout.dtype,
+            layout.outputs,
+            part.tensor.name,
+            part.tensor.offset,
+            part.first_half,
+            part.step,
+        )
         for layout in layouts
         for part in layout.parts
     ]
     path = store.locate(sources, repr(description), ends[-1])
-    kept = store.read(path, ends[-1]) if path else None
+    kept = store.read(path, ends[-1], threads) if path else None
     memory = allocate(ends[-1]) if kept is None else kept
     matrices = {
         layout: Matrix(memory[start:end], *layout.shape)
@@ -87,7 +94,7 @@ def load_matrices(layouts: Sequence[Layout], threads: int) -> dict[Layout, Matri
             for _ in pool.map(lambda task: _fill(*task), tasks):
                 pass  # an error or Ctrl-C here cancels the tasks that have not begun
         if path:
-            store.write(path, memory)
+            store.write(path, memory, threads)
     return matrices
 
 

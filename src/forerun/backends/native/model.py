@@ -1,17 +1,18 @@
 """The native Model and Cache."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from forerun import _kernels
 from forerun.arrays import Floats
 from forerun.backends.interface import ModelInfo, Output, Segment
-from forerun.backends.native.llama import Llama, record
+from forerun.backends.native.lowering import lower
 from forerun.backends.native.matrix import multiply
+from forerun.backends.native.tensors import ModelTensors
 from forerun.backends.pending import PendingTree
 from forerun.errors import ForerunError
+from forerun.models.spec import ModelSpec
 
 _MAX_CONTEXT = 2**23
 
@@ -43,32 +44,41 @@ class NativeCache:
 
 
 class NativeModel:
-    """Models of one architecture and `cache_dtype` can work on each other's caches."""
+    """Models of one `spec` and `cache_dtype` can work on each other's caches."""
 
-    def __init__(self, name: str, llama: Llama, dtype: str, cache_dtype: str, threads: int) -> None:
-        a = llama.architecture
+    def __init__(
+        self,
+        name: str,
+        spec: ModelSpec,
+        tensors: ModelTensors,
+        cache_dtype: str,
+        threads: int,
+        layers: Sequence[int] | None = None,
+    ) -> None:
+        """`layers` are those of `spec` that it runs; by default, all."""
         self.cache_dtype = cache_dtype
-        self._llama = llama
+        self._spec = spec
+        self._tensors = tensors
         self._threads = threads
-        self._shape = _kernels.CacheShape(
-            a.num_layers, a.num_kv_heads, a.head_dim, _kernels.Dtype[cache_dtype]
-        )
-        self._program, self._hidden, self._logits = record(llama, self._shape)
+        self._layers = layers or range(len(spec.layers))
+        self._lowered = lower(spec, self._layers, tensors, cache_dtype)
         self.info = ModelInfo(
             name=name,
             backend="native",
-            dtype=dtype,
+            dtype=tensors.dtype,
+            device="cpu",
             runs_on=f"{_kernels.instruction_set()} kernels, {threads} thread{'s' * (threads > 1)}",
-            vocab_size=a.vocab_size,
-            hidden_size=a.hidden_size,
-            num_layers=len(llama.layers),
-            context=min(a.context, _MAX_CONTEXT),
-            weight_bytes=llama.nbytes,
-            cache_bytes_per_token=self._shape.page_bytes // _kernels.PAGE,
+            vocab_size=spec.vocab_size,
+            hidden_size=spec.hidden_size,
+            num_layers=len(self._layers),
+            context=min(spec.context, _MAX_CONTEXT),
+            max_context=min(spec.max_context, _MAX_CONTEXT),
+            weight_bytes=self._lowered.weight_bytes,
+            cache_bytes_per_token=self._lowered.cache_shape.page_bytes // _kernels.PAGE,
         )
 
     def new_cache(self) -> NativeCache:
-        return NativeCache(_kernels.Pages(self._shape))
+        return NativeCache(_kernels.Pages(self._lowered.cache_shape))
 
     def forward(self, segments: Sequence[Segment], *, taps: bool = False) -> Output:
         grown: dict[NativeCache, list[int]] = {}
@@ -84,22 +94,32 @@ class NativeModel:
             )
         rows = sum(len(segment.logit_rows) for segment in segments)
         logits = np.empty((rows, self.info.vocab_size), np.float32)
-        results = [(self._logits, logits)]
+        results = [(self._lowered.logits, logits)]
         hidden = np.empty((rows, self.info.hidden_size), np.float32) if taps else None
         if hidden is not None:
-            results.append((self._hidden, hidden))
-        self._program.run(batch, results, self._threads)
+            results.append((self._lowered.hidden, hidden))
+        self._lowered.program.run(batch, results, self._threads)
         for cache, parents in grown.items():
             cache.tree.parents = parents
         return Output(logits, hidden)
 
     def project(self, hidden: Floats) -> Floats:
-        return multiply(self._llama.lm_head, hidden, self._threads)
+        return multiply(self._lowered.lm_head, hidden, self._threads)
+
+    def layer_states(self, tokens: Sequence[int]) -> Floats:
+        lowered = lower(
+            self._spec, self._layers, self._tensors, self.cache_dtype, layer_states=True
+        )
+        shape = len(lowered.layer_states), len(tokens), self.info.hidden_size
+        states, rows = np.empty(shape, np.float32), range(len(tokens))
+        segment = _kernels.Pages(lowered.cache_shape), 0, [row - 1 for row in rows], tokens, rows
+        results = list(zip(lowered.layer_states, states, strict=True))
+        lowered.program.run([segment], results, self._threads)
+        return states
 
     def without_layers(self, layers: Collection[int]) -> "NativeModel":
-        kept = [layer for index, layer in enumerate(self._llama.layers) if index not in layers]
+        kept = [layer for index, layer in enumerate(self._layers) if index not in layers]
         count, name = self.info.num_layers, self.info.name
         if not kept or not all(0 <= index < count for index in layers):
             raise ForerunError(f"{name} has layers 0 to {count - 1}. Skip some of those, not all.")
-        llama = replace(self._llama, layers=kept)
-        return NativeModel(name, llama, self.info.dtype, self.cache_dtype, self._threads)
+        return NativeModel(name, self._spec, self._tensors, self.cache_dtype, self._threads, kept)

@@ -1,22 +1,27 @@
 """Packed weights on disk, so that a later start maps them instead of packing again.
 
-The files are disposable: whatever goes wrong here, the weights are packed from the checkpoint.
+A file is the weights and then their checksum, which every start checks. The files are disposable:
+whatever goes wrong here, the weights are packed from the checkpoint.
 """
 
+import fcntl
 import hashlib
 import logging
 import mmap
 import os
 import shutil
-import tempfile
-import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 import numpy as np
+import platformdirs
+import xxhash
 from numpy.typing import NDArray
+
+from forerun import atomic
 
 _log = logging.getLogger("forerun")
 VARIABLE = "FORERUN_CACHE"
@@ -24,7 +29,7 @@ VERSION = 1  # of the layouts in csrc/kernels.h and of the quantisers
 MIN_BYTES = 64 * 2**20  # less is packed in a few hundredths of a second
 MAX_BYTES = 20 * 10**9  # of all files, though the newest always stays
 _DISK_SHARE = 0.2  # of the free space, for one file
-_ABANDONED_S = 3600
+_PIECE_BYTES = 32 * 2**20  # threads check one piece at a time
 _mappings: WeakValueDictionary[Path, mmap.mmap] = WeakValueDictionary()
 
 
@@ -39,7 +44,7 @@ def locate(sources: Iterable[Path], layout: str, size: int) -> Path | None:
     if chosen == "off" or size < MIN_BYTES:
         return None
     try:
-        home = chosen or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "forerun")
+        home = chosen or platformdirs.user_cache_path("forerun")
         stats = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, sources)]
     except (OSError, RuntimeError):  # the latter if there is no home folder
         return None
@@ -47,48 +52,85 @@ def locate(sources: Iterable[Path], layout: str, size: int) -> Path | None:
     return Path(home, f"{key}.packed")
 
 
-def read(path: Path, size: int) -> NDArray[np.uint8] | None:
+def read(path: Path, size: int, threads: int) -> NDArray[np.uint8] | None:
+    """The weights, mapped, if the file is there and whole."""
+    _remove_abandoned(path.parent)
     try:
         with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size != size:
-                return None
-            mapping = mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ)
-            mapping = _mappings.setdefault(path, mapping)
+            file.seek(size)
+            if checksum := file.read(1024):
+                mapping = _mappings.get(path) or mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ)
     except OSError:
         return None
+    if checksum:
+        with suppress(OSError, AttributeError):  # Linux only
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        data = np.frombuffer(mapping, np.uint8)
+        if _checksum(path, data, threads) == checksum:
+            _mappings[path] = mapping
+            with suppress(OSError):
+                os.utime(path)  # the least recently used go first
+            return data
+    _log.warning(f"The packed weights in {path} are damaged, so they are packed again.")
+    _mappings.pop(path, None)
     with suppress(OSError):
-        os.utime(path)  # the least recently used go first
-    with suppress(OSError, AttributeError):  # Linux only
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(mapping, np.uint8)
+        path.unlink()
+    return None
 
 
-def write(path: Path, data: NDArray[np.uint8]) -> None:
+def write(path: Path, data: NDArray[np.uint8], threads: int = 1) -> None:
     """A file appears under its name only once it is whole and on the disk."""
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(path.parent)
         if len(data) > _DISK_SHARE * shutil.disk_usage(path.parent).free:
             return
         _evict(path.parent, MAX_BYTES - len(data))
-        handle, partial = tempfile.mkstemp(".packed-part", dir=path.parent)
-        try:
-            _log.info(
-                f"Keeping {len(data) / 1e9:.1f} GB of packed weights in {path.parent}, for faster "
-                f"starts. {VARIABLE}=off turns this off."
-            )
-            with open(handle, "wb") as file:
-                file.write(data.data)
-                file.flush()
-                os.fsync(handle)
-            os.replace(partial, path)
-        finally:
-            Path(partial).unlink(missing_ok=True)
+        _log.info(
+            f"Keeping {len(data) / 1e9:.1f} GB of packed weights in {path.parent}, for faster "
+            f"starts. {VARIABLE}=off turns this off."
+        )
+        with (
+            _locked(path.parent, fcntl.LOCK_SH),
+            atomic.replacing(path) as partial,
+            partial.open("wb") as file,
+        ):
+            file.write(data.data)
+            file.write(_checksum(path, data, threads))
+
+
+def _checksum(path: Path, data: NDArray[np.uint8], threads: int) -> bytes:
+    """It covers the file's name too, which stands for the checkpoint and the layout."""
+
+    def digest(start: int) -> bytes:
+        piece = xxhash.xxh3_128()
+        piece.update(data[start : start + _PIECE_BYTES].data)  # unlike one call, this frees the GIL
+        return piece.digest()
+
+    with ThreadPoolExecutor(threads) as pool:
+        digests = pool.map(digest, range(0, len(data), _PIECE_BYTES))
+        return xxhash.xxh3_128_digest(b"".join([path.name.encode(), *digests]))
 
 
 def _evict(folder: Path, room: int) -> None:
     for path in sorted(folder.glob("[0-9a-f]" * 32 + ".packed"), key=os.path.getmtime)[::-1]:
         if (room := room - path.stat().st_size) < 0:
             path.unlink()
-    for path in folder.glob("tmp*.packed-part"):
-        if time.time() - path.stat().st_mtime > _ABANDONED_S:
-            path.unlink()
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """Remove what killed writers left, unless a live one holds the folder's lock."""
+    with suppress(OSError), _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        for pattern in (atomic.PARTIAL_FILES, "tmp*.packed-part"):  # the latter from release 0.1.0
+            for path in folder.glob(pattern):
+                path.unlink()
+
+
+@contextmanager
+def _locked(folder: Path, how: int) -> Iterator[None]:
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(handle, how)
+        yield
+    finally:
+        os.close(handle)

@@ -51,13 +51,13 @@ def load_model(
 
     place = find_device(device or "cpu")
     source = _source(checkpoint, trust_remote_code)
-    _check_architecture(checkpoint, trust_remote_code)
+    auto_class = _auto_class(checkpoint, trust_remote_code)
     checkpoint.weights()  # downloads them, and names a missing or damaged file
 
     def read() -> Any:
         config = transformers.AutoConfig.from_pretrained(**source)
         config._attn_implementation = None  # a config could name a kernel to download and run
-        return transformers.AutoModelForCausalLM.from_pretrained(
+        return auto_class.from_pretrained(
             **source,
             config=config,
             dtype=_DTYPES[dtype],
@@ -143,17 +143,23 @@ def _source(checkpoint: Checkpoint, trust_remote_code: bool) -> dict[str, Any]:
     return {**where, "trust_remote_code": trust_remote_code}
 
 
-def _check_architecture(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
+def _auto_class(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
+    """The class of transformers that loads this architecture."""
     import transformers
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.models.auto.modeling_auto import (
+        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    )
 
     name, config = checkpoint.name, checkpoint.config
     model_type = str(config.get("model_type"))
     if config.get("is_encoder_decoder"):
         raise ForerunError(f"{name} is an encoder-decoder; choose a causal language model")
     if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        return
+        return transformers.AutoModelForCausalLM
     if not config.get("auto_map"):
+        if model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and "text_config" in config:
+            return transformers.AutoModelForImageTextToText  # which is given text alone
         raise ForerunError(
             f"transformers {transformers.__version__} has no causal language model of the type "
             f"{model_type!r:.60}, which {name} is; choose another model, or upgrade transformers"
@@ -162,6 +168,7 @@ def _check_architecture(checkpoint: Checkpoint, trust_remote_code: bool) -> None
         raise ForerunError(
             f"{name} needs to run code of its own; read it, then pass --trust-remote-code"
         )
+    return transformers.AutoModelForCausalLM
 
 
 def _check_report(name: str, report: Mapping[str, Any]) -> None:

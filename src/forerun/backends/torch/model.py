@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,24 @@ class TorchModel:
         return ForerunError(
             f"{self.info.name} hides its output layer; use a draft other than heads"
         )
+
+    def layer_states(self, tokens: Sequence[int]) -> Floats:
+        stack = find_layers(self.network.module, self.info.num_layers)
+        states: list[torch.Tensor] = []
+
+        def record(_layer: nn.Module, args: Any, keywords: Any, result: Any) -> None:
+            if not states:
+                states.append(args[0] if args else keywords["hidden_states"])
+            states.append(result if torch.is_tensor(result) else result[0])
+
+        with ExitStack() as hooks:
+            for layer in stack or ():
+                hooks.enter_context(layer.register_forward_hook(record, with_kwargs=True))
+            self.forward([chain(self.new_cache(), tokens)])
+        size = len(tokens) * self.info.hidden_size
+        if [state.numel() for state in states] != [size] * (self.info.num_layers + 1):
+            raise ForerunError(f"{self.info.name} hides its layers' states; use another draft")
+        return np.stack([_to_host(state).reshape(len(tokens), -1) for state in states])
 
     def without_layers(self, layers: Collection[int]) -> "TorchModel":
         name, num_layers, layers = self.info.name, self.info.num_layers, set(layers)

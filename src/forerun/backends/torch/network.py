@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from forerun.backends.torch.attention import safe_attention
+from forerun.models.context import context_limits
+from forerun.models.fields import Fields
+
 # What transformers' versions and models call their cache, as an argument and as a result.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
@@ -24,7 +28,7 @@ class Network:
     def __init__(self, module: Any) -> None:
         self.module = module
         self.config = self.module.config.get_text_config(decoder=True)
-        self.context = _context(self.config)
+        self.context, self.max_context = _context_limits(self.config)
         self.head: nn.Module | None = self.module.get_output_embeddings()
         # A model whose first layers are offloaded takes its input from the host.
         self.device: torch.device = self.module.device
@@ -65,7 +69,8 @@ class Network:
         # A hook, since `logits_to_keep` is not in every model and cannot differ along a batch.
         hook = self.head.register_forward_pre_hook(select) if self.head is not None else None
         try:
-            output = self.module(**inputs)
+            with safe_attention(self.device):
+                output = self.module(**inputs)
         finally:
             if hook is not None:
                 hook.remove()
@@ -80,12 +85,8 @@ class Network:
         return scores, cache
 
 
-def _context(config: Any) -> int:
-    rope = getattr(config, "rope_parameters", None) or {}
-    for parameters in (rope, *rope.values()):  # one set for the model, or one a kind of layer
-        # LongRoPE changes every position's frequencies once any in the pass is beyond this, which
-        # spoils cached keys and would let one request change the text of another.
-        if isinstance(parameters, dict) and parameters.get("rope_type") == "longrope":
-            return int(parameters["original_max_position_embeddings"])
-    stated = (getattr(config, name, None) for name in _CONTEXT_NAMES)
-    return next((n for n in stated if isinstance(n, int) and n > 0), _UNSTATED_CONTEXT)
+def _context_limits(config: Any) -> tuple[int, int]:
+    values = (getattr(config, name, None) for name in _CONTEXT_NAMES)
+    stated = next((n for n in values if isinstance(n, int) and n > 0), _UNSTATED_CONTEXT)
+    rope = {"rope_parameters": getattr(config, "rope_parameters", None)}
+    return context_limits(Fields(rope, config.name_or_path), stated)

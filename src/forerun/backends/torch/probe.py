@@ -122,11 +122,13 @@ def _describe(network: Network, scores: Scores, name: str, threads: int) -> Mode
         name=name,
         backend="torch",
         dtype=_DTYPE_NAMES.get(dtype, str(dtype).removeprefix("torch.")),
+        device="cpu" if device.type == "cpu" else str(device),
         runs_on=on_cpu if device.type == "cpu" else str(device),
         vocab_size=scores.logits.shape[1],
         hidden_size=0 if scores.hidden is None else scores.hidden.shape[1],
         num_layers=getattr(config, "decoder_layers", getattr(config, "num_hidden_layers", 0)),
         context=network.context,
+        max_context=network.max_context,
         weight_bytes=weight_bytes(network.module),
         cache_bytes_per_token=1,
     )

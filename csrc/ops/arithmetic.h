@@ -1,0 +1,132 @@
+// Element-wise functions and row reductions that give the same bits at every vector width.
+#pragma once
+
+namespace forerun {
+namespace {
+
+constexpr float kInfinity = __builtin_inff();
+
+template <class T>
+FORERUN_INLINE T lesser(T a, T b) { return b < a ? b : a; }
+template <class T>
+FORERUN_INLINE T greater(T a, T b) { return a < b ? b : a; }
+
+// NaN passes through.
+FORERUN_INLINE F clamp(F x, float low, float high) {
+  return lesser(greater(x, splat(low)), splat(high));
+}
+FORERUN_INLINE F magnitude(F x) { return (F)((U)x & 0x7fffffff); }
+FORERUN_INLINE Halves saturate_f16(F x) { return to_f16(clamp(x, -65504.f, 65504.f)); }
+
+// Adding this rounds a small float to the nearest integer, and leaves that in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+FORERUN_INLINE F nearest(F x) { return (x + kRounder) - kRounder; }
+FORERUN_INLINE I nearest_int(F x) { return (I)((U)(x + kRounder) - (U)splat(kRounder)); }
+
+// Rounds to bf16. Values below 2^-50 become zero, which makes every product of two such numbers
+// exact and every sum of them normal: processors that flush subnormals then agree with the rest.
+FORERUN_INLINE U round_bf16(F x) {
+  U bits = (U)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
+  rounded = x != x ? U{} + 0x7fc00000 : rounded;
+  return magnitude(x) < 0x1p-50f ? U{} : rounded;
+}
+
+// e^x as 2^n times the Taylor series of the remainder; within 2 ulp, and 0 below -69, which keeps
+// slow subnormal numbers out of whatever is done with it.
+FORERUN_INLINE F exp(F x) {
+  F bounded = clamp(x, -69.f, 88.f), scaled = bounded * 1.44269504f, n = nearest(scaled);
+  F r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
+  F series = splat(1.f / 5040);
+  constexpr float terms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
+  FORERUN_UNROLL for (float term : terms) series = fma(series, r, splat(term));
+  F power = (F)((U)(nearest_int(scaled) + 127) << 23);
+  return x < -69.f ? F{} : series * power;
+}
+
+FORERUN_INLINE F silu(F x) { return x / (1.f + exp(-x)); }
+
+// GELU in its tanh form, x/2 (1 + tanh(u)) with u = sqrt(2/pi) (x + 0.044715 x^3), as x sigmoid(2u).
+FORERUN_INLINE F gelu(F x) { return x / (1.f + exp(x * (1.f + 0.044715f * x * x) * -1.59576912f)); }
+
+// cap tanh(x / cap), to within about 1e-7 of the cap.
+FORERUN_INLINE F softcap(F x, float cap) { return cap * (1.f - 2.f / (exp(x * (2.f / cap)) + 1.f)); }
+
+// A sum over a row: element i goes to partial sum i % 16, and those are then added in halves.
+constexpr int kSumLanes = 16;
+struct RowSum {
+  static constexpr int kVectors = kSumLanes / kLanes;
+  F parts[kVectors] = {};
+
+  FORERUN_INLINE float total() const {
+    float lanes[kSumLanes];
+    memcpy(lanes, parts, sizeof lanes);
+    FORERUN_UNROLL for (int width = kSumLanes / 2; width > 0; width /= 2)
+      FORERUN_UNROLL for (int i = 0; i < width; i++) lanes[i] += lanes[i + width];
+    return lanes[0];
+  }
+};
+
+template <class Mask, class Lanes = std::make_index_sequence<kLanes>>
+struct Shuffle;
+template <class Mask, size_t... lane>
+struct Shuffle<Mask, std::index_sequence<lane...>> {
+  static FORERUN_INLINE F of(F a, F b) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, Mask::pick(lane)...);
+#else
+    return __builtin_shuffle(a, b, I{Mask::pick(lane)...});
+#endif
+  }
+};
+
+template <int distance>
+struct Swap {
+  static constexpr int pick(int lane) { return lane ^ distance; }
+};
+
+// The greatest lane, in every lane.
+template <int distance = kLanes / 2>
+FORERUN_INLINE F greatest(F x) {
+  x = greater(x, Shuffle<Swap<distance>>::of(x, x));
+  if constexpr (distance > 1) return greatest<distance / 2>(x);
+  return x;
+}
+
+// RMS normalisation of a row that is padded with zeros, as its weights are.
+void normalize(const float* x, const float* weight, int size, float eps, float* out) {
+  RowSum squares;
+  for (int i = 0; i < padded(size); i += kSumLanes)
+    for (int v = 0; v < RowSum::kVectors; v++) {
+      F value = load<F>(x + i + v * kLanes);
+      squares.parts[v] = fma(value, value, squares.parts[v]);
+    }
+  float scale = 1.f / __builtin_sqrtf(squares.total() / float(size) + eps);
+  for (int i = 0; i < padded(size); i += kLanes)
+    store(out + i, load<F>(x + i) * scale * load<F>(weight + i));
+}
+
+// Replaces 16 scores with e^((score - peak) * scale), and adds those to the sum.
+FORERUN_INLINE void exponentiate(float* scores, F peak, float scale, RowSum& sum) {
+  FORERUN_UNROLL for (int v = 0; v < RowSum::kVectors; v++) {
+    F weight = exp((load<F>(scores + v * kLanes) - peak) * scale);
+    sum.parts[v] += weight;
+    store(scores + v * kLanes, weight);
+  }
+}
+
+// `probs` has room for the padded size.
+bool softmax(const float* scores, int size, float scale, float* probs) {
+  memcpy(probs, scores, size_t(size) * sizeof(float));
+  for (int i = size; i < padded(size); i++) probs[i] = -kInfinity;
+  F peak = splat(-kInfinity);
+  for (int i = 0; i < padded(size); i += kLanes) peak = greater(peak, load<F>(probs + i));
+  peak = greatest(peak);
+  RowSum sum;
+  for (int i = 0; i < padded(size); i += kSumLanes) exponentiate(probs + i, peak, scale, sum);
+  float share = 1.f / sum.total();
+  for (int i = 0; i < padded(size); i += kLanes) store(probs + i, load<F>(probs + i) * share);
+  return share > 0 && size > 0;
+}
+
+}  // namespace
+}  // namespace forerun

@@ -1,0 +1,83 @@
+// One panel of a matrix product, with its bias and epilogue.
+#pragma once
+
+namespace forerun {
+namespace {
+
+constexpr int kPrefetchBytes = 4096;
+constexpr int kRowsAtOnce = 96;  // their sums stay in L1 beside two chunks of weights
+
+// The most rows at which a spread prefetch is used. It has been timed only with AVX2, on Zen 3. There
+// it made passes 8 to 15% faster in q8 and q4, and 11 to 32% in bf16; with more rows, q4 lost 8%.
+constexpr int spread_rows([[maybe_unused]] Dtype dtype) {
+#ifdef FORERUN_SPREAD_PREFETCH
+  return is_quantized(dtype) ? 2 : dtype == Dtype::bf16 ? 4 : 0;
+#else
+  return 0;
+#endif
+}
+
+FORERUN_INLINE void finish(const Product& product, int panel, const float* sums, float* out) {
+  const Finish& f = product.finish;
+  auto value = [&](int i) {
+    F sum = load<F>(sums + i);
+    sum = (product.bias ? sum + load<F>(product.bias + panel * kPanel + i) : sum) * f.scale;
+    return f.softcap ? softcap(sum, f.softcap) : sum;
+  };
+  if (is_gated(f.epilogue)) {
+    for (int i = 0; i < kHalfPanel; i += kLanes) {
+      const F gate = f.epilogue == Epilogue::swiglu ? silu(value(i)) : gelu(value(i));
+      store(out + panel * kHalfPanel + i, gate * value(kHalfPanel + i));
+    }
+    return;
+  }
+  out += panel * kPanel;
+  for (int i = 0; i < kPanel; i += kLanes)
+    store(out + i, f.epilogue == Epilogue::add ? load<F>(out + i) + value(i) : value(i));
+}
+
+template <Dtype dtype>
+void multiply_as(const Product& product, int panel) {
+  alignas(64) float sums[kRowsAtOnce * kPanel];
+  const int inputs = padded(product.weights.inputs);
+  for (int first = 0; first < product.rows; first += kRowsAtOnce) {
+    const int rows = lesser(kRowsAtOnce, product.rows - first);
+    const Tiling<dtype> tiling(rows);
+    const bool spread = product.long_shares && product.rows <= spread_rows(dtype);
+    const uint8_t* weights = product.weights.data + panel * product.weights.panel_bytes;
+    for (int k = 0; k < inputs; k += kChunk) {
+      const int size = lesser(kChunk, inputs - k);
+      const size_t bytes = size / kBlock * block_bytes(dtype);
+      const size_t lead = kPrefetchBytes + (tiling.single() ? 0 : kChunk / kBlock * block_bytes(dtype));
+      const uint8_t* staged =
+          product.staged + (size_t(k / kChunk) * product.rows + first) * staged_bytes(dtype);
+      const Tile tile{weights, staged, size, sums, kPanel, k == 0, uintptr_t(weights) + (spread ? kSpreadWindow : lead), 0};
+      spread ? tiling.template run<(spread_rows(dtype) > 0)>(tile, bytes) : tiling.run(tile, bytes);
+      weights += bytes;
+    }
+    for (int r = 0; r < rows; r++)
+      finish(product, panel, sums + r * kPanel, product.out + (first + r) * product.out_stride);
+  }
+}
+
+void multiply(const Product& product, int panel) {
+  with_format(product.weights.dtype, [&]<Dtype dtype>() { multiply_as<dtype>(product, panel); });
+}
+
+// Reads memory and does nothing else: the bandwidth that `multiply` is measured against.
+uint32_t read(const uint8_t* data, size_t bytes, int streams) {
+  const size_t length = bytes / streams / 64 * 64;
+  U seen = {};
+  for (size_t at = 0; at < length; at += 64)
+    for (int s = 0; s < streams; s++) {
+      const uint8_t* line = data + s * length + at;
+      __builtin_prefetch((const void*)(uintptr_t(line) + kPrefetchBytes / streams));
+      FORERUN_EACH(v, 16 / kLanes) seen |= load<U>(line + v * sizeof(U));
+    }
+  uint32_t all = 0;
+  for (int i = 0; i < kLanes; i++) all |= seen[i];
+  return all;
+}
+
+}  // namespace
+}  // namespace forerun

@@ -1,0 +1,21 @@
+// The kernels, over the vector operations that the including file has defined.
+#pragma once
+
+// Each builds on those before it.
+#include "ops/arithmetic.h"
+#include "formats/all.h"
+#include "ops/pack.h"
+#include "ops/stage.h"
+#include "ops/tiles.h"
+#include "ops/multiply.h"
+#include "ops/attention.h"
+
+namespace forerun {
+namespace {
+
+constexpr Kernels table(const char* name) {
+  return {name, pack, unpack, normalize, stage, multiply, remember, attend, softmax, read};
+}
+
+}  // namespace
+}  // namespace forerun

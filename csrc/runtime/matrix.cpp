@@ -1,0 +1,74 @@
+#include "runtime/matrix.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+
+#include "runtime/dispatch.h"
+#include "runtime/require.h"
+
+namespace forerun {
+
+constexpr size_t kLongShare = 256 << 10;  // a thread's first 32 KiB are not prefetched
+
+size_t Matrix::bytes(Dtype dtype, int outputs, int inputs) {
+  require(outputs > 0 && outputs <= kMaxSize && inputs > 0 && inputs <= kMaxSize,
+          "a matrix needs from 1 to 2^24 outputs and inputs");
+  return block_bytes(dtype) * ceil_div(inputs, kBlock) * ceil_div(outputs, kPanel);
+}
+
+Matrix::Matrix(Memory memory, Dtype dtype, int outputs, int inputs, bool writable)
+    : outputs_(outputs), writable_(writable), memory_(memory),
+      packed_{memory.get(), bytes(dtype, kPanel, inputs), dtype, inputs} {}
+
+void Matrix::fill(const uint8_t* source, size_t bytes, Dtype dtype, int first_half, int step) {
+  require(writable_, "the matrix is read-only");
+  require(dtype != Dtype::q8 && dtype != Dtype::q4, "weights are packed from f32, bf16 or f16");
+  const size_t row_bytes = size_t(inputs()) * (dtype == Dtype::f32 ? 4 : 2), rows = bytes / row_bytes;
+  require(rows > 0 && rows <= kMaxSize && bytes % row_bytes == 0, "the values are not whole rows");
+  const int halves = ceil_div(int(rows), kHalfPanel);
+  require(first_half >= 0 && step > 0 && first_half + int64_t(halves - 1) * step < 2 * panels(),
+          "the rows lie outside the matrix");
+  for (int h = 0; h < halves; h++)
+    kernels().pack(packed_, first_half + h * step, source + h * kHalfPanel * row_bytes, dtype,
+                   std::min(kHalfPanel, int(rows) - h * kHalfPanel));
+}
+
+void Matrix::multiply(Team& team, const Rows& x, const Linear& linear, const Rows& out) const {
+  if (x.count == 0) return;
+  const Kernels& k = kernels();
+  auto* staged = (uint8_t*)team.staging().floats(staged_floats(x.count, inputs()));
+  for (int w = 0; w < team.workers(); w++) team.scratch(w).floats(x.stride());
+  team.for_each(x.count, [&](int row, int worker) {
+    const float* values = x[row];
+    if (linear.norm.weight) {
+      float* normalized = team.scratch(worker).floats(0);
+      k.normalize(values, linear.norm.weight, inputs(), linear.norm.eps, normalized);
+      values = normalized;
+    }
+    k.stage(packed_, values, row, x.count, staged);
+  });
+  const bool long_shares = panels() * packed_.panel_bytes / team.threads() >= kLongShare;
+  const Product product{packed_, staged, x.count, linear.bias, linear.finish,
+                        out.data + linear.first_column, out.stride(), long_shares};
+  team.for_each(panels(), [&](int panel, int) { k.multiply(product, panel); });
+}
+
+double memory_bandwidth(size_t bytes, int threads) {
+  constexpr size_t kPiece = 8 << 20;
+  require(bytes >= kPiece && bytes / kPiece <= kMaxSize, "measure at least 8 MiB");
+  const int pieces = int(bytes / kPiece);
+  const Memory memory = allocate(pieces * kPiece);
+  Team team(threads);
+  team.for_each(pieces, [&](int i, int) { memset(memory.get() + i * kPiece, 1, kPiece); });
+  double best = 0;
+  for (int trial = 0; trial < 20; trial++) {
+    const auto start = std::chrono::steady_clock::now();
+    team.for_each(pieces, [&](int i, int) { kernels().read(memory.get() + i * kPiece, kPiece, 1 << trial % 4); });
+    const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+    best = std::max(best, double(pieces * kPiece) / took.count());
+  }
+  return best;
+}
+
+}  // namespace forerun

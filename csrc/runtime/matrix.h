@@ -1,0 +1,52 @@
+// A packed weight matrix, and its threaded product with rows of activations.
+#pragma once
+
+#include "kernels.h"
+#include "runtime/memory.h"
+#include "runtime/pool.h"
+
+namespace forerun {
+
+// `count` rows, each padded with zeros to a whole panel.
+struct Rows {
+  float* data = nullptr;
+  int count = 0, width = 0;
+
+  size_t stride() const { return padded(width); }
+  float* operator[](int row) const { return data + row * stride(); }
+};
+
+struct Linear {
+  NormView norm;  // of the input
+  const float* bias = nullptr;
+  Finish finish;
+  int first_column = 0;  // of the output
+};
+
+class Matrix {
+ public:
+  // `memory` must hold `bytes(dtype, outputs, inputs)`: zeros, or what `fill` once wrote.
+  Matrix(Memory memory, Dtype dtype, int outputs, int inputs, bool writable = true);
+  static size_t bytes(Dtype dtype, int outputs, int inputs);
+
+  // Packs row-major values. Each 16 rows go to a half panel: first_half, first_half + step, ...
+  void fill(const uint8_t* source, size_t bytes, Dtype dtype, int first_half, int step);
+  void multiply(Team& team, const Rows& x, const Linear& linear, const Rows& out) const;
+
+  const Packed& packed() const { return packed_; }
+  int outputs() const { return outputs_; }
+  int inputs() const { return packed_.inputs; }
+
+ private:
+  int panels() const { return ceil_div(outputs_, kPanel); }
+
+  int outputs_;
+  bool writable_;
+  Memory memory_;
+  Packed packed_;
+};
+
+// Bytes a second that `threads` can read from memory: the best of several tries and patterns.
+double memory_bandwidth(size_t bytes, int threads);
+
+}  // namespace forerun

@@ -1,0 +1,1 @@
+"""`forerun bench`: speculative against plain decoding, and the cost of a pass."""

@@ -1,0 +1,1 @@
+"""`forerun theory` and `forerun simulate`: what can be worked out without running a model."""

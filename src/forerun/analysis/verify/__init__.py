@@ -1,0 +1,1 @@
+"""`forerun verify`: whether drafting leaves a model's output unchanged."""

@@ -1,0 +1,128 @@
+"""The public Python interface."""
+
+import os
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from inspect import signature
+from typing import Any, Self
+
+from forerun.drafters.plugin import Plugin
+from forerun.engine.request import Options, Prompt, Request
+from forerun.engine.results import Chunk, Reply
+from forerun.engine.runtime import Runtime
+from forerun.engine.settings import DEFAULT_MODEL, Settings
+from forerun.engine.worker import CLOSED
+from forerun.errors import ForerunError, RequestError
+from forerun.keywords import takes_options, takes_options_for_many
+from forerun.loading.runtime import load_runtime
+
+DraftSource = str | os.PathLike[str] | Plugin
+
+
+class Engine:
+    """A loaded model, made by `forerun.load`. Calls from several threads are batched together."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._open: Runtime | None = runtime
+
+    @property
+    def _runtime(self) -> Runtime:
+        if self._open is None:
+            raise ForerunError(CLOSED)
+        return self._open
+
+    @takes_options(Options)
+    def generate(self, prompt: Prompt, **options: Any) -> Reply:
+        """Answer text, a list of chat messages or a list of token ids."""
+        runtime = self._runtime
+        reply = runtime.finish(runtime.prepare(prompt, Options(**options))).reply
+        assert reply
+        return reply
+
+    @takes_options(Options)
+    def stream(self, prompt: Prompt, **options: Any) -> Generator[Chunk, None, None]:
+        """The reply in chunks; the last has `reply`. Closing or dropping it stops the work."""
+        runtime = self._runtime
+        return _chunks(runtime, runtime.prepare(prompt, Options(**options)))
+
+    @takes_options_for_many(Options)
+    def generate_many(
+        self, prompts: Iterable[Prompt], **options: Any
+    ) -> Generator[tuple[int, Reply | ForerunError], None, None]:
+        """Yield (index, reply) as replies finish, or (index, error) for a prompt that fails."""
+        if isinstance(prompts, str | bytes | Mapping):
+            raise RequestError("generate_many takes many prompts. For one, call generate.")
+        signature(Options).bind(**options)  # a bad value is each prompt's error; a typo is not
+        return _replies(self._runtime, iter(prompts), options)
+
+    def close(self) -> None:
+        """Free the model. Unfinished requests raise `ForerunError`."""
+        runtime, self._open = self._open, None
+        if runtime:
+            runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def load(
+    model: Any = DEFAULT_MODEL,
+    tokenizer: Any = None,
+    *,
+    draft: DraftSource | Sequence[DraftSource] | None = "auto",
+    gamma: int | str = "auto",
+    dtype: str = "auto",
+    draft_dtype: str = "auto",
+    backend: str = "auto",
+    device: str | None = None,
+    threads: int | None = None,
+    context: int | None = None,
+    memory: int | str | None = None,
+    trust_remote_code: bool = False,
+) -> Engine:
+    """Load a hub id or a folder, or wrap a transformers model and its tokenizer.
+
+    The options are the flags of the `forerun` command. A list of drafts combines them.
+    """
+    drafts = tuple(draft) if isinstance(draft, list | tuple) else () if draft is None else (draft,)
+    settings = Settings(
+        model=model,
+        tokenizer=tokenizer,
+        draft=drafts,
+        gamma=gamma,
+        dtype=dtype,
+        draft_dtype=draft_dtype,
+        backend=backend,
+        device=None if device is None else str(device),  # a torch.device will do
+        threads=threads,
+        context=context,
+        memory=memory,
+        trust_remote_code=trust_remote_code,
+    )
+    return Engine(load_runtime(settings))
+
+
+def _chunks(runtime: Runtime, request: Request) -> Generator[Chunk, None, None]:
+    with closing(runtime.stream(request)) as events:
+        for event in events:
+            ids = [token.id for token in event.tokens]
+            yield Chunk(text=event.text, token_ids=ids, reply=event.reply)
+
+
+def _replies(
+    runtime: Runtime, prompts: Iterable[Prompt], options: Mapping[str, Any]
+) -> Generator[tuple[int, Reply | ForerunError], None, None]:
+    def prepare(prompt: Prompt) -> Request | ForerunError:
+        try:
+            return runtime.prepare(prompt, Options(**options))
+        except RequestError as error:
+            return error
+
+    with closing(runtime.run_many(map(prepare, prompts))) as results:
+        for index, result in results:
+            outcome = result if isinstance(result, ForerunError) else result.reply
+            assert outcome
+            yield index, outcome

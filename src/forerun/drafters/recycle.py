@@ -1,0 +1,156 @@
+"""Drafting from the target's own earlier logits (Token Recycling, Luo et al. 2024).
+
+Every scored row tells which tokens are likely after its own, even if that was a refused guess. It
+also tells which are likely at the next position, whatever token comes to stand in its own, which
+is why Jacobi decoding converges (Santilli et al. 2023).
+"""
+
+import heapq
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import count, pairwise
+
+from forerun import _kernels
+from forerun.arrays import Floats
+from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState, Path
+from forerun.sampling.guess import Guess
+
+_SUCCESSORS = 8  # kept for each token, as in the paper
+_COMMON = 48  # and for no token in particular
+_MAX_ENTRIES = 16_384  # about 15 MB. The least recently written go first
+_MAX_GUESSES = 16  # in a tree. Few of these are worth a row
+_LEAST_REACH = 0.02
+_TEMPERATURE = 2.5  # in a new place, a row's favourite leads by less than it did there
+_MEMORY = 0.5  # what is left of a token's earlier successors after a new row
+_COMMON_MEMORY = 0.99  # and of the common ones
+
+# How much each source counts, from replays of SmolLM3-3B on the built-in prompts.
+_AFTER_PAIR = 0.5
+_AFTER_TOKEN = 1.0
+_AT_POSITION = 1.0
+_IN_PROMPT = 0.2
+_ANYWHERE = 0.15  # poor guesses, but their rows tell of the next position where nothing else does
+_UNKNOWN = 0.3  # for tokens that no source names
+
+_Successors = dict[int, float]  # with their probabilities
+
+
+class _Table:
+    """Running means of what followed the last token, or the last two."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Path, _Successors] = OrderedDict()
+
+    def __getitem__(self, key: Path) -> _Successors:
+        return self._entries.get(key, {})
+
+    def record(
+        self, key: Path, new: _Successors, memory: float = _MEMORY, size: int = _SUCCESSORS
+    ) -> None:
+        if earlier := self._entries.pop(key, None):
+            new = _likeliest(_mix((memory, earlier), (1 - memory, new)), size)
+        self._entries[key] = new
+        if len(self._entries) > _MAX_ENTRIES:
+            self._entries.popitem(last=False)
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+
+class RecycleState(DraftState):
+    def __init__(self, context: Context, rows: _Table) -> None:
+        super().__init__(context)
+        self._rows = rows
+        self._prompt = _Table()  # its tokens get no logits, and no other request may see them
+        self._read = 0
+        self._ahead: dict[int, list[_Successors]] = {}  # the last pass's rows, by position
+
+    @property
+    def unread(self) -> int:
+        return self.context.num_prompt - self._read
+
+    def prefill(self, length: int) -> None:
+        end = max(self._read, min(length, self.context.num_prompt))
+        for token, successor in pairwise(self.context.tokens[max(0, self._read - 1) : end]):
+            self._prompt.record((token,), {successor: 1.0})
+        self._read = end
+
+    def scored(self, paths: Sequence[Path], logits: Floats) -> None:
+        tokens, self._ahead = self.context.tokens, {}
+        rows = dict(zip(paths, map(_favourites, logits), strict=True))
+        for path, successors in reversed(rows.items()):  # so that likely rows count most
+            pair = (*tokens[-2:], *path)[-2:]
+            self._rows.record(pair, successors, memory=0.0)
+            self._rows.record(pair[-1:], successors)
+            self._ahead.setdefault(len(tokens) + len(path), []).append(successors)
+        self._rows.record((), rows[()], _COMMON_MEMORY, _COMMON)
+
+    def guesses(self, depth: int, width: int) -> list[Guess]:
+        """The likeliest paths through the tables, as a tree."""
+        self.prefill(self.context.num_prompt)
+        tokens, order = self.context.tokens, count()
+        root, common = Guess(tokens[-1]), _likeliest(self._rows[()], _SUCCESSORS)
+        queue: list[tuple[float, int, Path, Guess, Guess]] = []
+
+        def enqueue(path: Path, parent: Guess, reach: float) -> None:
+            pair = (*tokens[-2:], *path)[-2:]
+            here = self._ahead.get(len(tokens) + len(path), [])
+            share = _AT_POSITION / (len(here) + 1)  # one row alone is weak evidence
+            unspecific = _mix((_ANYWHERE, common), *((share, row) for row in here))
+            unspecific.pop(parent.token, None)
+            mixed = _mix(
+                (_AFTER_PAIR, self._rows[pair]),
+                (_AFTER_TOKEN, self._rows[pair[-1:]]),
+                (_IN_PROMPT, self._prompt[pair[-1:]]),
+                (1.0, unspecific),
+            )
+            total = _UNKNOWN + sum(mixed.values())
+            for token, weight in _likeliest(mixed, _SUCCESSORS if width > 1 else 1).items():
+                if len(path) < depth and reach * (p := weight / total) >= _LEAST_REACH:
+                    heapq.heappush(queue, (-reach * p, next(order), path, parent, Guess(token, p)))
+
+        enqueue((), root, 1.0)
+        for _ in range(_MAX_GUESSES):
+            if not queue:
+                break
+            reach, _, path, parent, guess = heapq.heappop(queue)
+            parent.children.append(guess)
+            enqueue((*path, guess.token), guess, -reach)
+        return root.children
+
+
+class RecycleDrafter(Drafter[RecycleState]):
+    name = "recycle"
+
+    def __init__(self, *, across_requests: bool) -> None:
+        self._shared = _Table() if across_requests else None
+
+    def open(self, context: Context, earlier: RecycleState | None = None) -> RecycleState:
+        return RecycleState(context, self._shared or _Table())
+
+    def propose(self, asks: Sequence[Ask[RecycleState]]) -> list[Answer]:
+        return [{(): ask.state.guesses(ask.depth, ask.width)} for ask in asks]
+
+    def forget(self) -> None:
+        if self._shared:
+            self._shared.clear()
+
+
+def _favourites(logits: Floats) -> _Successors:
+    tokens, scores = _kernels.top(logits, _SUCCESSORS, -math.inf)
+    weights = [math.exp((score - scores[0]) / _TEMPERATURE) for score in scores]
+    total = sum(weights)
+    return {token: weight / total for token, weight in zip(tokens, weights, strict=True)}
+
+
+def _mix(*parts: tuple[float, _Successors]) -> _Successors:
+    mixed: _Successors = {}
+    for weight, successors in parts:
+        for token, p in successors.items():
+            mixed[token] = mixed.get(token, 0.0) + weight * p
+    return mixed
+
+
+def _likeliest(successors: _Successors, size: int) -> _Successors:
+    return dict(sorted(successors.items(), key=lambda pair: -pair[1])[:size])

@@ -1,0 +1,117 @@
+"""Which small model drafts for which large one."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+# Against a target any nearer its own size, a draft costs about what it saves.
+_MIN_SIZE_RATIO = 2.5
+
+
+@dataclass(frozen=True)
+class _Family:
+    model_type: str
+    landmark: tuple[str, int]  # a token and its id, which fine-tunes keep
+    base_eos: int | None  # the only EOS of the models that are not tuned for chat, if any
+    chat_draft: str
+    base_draft: str
+    draft_parameters: float
+    name_hint: str = ""
+
+
+_FAMILIES = (
+    _Family(
+        "llama",
+        ("<repo_name>", 3),
+        0,
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "HuggingFaceTB/SmolLM2-135M",
+        135e6,
+    ),
+    _Family(
+        "llama",
+        ("<|begin_of_text|>", 128_000),
+        128_001,
+        "meta-llama/Llama-3.2-1B-Instruct",
+        "meta-llama/Llama-3.2-1B",
+        1236e6,
+    ),
+    # DeepSeek-R1's distills rename these tokens, and end a turn with the base model's EOS.
+    _Family(
+        "llama",
+        ("<｜begin▁of▁sentence｜>", 128_000),
+        None,
+        "meta-llama/Llama-3.2-1B-Instruct",
+        "meta-llama/Llama-3.2-1B-Instruct",
+        1236e6,
+    ),
+    _Family(
+        "qwen2",
+        ("<｜User｜>", 151_644),
+        None,
+        "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B",
+        "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B",
+        1544e6,
+    ),
+    # Coder shares Qwen2.5's shapes and tokenizer, so only its name tells it apart.
+    _Family(
+        "qwen2",
+        ("<|im_start|>", 151_644),
+        151_643,
+        "Qwen/Qwen2.5-Coder-0.5B-Instruct",
+        "Qwen/Qwen2.5-Coder-0.5B",
+        494e6,
+        name_hint="coder",
+    ),
+    _Family(
+        "qwen2",
+        ("<|im_start|>", 151_644),
+        151_643,
+        "Qwen/Qwen2.5-0.5B-Instruct",
+        "Qwen/Qwen2.5-0.5B",
+        494e6,
+    ),
+    _Family(
+        "qwen3",
+        ("<|im_start|>", 151_644),
+        151_643,
+        "Qwen/Qwen3-0.6B",
+        "Qwen/Qwen3-0.6B-Base",
+        596e6,
+    ),
+)
+
+
+def sibling(
+    config: Mapping[str, Any], token_id: Callable[[str], int | None], name: str
+) -> str | None:
+    """The hub id of the family's small model; None if there is none or `config` is small too."""
+    names = f"{_own_name(name)} {config.get('_name_or_path', '')}".lower()
+    for family in _FAMILIES:
+        token, expected_id = family.landmark
+        if (
+            config.get("model_type") == family.model_type
+            and token_id(token) == expected_id
+            and family.name_hint in names
+        ):
+            if _rough_parameters(config) < _MIN_SIZE_RATIO * family.draft_parameters:
+                return None
+            is_base = config.get("eos_token_id") == family.base_eos and "instruct" not in names
+            return family.base_draft if is_base else family.chat_draft
+    return None
+
+
+def _own_name(name: str) -> str:
+    """Without the owner or the folders above, which say nothing of the model."""
+    path = os.path.abspath(name)  # "." has a name too
+    cached = re.search(r"/models--(?:[^/]+--)?([^/]+)/snapshots/", path)
+    return cached[1] if cached else os.path.basename(path)
+
+
+def _rough_parameters(config: Mapping[str, Any]) -> int:
+    """The weights that one token reads. It also serves configs that have no `ModelSpec`."""
+    keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size")
+    hidden, inner, layers, vocab = (n if isinstance(n := config.get(k), int) else 0 for k in keys)
+    return hidden * (3 * layers * (hidden + inner) + vocab)

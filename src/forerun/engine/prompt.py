@@ -1,0 +1,151 @@
+"""From a prompt to its token ids, refusing one that is too long before much work is done."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from forerun.engine.request import Options
+from forerun.errors import ContextError, RequestError
+from forerun.sampling.params import is_whole
+from forerun.text.codec import Codec
+from forerun.text.messages import Chat, count_characters
+
+_PIECE_CHARS = 32_768  # tokenised within some tens of milliseconds
+_TOKENS_PER_CUT = 64  # more than are added by cutting a text in the middle of a token
+_MANY_MESSAGES = 2048
+_USUAL_TOKEN_CHARS = 128  # below this many for each token, the vocabulary need not be searched
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    chat: Chat | None  # if it went through the chat template
+    warnings: list[str]
+
+
+class PromptEncoder:
+    """Its methods call `check_cancelled` now and then, which stops them by raising."""
+
+    def __init__(self, codec: Codec, context: int) -> None:
+        self._codec = codec
+        self._context = context
+
+    def encode(self, prompt: Any, options: Options, check_cancelled: Callable[[], None]) -> Encoded:
+        if isinstance(prompt, np.ndarray):
+            prompt = prompt.tolist()
+        if not isinstance(prompt, str | list | tuple):
+            raise RequestError(
+                f"A prompt is text, a list of messages or a list of token ids, not {prompt!r:.40}",
+                "prompt",
+            )
+        if not prompt:
+            raise RequestError("The prompt is empty. Give some text to answer.", "prompt")
+        if isinstance(prompt, str) and self._codec.has_template and not options.raw:
+            prompt = [{"role": "user", "content": prompt}]
+        is_chat = not isinstance(prompt, str) and not is_whole(prompt[0])
+        warnings: list[str] = []
+        chat = None
+        if is_chat:
+            chat = self._chat(prompt, options)
+            prompt, warnings = self._codec.template.render_whole(
+                chat.messages,
+                options.template_args,
+                continue_final=chat.continue_final,
+                check_cancelled=check_cancelled,
+            )
+        else:
+            _check_raw(options)
+
+        if isinstance(prompt, str):
+            # A template writes BOS itself if the model wants one.
+            add = not is_chat if options.add_special_tokens is None else options.add_special_tokens
+            ids = self._tokenise(prompt, add, check_cancelled)
+            if dropped := self._codec.dropped_characters(prompt, ids):
+                names = ", ".join(f"U+{ord(character):04X}" for character in dropped[:8])
+                warnings.append(
+                    f"The tokenizer cannot spell {names}, so the model does not see it."
+                )
+        else:
+            ids = self._given_ids(prompt)
+            if options.add_special_tokens:
+                warnings.append("add_special_tokens adds nothing to token ids. List them all.")
+        if ids[:2] == [self._codec.bos_id] * 2:
+            warnings.append(
+                "The prompt starts with two BOS tokens, which can spoil the reply. Leave one out, "
+                "or set add_special_tokens to false."
+            )
+        return Encoded(ids, chat, warnings)
+
+    def encode_prediction(self, text: str | None, check_cancelled: Callable[[], None]) -> list[int]:
+        """No reply outgrows the context, so a guide to it is cut there."""
+        if not isinstance(text, str | None):
+            raise RequestError(f"prediction must be text, not {text!r:.40}", "prediction")
+        ids: list[int] = []
+        for piece in self._pieces((text or "")[: 32 * self._context], check_cancelled):
+            ids += piece
+            if len(ids) >= self._context:
+                break
+        return ids
+
+    def _chat(self, messages: Sequence[Any], options: Options) -> Chat:
+        if options.raw:
+            raise RequestError("raw completes text, not messages. Pass a string.", "raw")
+        # Thousands of messages take seconds to render. Each takes a token, and another to end it.
+        if len(messages) > max(_MANY_MESSAGES, self._context // 2):
+            raise self._too_long(f"{len(messages)} messages")
+        if options.system is not None:
+            first = messages[0]
+            if isinstance(first, Mapping) and first.get("role") in ("system", "developer"):
+                raise RequestError("The messages have a system prompt. Leave out system.", "system")
+            messages = [{"role": "system", "content": options.system}, *messages]
+        self._check_characters(count_characters(messages))
+        return Chat(self._codec.template.clean(messages), bool(options.continue_final_message))
+
+    def _tokenise(
+        self, text: str, add_special: bool, check_cancelled: Callable[[], None]
+    ) -> list[int]:
+        self._check_characters(len(text))
+        if len(text) > _PIECE_CHARS:
+            at_least = 0
+            for piece in self._pieces(text, check_cancelled):
+                at_least += len(piece) - _TOKENS_PER_CUT
+                if at_least >= self._context:
+                    raise self._too_long(f"at least {at_least} tokens")
+        ids = self._codec.encode(text, add_special=add_special)
+        if len(ids) >= self._context:
+            raise self._too_long(f"{len(ids)} tokens")
+        return ids
+
+    def _pieces(self, text: str, check_cancelled: Callable[[], None]) -> Iterator[list[int]]:
+        for start in range(0, len(text), _PIECE_CHARS):
+            check_cancelled()
+            yield self._codec.encode(text[start : start + _PIECE_CHARS], add_special=False)
+
+    def _given_ids(self, ids: Sequence[Any]) -> list[int]:
+        if len(ids) >= self._context:
+            raise self._too_long(f"{len(ids)} tokens")
+        if not all(map(is_whole, ids)):
+            raise RequestError("A list of token ids must hold whole numbers only.", "prompt")
+        return [int(token) for token in ids]
+
+    def _check_characters(self, count: int) -> None:
+        per_token = count / self._context
+        if per_token > _USUAL_TOKEN_CHARS and per_token > self._codec.longest_token:
+            raise self._too_long(f"{count} characters")
+
+    def _too_long(self, size: str) -> ContextError:
+        return ContextError(
+            f"The prompt has {size}, and the context of {self._context} tokens must hold the "
+            "reply too. Shorten the prompt.",
+            "prompt",
+        )
+
+
+def _check_raw(options: Options) -> None:
+    for name in ("system", "template_args", "continue_final_message"):
+        if getattr(options, name):
+            raise RequestError(
+                f"{name} needs a chat template, and this prompt is completed without one. "
+                "Put it into the prompt's text.",
+                name,
+            )

@@ -1,0 +1,100 @@
+"""One request's tokens, and the target's KV cache of them. Nothing else commits to that cache."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from forerun.backends.interface import Cache, Output, Segment
+from forerun.drafters.interface import Context
+from forerun.engine.request import Request
+from forerun.engine.results import BONUS, CORRECTED, PLAIN
+from forerun.policy.draft import Node
+from forerun.sampling import acceptance
+from forerun.sampling.guess import Guess
+from forerun.sampling.sampler import Sampler
+
+
+class Choice(NamedTuple):
+    """A token of the reply."""
+
+    token: int
+    origin: str
+    row: int  # the row of the draft from whose logits it was chosen
+    accepted: Node | None  # the guess that it confirms, if any
+
+
+class TokenSequence:
+    def __init__(self, request: Request) -> None:
+        prompt = request.prompt_ids
+        sampler = Sampler(request.sampling, prompt, choice=request.choice, grammar=request.grammar)
+        self.tokens = list(prompt)
+        self.context = Context(
+            self.tokens, len(prompt), sampler, request.prediction_ids, request.chat
+        )
+        self._max_tokens = request.max_tokens
+
+    @property
+    def cache(self) -> Cache:
+        assert self.context.target_cache is not None, "the request is not running"
+        return self.context.target_cache
+
+    @property
+    def written(self) -> int:
+        return len(self.tokens) - self.context.num_prompt
+
+    @property
+    def room(self) -> int:
+        return self._max_tokens - self.written
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - len(self.cache)
+
+    @property
+    def decoding(self) -> bool:
+        return self.written > 0 and self.unread == 1
+
+    def attach(self, cache: Cache) -> None:
+        """Start or resume, from a cache that holds a prefix of the tokens."""
+        self.context.target_cache = cache
+
+    def detach(self) -> Cache:
+        """Give up the cache."""
+        cache, self.context.target_cache = self.cache, None
+        return cache
+
+    def segment(self, count: int, rows: Sequence[Node]) -> Segment:
+        """The next `count` unread tokens. If they are the last, `rows` is the draft they end in."""
+        start = len(self.cache)
+        tokens = self.tokens[start : start + count] + [row.token for row in rows[1:]]
+        index = {row.path: i for i, row in enumerate(rows, count - 1)}
+        parents = [*range(-1, count - 1), *(index[row.path[:-1]] for row in rows[1:])]
+        return Segment(self.cache, tokens, parents, list(index.values()))
+
+    def verify(self, rows: Sequence[Node], output: Output) -> Iterator[Choice]:
+        """Walk down a scored draft, appending each token. The caller may stop after any of them."""
+        sampler, logits = self.context.sampler, output.logits
+        index: dict[Guess, int] = {row: i for i, row in enumerate(rows)}
+        if sampler.mode == "unseeded":
+            walk = acceptance.accept_by_rejection(
+                rows[0], lambda guess: sampler.probs(logits[index[guess]]), sampler.random
+            )
+        else:
+            walk = acceptance.accept_by_matching(
+                rows[0], lambda guess: sampler.pick(logits[index[guess]])
+            )
+        row = 0
+        for token, guess in walk:
+            self.tokens.append(token)
+            self.context.hidden = None if output.hidden is None else output.hidden[row].copy()
+            if guess is None:
+                origin = CORRECTED if rows[row].children else BONUS if row else PLAIN
+                yield Choice(token, origin, row, None)
+            else:
+                node = rows[index[guess]]
+                yield Choice(token, node.drafters[0], row, node)
+                row = index[guess]
+            sampler.push(token)
+
+    def commit(self, count: int, choices: Sequence[Choice]) -> None:
+        """Keep the segment's `count` known tokens, and the guesses that later choices followed."""
+        self.cache.commit([*range(count), *(count - 1 + choice.row for choice in choices[1:])])

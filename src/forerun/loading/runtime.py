@@ -1,0 +1,103 @@
+"""From settings to a running engine."""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from forerun.backends import select
+from forerun.backends.interface import Model
+from forerun.backends.native.machine import default_threads, spare_address_space
+from forerun.checkpoint.source import Checkpoint
+from forerun.drafters.interface import Drafter
+from forerun.engine.runtime import Runtime
+from forerun.engine.settings import Settings
+from forerun.errors import ForerunError
+from forerun.loading.drafters import Target, load_codec, load_drafters
+from forerun.text.codec import Codec
+
+_log = logging.getLogger("forerun")
+CUDA_DEVICE = "/dev/nvidia0"  # looking for it spares importing torch
+
+
+def load_runtime(settings: Settings) -> Runtime:
+    spare_address_space()
+    threads = settings.threads or default_threads()
+    if isinstance(settings.model, str | os.PathLike):
+        checkpoint = Checkpoint.open(settings.model)
+        target = _from_files(settings, checkpoint, threads)
+        generation_config, eos_ids = checkpoint.generation_config, checkpoint.eos_ids
+    else:
+        target = _from_caller(settings, threads)
+        generation_config, eos_ids = _generation_settings(settings.model)
+    if not eos_ids and target.codec.eos_id is not None:
+        eos_ids = frozenset([target.codec.eos_id])
+    drafters = load_drafters(settings, target, threads)
+    runtime = Runtime(
+        settings,
+        target.model,
+        target.codec,
+        drafters,
+        generation_config=generation_config,
+        eos_ids=eos_ids,
+    )
+    _log.info(_start_line(target.model, drafters))
+    if target.checkpoint and settings.device is None and os.path.exists(CUDA_DEVICE):
+        _log.info("A CUDA device is unused. To run on it, add --device cuda (the torch extra).")
+    return runtime
+
+
+def _from_files(settings: Settings, checkpoint: Checkpoint, threads: int) -> Target:
+    if settings.tokenizer is not None:
+        raise ForerunError("tokenizer goes with a transformers model. For files, leave it out.")
+    backend = select.choose_backend(
+        checkpoint,
+        dtype=settings.dtype,
+        backend=settings.backend,
+        device=settings.device,
+        trust_remote_code=settings.trust_remote_code,
+    )
+    codec = load_codec(checkpoint, settings.trust_remote_code)
+    model = select.load_model(
+        checkpoint,
+        dtype=settings.dtype,
+        backend=backend,
+        device=settings.device,
+        threads=threads,
+        memory=settings.memory_bytes,
+        trust_remote_code=settings.trust_remote_code,
+    )
+    return Target(model, codec, checkpoint.config, checkpoint)
+
+
+def _from_caller(settings: Settings, threads: int) -> Target:
+    held = settings.model
+    if not (hasattr(held, "config") and hasattr(held, "forward")):
+        raise ForerunError(
+            f"This {type(held).__name__} is not a model. Give a hub id, a folder or a "
+            "transformers model."
+        )
+    if settings.tokenizer is None:
+        raise ForerunError("A transformers model needs its tokenizer. Pass tokenizer= too.")
+    if settings.backend == "native" or settings.dtype != "auto" or settings.device is not None:
+        raise ForerunError(
+            "A transformers model runs as it is. Leave out backend, dtype and device, or move and "
+            "convert it first."
+        )
+    from forerun.backends.torch.loading import wrap_model
+
+    model = wrap_model(held, threads=threads)
+    codec = Codec.from_transformers(settings.tokenizer, model.info.name)
+    return Target(model, codec, held.config.to_dict(), None)
+
+
+def _generation_settings(held: Any) -> tuple[dict[str, Any], frozenset[int]]:
+    source = getattr(held, "generation_config", None)
+    config = source.to_diff_dict() if source is not None else {}
+    eos = config.get("eos_token_id", getattr(held.config, "eos_token_id", None))
+    return config, frozenset(eos if isinstance(eos, list) else () if eos is None else [eos])
+
+
+def _start_line(target: Model, drafters: Sequence[Drafter[Any]]) -> str:
+    info, drafts = target.info, " + ".join(drafter.describe() for drafter in drafters) or "none"
+    return f"{info.name} ({info.dtype}): {info.backend} back end, {info.runs_on}; draft: {drafts}"

@@ -1,0 +1,1 @@
+"""A model is a description: each file in `families` turns a config into a `ModelSpec`."""

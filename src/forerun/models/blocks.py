@@ -1,0 +1,115 @@
+"""The parts of a Llama-like decoder, under transformers' usual config keys and tensor names.
+
+A family builds its layers from these, and changes what differs with `dataclasses.replace`.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from forerun.models.context import context_limits
+from forerun.models.fields import Fields
+from forerun.models.spec import Activation, Attention, Layer, Linear, Mlp, ModelSpec, Norm, Rope
+
+_ACTIVATIONS: Mapping[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+_DTYPES: Mapping[str, str] = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
+_MAX_LAYERS = 4096  # so that a damaged config is refused, and does not fill the memory
+_MAX_HEAD_DIM = 2**16
+
+
+def num_layers(config: Fields) -> int:
+    return config.count("num_hidden_layers", high=_MAX_LAYERS)
+
+
+def head_dim(config: Fields) -> int:
+    hidden_size, num_heads = config.count("hidden_size"), config.count("num_attention_heads")
+    if config.values.get("head_dim") is None and hidden_size % (2 * num_heads):
+        raise config.invalid("hidden_size", f"an even multiple of the {num_heads} heads")
+    size = config.count("head_dim", hidden_size // num_heads, high=_MAX_HEAD_DIM)
+    if size % 2:
+        raise config.invalid("head_dim", "even")
+    return size
+
+
+def windows(
+    config: Fields, window: int = 0, slides: Callable[[int], bool] = lambda layer: True
+) -> list[int]:
+    """Each layer's window, or 0. `slides` says which have one, unless `layer_types` does."""
+    count, kinds = num_layers(config), config.values.get("layer_types")
+    if kinds is None:
+        return [window if window and slides(layer) else 0 for layer in range(count)]
+    if not isinstance(kinds, list) or len(kinds) != count:
+        raise config.invalid("layer_types", f"a list of {count} layers")
+    for kind in kinds:
+        if kind not in ("full_attention", "sliding_attention"):
+            raise config.unsupported("layer_types", f"the layer type {kind!r:.40}")
+        if kind == "sliding_attention" and not window:
+            raise config.unsupported("layer_types", "sliding layers with no window in use")
+    return [window if kind == "sliding_attention" else 0 for kind in kinds]
+
+
+def norm(config: Fields, name: str, size: int | None = None, *, offset: float = 0.0) -> Norm:
+    return Norm(name, size or config.count("hidden_size"), config.number("rms_norm_eps"), offset)
+
+
+def attention(
+    config: Fields,
+    layer: int,
+    rope: Rope,
+    window: int = 0,
+    *,
+    qkv_bias: bool = False,
+    out_bias: bool = False,
+) -> Attention:
+    hidden_size, num_heads = config.count("hidden_size"), config.count("num_attention_heads")
+    num_kv_heads, size = config.count("num_key_value_heads", num_heads), head_dim(config)
+    if num_heads % num_kv_heads:
+        raise config.invalid("num_key_value_heads", f"a divisor of the {num_heads} heads")
+    prefix = f"model.layers.{layer}.self_attn"
+    return Attention(
+        pre_norm=norm(config, f"model.layers.{layer}.input_layernorm"),
+        q_proj=Linear(f"{prefix}.q_proj", num_heads * size, hidden_size, qkv_bias),
+        k_proj=Linear(f"{prefix}.k_proj", num_kv_heads * size, hidden_size, qkv_bias),
+        v_proj=Linear(f"{prefix}.v_proj", num_kv_heads * size, hidden_size, qkv_bias),
+        o_proj=Linear(f"{prefix}.o_proj", hidden_size, num_heads * size, out_bias),
+        head_dim=size,
+        scale=size**-0.5,
+        rope=rope,
+        window=window,
+    )
+
+
+def mlp(
+    config: Fields, layer: int, *, bias: bool = False, activation_key: str = "hidden_act"
+) -> Mlp:
+    activation = config.values.get(activation_key, "silu")
+    if str(activation) not in _ACTIVATIONS:
+        raise config.unsupported(activation_key, f"the activation {activation!r:.40}")
+    hidden_size, inner_size = config.count("hidden_size"), config.count("intermediate_size")
+    prefix = f"model.layers.{layer}.mlp"
+    return Mlp(
+        pre_norm=norm(config, f"model.layers.{layer}.post_attention_layernorm"),
+        gate_proj=Linear(f"{prefix}.gate_proj", inner_size, hidden_size, bias),
+        up_proj=Linear(f"{prefix}.up_proj", inner_size, hidden_size, bias),
+        down_proj=Linear(f"{prefix}.down_proj", hidden_size, inner_size, bias),
+        activation=_ACTIVATIONS[activation],
+    )
+
+
+def decoder(config: Fields, layers: Iterable[Layer]) -> ModelSpec:
+    """The layers, between the embeddings and the final norm and output layer."""
+    table = config.count("vocab_size"), config.count("hidden_size")
+    context, max_context = context_limits(config, config.count("max_position_embeddings"))
+    return ModelSpec(
+        embed_tokens=Linear("model.embed_tokens", *table),
+        layers=tuple(layers),
+        norm=norm(config, "model.norm"),
+        lm_head=Linear("lm_head", *table),
+        tied=config.flag("tie_word_embeddings"),
+        context=context,
+        max_context=max_context,
+        dtype=_DTYPES.get(str(config.values.get("dtype") or config.values.get("torch_dtype"))),
+    )

@@ -1,0 +1,28 @@
+"""Llama 2 and 3, SmolLM2, and the many others that have their shape."""
+
+from forerun.models import blocks
+from forerun.models.fields import Fields
+from forerun.models.rope import read_rope
+from forerun.models.spec import Layer, ModelSpec
+
+DEFAULTS = {
+    "vocab_size": 32_000,
+    "hidden_size": 4096,
+    "intermediate_size": 11_008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+}
+
+
+def describe(config: Fields) -> ModelSpec:
+    rope, bias = read_rope(config, blocks.head_dim(config)), config.flag("attention_bias")
+    layers = [
+        Layer(
+            blocks.attention(config, i, rope, window, qkv_bias=bias, out_bias=bias),
+            blocks.mlp(config, i, bias=config.flag("mlp_bias")),
+        )
+        for i, window in enumerate(blocks.windows(config))
+    ]
+    return blocks.decoder(config, layers)

@@ -1,0 +1,44 @@
+"""SmolLM3: Llama with no RoPE in every fourth layer."""
+
+from forerun.models import blocks
+from forerun.models.families import llama
+from forerun.models.fields import Fields
+from forerun.models.rope import read_rope
+from forerun.models.spec import NO_ROPE, Layer, ModelSpec
+
+DEFAULTS = llama.DEFAULTS | {
+    "vocab_size": 128_256,
+    "hidden_size": 2048,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 32_768,
+    "no_rope_layer_interval": 4,
+    "tie_word_embeddings": True,
+}
+
+
+def describe(config: Fields) -> ModelSpec:
+    rope, rotates = read_rope(config, blocks.head_dim(config), theta=2e6), _rotates(config)
+    window = config.count("sliding_window", 0, low=0) if config.flag("use_sliding_window") else 0
+    bias = config.flag("attention_bias")
+
+    def layer(i: int, window: int) -> Layer:
+        positions = rope if rotates[i] else NO_ROPE
+        return Layer(
+            blocks.attention(config, i, positions, window, qkv_bias=bias, out_bias=bias),
+            blocks.mlp(config, i, bias=config.flag("mlp_bias")),
+        )
+
+    windows = blocks.windows(config, window, lambda i: not rotates[i])
+    return blocks.decoder(config, [layer(*each) for each in enumerate(windows)])
+
+
+def _rotates(config: Fields) -> list[bool]:
+    """Despite its name, `no_rope_layers` has 1 for a layer with RoPE, and 0 for one without."""
+    count, flags = blocks.num_layers(config), config.values.get("no_rope_layers")
+    if flags is None:
+        return [(i + 1) % config.count("no_rope_layer_interval") != 0 for i in range(count)]
+    if not isinstance(flags, list) or len(flags) < count or any(f not in (0, 1) for f in flags):
+        raise config.invalid("no_rope_layers", f"a list with 0 or 1 for each of {count} layers")
+    return [bool(flag) for flag in flags]

@@ -1,0 +1,146 @@
+"""One round's decisions, and those that have to wait for its guesses.
+
+Time and tokens are compared at `forecast.rate`, the tokens a second that ordinary rounds reach. A
+draft step or a row is taken when it should add more tokens than its time would yield at that rate.
+No method here changes the policy or a draft.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from forerun.policy.draft import Draft, Node
+from forerun.policy.estimates import MAX_DRAFT_ROWS, Estimates, Forecast
+from forerun.policy.rounds import Demand
+
+_HOPELESS = 0.01  # a guess less likely than this to be kept is not even ranked
+_WIDTH = 3  # alternatives for a position. A fourth choice is seldom worth a row
+# Rows come in tiles, so one costly row may open the way to several cheap ones.
+_ROWS_AHEAD = (1, 2, 4, 8)
+_TYPICAL_FRONTIER = 5  # nodes in a step, over which the cost of one more is averaged
+
+_Pool = list[tuple[Node, Draft]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    estimates: Estimates
+    clock: Callable[[], float]
+    started: float
+    rows: int  # in the pass, without guesses
+    trees: bool  # whether the target can verify a tree
+    forecast: Forecast
+
+    active: Sequence[Demand]  # the requests that may get guesses
+    at_once: Mapping[str, Sequence[Demand]]  # the drafters to ask once, and for which requests
+    stepper: str | None  # the stepwise drafter to use after them
+    stepped: Sequence[Demand]  # and for which requests
+    probe: tuple[str, Demand] | None  # one step to take, should `stepper` take none
+    prefills: Mapping[Demand, Sequence[str]]  # the drafters that read a prompt beside the target
+
+    def width(self, drafter: str, draft: Draft) -> int:
+        is_chain = bool(draft.fixed) and self.estimates.drafters[drafter].stepwise
+        return _WIDTH if self.trees and not is_chain else 1
+
+    def takes_one_chain(self, drafter: str, draft: Draft) -> bool:
+        """Whether the drafter's chain would have to replace the guesses that are there."""
+        return bool(draft.fixed) or not self._branches(drafter)
+
+    def has_better_chain(self, drafter: str, draft: Draft) -> bool:
+        """Whether those guesses promise more than the drafter's would."""
+        expected = self.forecast.accepted
+        if draft.fixed:
+            alpha = self.estimates.acceptance(drafter)
+            expected = sum(alpha**n for n in range(1, draft.depth + 1))
+        return sum(node.reach for node in draft.best_chain()) > expected
+
+    def frontier(self, drafter: str, drafts: Sequence[Draft]) -> dict[Draft, list[Node]]:
+        """The nodes that the drafter's next step should continue; none to stop.
+
+        Only nodes that exist are looked at, so whether a token is drawn never depends on it.
+        """
+        tips = {draft: [draft.root, *draft.best_chain()][-1] for draft in drafts if draft.fixed}
+        chosen = {
+            draft: [tip]
+            for draft, tip in tips.items()
+            if not tip.asked and len(tip.path) < draft.depth
+        }
+        if free := [draft for draft in drafts if not draft.fixed]:
+            chosen |= self._paying_frontier(drafter, free)
+        return chosen
+
+    def offers(self, drafts: Sequence[Draft]) -> _Pool:
+        """The likeliest guesses of all requests, for as long as they are worth their rows."""
+        chosen: _Pool = []
+        rows = self.rows
+        for draft in drafts:
+            if draft.fixed:
+                likeliest = _ranked([draft], self.trees)[: draft.fixed + 1 - draft.num_offered]
+                chosen += likeliest
+                rows += draft.num_offered - 1 + len(likeliest)
+        if not (free := [draft for draft in drafts if not draft.fixed]):
+            return chosen
+        pool, taken = _pool(free, self.trees)
+        certain = sum(node.reach for draft in free for node in draft.nodes if node.offered)
+        tokens = accumulate((node.reach for node, _ in pool), initial=certain)
+        spent, target = self.clock() - self.started, self.estimates.target
+        # A round that can beat the forecast should not be slowed down to it.
+        best_rate = max(t / (spent + target(n)) for n, t in enumerate(tokens, rows + taken))
+        rate = max(self.forecast.rate, best_rate)
+        return chosen + pool[: self._worth_rows(pool, rows + taken, rate)]
+
+    def _branches(self, drafter: str) -> bool:
+        return self.trees and self.estimates.drafters[drafter].trees
+
+    def _paying_frontier(self, drafter: str, drafts: Sequence[Draft]) -> dict[Draft, list[Node]]:
+        estimates, rate, trees = self.estimates, self.forecast.rate, self._branches(drafter)
+        pool, taken = _pool(drafts, trees)
+        count = self._worth_rows(pool, self.rows + taken, rate)
+        if taken + count >= MAX_DRAFT_ROWS:
+            return {}
+        # Prices are in tokens. A new guess takes another row, or that of the weakest so far.
+        used, target = self.rows + taken + count, estimates.target
+        row_seconds = min((target(used + n) - target(used)) / n for n in _ROWS_AHEAD)
+        row_price = min(rate * row_seconds, pool[count - 1][0].reach if count else math.inf)
+        step_seconds = estimates.step_seconds(drafter, 1)
+        wider = estimates.step_seconds(drafter, _TYPICAL_FRONTIER) - step_seconds
+        node_price = row_price + rate * wider / (_TYPICAL_FRONTIER - 1)
+
+        alpha, chosen, surplus = estimates.acceptance(drafter), {}, 0.0
+        for draft in drafts:
+            picked: set[Node] = set()
+            for node in draft.nodes if trees else [draft.root, *draft.best_chain()]:
+                gain = node.reach * (1 - node.covered) * alpha - node_price
+                if gain > 0 and drafter not in node.asked and len(node.path) < draft.depth:
+                    # The drafter has to read other drafters' guesses on its way there.
+                    unread = {n for n in draft.lineage(node) if drafter not in n.asked} - picked
+                    surplus += gain - node_price * (len(unread) - 1)
+                    picked |= unread
+            if picked:
+                chosen[draft] = [node for node in draft.nodes if node in picked]
+        return chosen if surplus > rate * step_seconds else {}
+
+    def _worth_rows(self, pool: _Pool, rows: int, rate: float) -> int:
+        """How many of the pool's guesses are worth rows beyond `rows`."""
+        tokens = accumulate((node.reach for node, _ in pool), initial=0.0)
+        worth = [t - rate * self.estimates.target(n) for n, t in enumerate(tokens, rows)]
+        return worth.index(max(worth))
+
+
+def _ranked(drafts: Sequence[Draft], trees: bool, least: float = -math.inf) -> _Pool:
+    """The guesses that have no row yet, likeliest first."""
+    pool = [
+        (node, draft)
+        for draft in drafts
+        for node in (draft.nodes if trees else draft.best_chain())
+        if node.reach > least and not node.offered
+    ]
+    pool.sort(key=lambda pair: -pair[0].reach)  # stable, so parents stay before children
+    return pool
+
+
+def _pool(drafts: Sequence[Draft], trees: bool) -> tuple[_Pool, int]:
+    """The guesses that could still be given rows, and the number that have rows."""
+    taken = sum(draft.num_offered - 1 for draft in drafts)
+    return _ranked(drafts, trees, _HOPELESS)[: max(0, MAX_DRAFT_ROWS - taken)], taken

@@ -1,0 +1,91 @@
+"""From a request's body to the engine's requests, on threads other than the event loop's."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from forerun.engine.request import Request
+from forerun.engine.runtime import Runtime
+from forerun.server.body import parse_body
+from forerun.server.calls import Call
+from forerun.server.limits import Limits
+from forerun.server.writers import Writer
+
+_LARGE_BODY_BYTES = 64 * 2**10  # a smaller one is parsed and tokenised within milliseconds
+_Cancelled = Callable[[], bool]
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Api:
+    """How one route reads its requests and writes its answers."""
+
+    parse: Callable[[Mapping[str, Any], Limits], Call]
+    writer: type[Writer]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A call that is ready to run. It keeps none of its JSON, which can be 25 times the body."""
+
+    requests: list[Request]  # one for each choice
+    writer: Writer
+    ignored: list[str]  # names of fields
+
+
+class Preparation:
+    """Large bodies and schemas have threads of their own, so other calls never wait for them."""
+
+    def __init__(self, runtime: Runtime, limits: Limits) -> None:
+        self._runtime = runtime
+        self._limits = limits
+        # Few threads, since they compete with the kernels.
+        self._small = _Pool(2, "forerun-prepare")
+        self._large = _Pool(2, "forerun-prepare-large")
+        self._schemas = _Pool(4, "forerun-prepare-schema")
+
+    async def prepare(self, body: bytearray, api: Api) -> Prepared:
+        def parse() -> Call:
+            return api.parse(parse_body(body, self._limits), self._limits)
+
+        def unless_schema(cancelled: _Cancelled) -> Prepared | None:
+            call = parse()
+            return None if call.has_schema else self._prepare(call, api, cancelled)
+
+        pool = self._large if len(body) > _LARGE_BODY_BYTES else self._small
+        if prepared := await pool.run(unless_schema):
+            return prepared
+        # Parsed anew, so that a call holds only its body while it waits.
+        return await self._schemas.run(lambda cancelled: self._prepare(parse(), api, cancelled))
+
+    def _prepare(self, call: Call, api: Api, cancelled: _Cancelled) -> Prepared:
+        runtime = self._runtime
+        first = runtime.prepare(call.prompts[0], call.options, cancelled)
+        unformatted = replace(call.options, response_format=None)  # one compilation serves all
+        others = [
+            replace(runtime.prepare(prompt, unformatted, cancelled), grammar=first.grammar)
+            for prompt in call.prompts[1:]
+        ]
+        requests = [replace(each, choice=i) for each in (first, *others) for i in range(call.n)]
+        writer = api.writer(call, requests, runtime.target.info.name, runtime.codec)
+        return Prepared(requests, writer, call.ignored)
+
+
+class _Pool:
+    """Threads for work that is told when its caller has been cancelled."""
+
+    def __init__(self, threads: int, name: str) -> None:
+        self._executor = ThreadPoolExecutor(threads, name)
+        # Callers wait here, since the executor's queue would keep the work of cancelled ones.
+        self._turns = asyncio.Semaphore(threads)
+
+    async def run(self, work: Callable[[_Cancelled], _Result]) -> _Result:
+        unwanted = threading.Event()
+        async with self._turns:
+            try:
+                return await asyncio.wrap_future(self._executor.submit(work, unwanted.is_set))
+            finally:
+                unwanted.set()

@@ -1,0 +1,68 @@
+"""Which back end `auto` takes, and that both reach equally far."""
+
+import pytest
+
+import forerun
+from forerun.backends.select import choose_backend
+from forerun.checkpoint.source import Checkpoint
+from tests.native import open_model
+from tests.tiny import make_checkpoint, make_family
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+
+
+@pytest.mark.parametrize(
+    ("config", "key"),
+    [
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_scaling"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 5.0}, "attn_logit_softcapping"),
+    ],
+)
+def test_what_a_spec_cannot_express_goes_to_torch_or_is_refused_by_its_key(tmp_path, config, key):
+    folder = make_checkpoint(tmp_path, **config)
+    assert open_model(folder).info.backend == "torch"
+    for settings in ({"backend": "native"}, {"dtype": "q8"}):
+        with pytest.raises(forerun.ForerunError, match=key):
+            forerun.load(folder, **settings)
+
+
+@pytest.mark.parametrize(
+    ("trusted", "dtype", "backend"),
+    [(False, "auto", "native"), (True, "auto", "torch"), (True, "q8", "native")],
+)
+def test_a_checkpoints_own_code_runs_if_trusted_or_is_named(
+    tmp_path, caplog, trusted, dtype, backend
+):
+    make_family(tmp_path, "llama", auto_map={"AutoModelForCausalLM": "modeling.Own"})
+    settings = {"dtype": dtype, "backend": "auto", "device": None, "trust_remote_code": trusted}
+    assert choose_backend(Checkpoint.open(tmp_path), **settings) == backend
+    assert ("auto_map" in caplog.text) == (trusted and backend == "native")
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_such_a_model_can_draft_too(tmp_path, tiny_target, backend):
+    draft = make_checkpoint(tmp_path, hidden_act="gelu")
+    with forerun.load(tiny_target, draft=draft, gamma=2, backend=backend, threads=1) as engine:
+        assert engine.generate("a", max_tokens=20).stats.accepted > 0
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize(
+    ("config", "default", "most"),
+    [
+        ({"rope_scaling": YARN}, 512, 512),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, 128, 256),
+        ({"model_type": "gemma3_text"}, 128, 1024),
+        ({"model_type": "phi3", "original_max_position_embeddings": 64}, 64, 64),
+    ],
+)
+def test_both_back_ends_have_one_rule_for_the_context(tmp_path, backend, config, default, most):
+    config = {"max_position_embeddings": 128, **config}
+    folder = make_family(tmp_path, config.pop("model_type", "llama"), **config)
+    settings = {"backend": backend, "draft": "none", "threads": 1}
+    for context, length in ((None, default), (most, most)):
+        with forerun.load(folder, context=context, **settings) as engine:
+            assert len(engine.generate([1] * (length - 5)).token_ids) == 5
+    with pytest.raises(forerun.ForerunError, match=f"context of {most} tokens"):
+        forerun.load(folder, context=most + 1, **settings)

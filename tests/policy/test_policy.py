@@ -1,0 +1,165 @@
+"""The policy, on a clock that only the injected costs move."""
+
+import itertools
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from forerun.backends.interface import Output
+from forerun.drafters.lookup import LookupDrafter
+from forerun.engine.request import Options
+from forerun.policy.draft import Draft
+from forerun.policy.plan import Plan
+from forerun.policy.planner import Policy
+from forerun.policy.rounds import Demand, DrafterTraits, Observation, Timing
+from forerun.sampling.guess import Guess
+from tests.drafting import Clock, Wrapped, assemble, assert_all_origins, costed, finish, outcome
+from tests.native import open_model, random_tokens
+from tests.tiny import make_checkpoint
+
+CURVES = {
+    "flat to 4": lambda rows: max(1, rows / 4),
+    "flat to 12": lambda rows: max(1, rows / 12),
+    "dear second row": lambda rows: 1 if rows == 1 else 1.6 + rows / 30,
+    "one cheap row": lambda rows: 1 if rows == 1 else 3 + rows / 4,
+    "no free rows": lambda rows: rows,
+}
+SEEDED = {"temperature": 1, "seed": 0, "max_tokens": 200}
+
+
+@pytest.fixture
+def rig(tiny_target, tiny_draft, monkeypatch):
+    """Makes runtimes whose draft costs a tenth of the target, and times requests on them."""
+    clock = Clock()
+    # In one-row passes. A round's Python takes about 0.5 ms, and a real target's pass over 30.
+    clock.charge(monkeypatch, LookupDrafter, "propose", 0.004)
+    for owner, method in (
+        (Policy, "plan"),
+        (Policy, "observe"),
+        (Plan, "frontier"),
+        (Plan, "offers"),
+    ):
+        clock.charge(monkeypatch, owner, method, 0.003)
+
+    class Rig:
+        def __init__(self):
+            self.clock = clock
+
+        def runtime(self, curve="flat to 4", draft=None, folder=tiny_target, others=()):
+            target = costed(open_model(folder), clock, CURVES[curve])
+            model = draft or open_model(tiny_draft)
+            model.info = replace(model.info, weight_bytes=target.info.weight_bytes // 10)
+            model = costed(model, clock, lambda rows: 0.1 * CURVES[curve](rows))
+            return assemble(folder, target, model, others, clock)
+
+        def time(self, runtime, gamma=None, prompts=("a", "b", "c"), together=False, **options):
+            start = clock.now
+            requests = [runtime.prepare(p, Options(**SEEDED | options)) for p in prompts]
+            requests = [replace(request, gamma=gamma) for request in requests]
+            for group in [requests] if together else [[request] for request in requests]:
+                runtime.forget()
+                assert all(event.reply for _, event in runtime.run_many(group))
+            return clock.now - start
+
+    return Rig()
+
+
+@pytest.mark.parametrize("curve", CURVES)
+@pytest.mark.parametrize("with_lookup", [False, True])
+def test_auto_is_within_five_percent_of_the_best_fixed_length(rig, curve, with_lookup):
+    runtime = rig.runtime(curve, others=[LookupDrafter()] * with_lookup)
+    auto = rig.time(runtime)
+    assert auto < 1.05 * min(rig.time(runtime, gamma) for gamma in (0, 1, 2, 3, 5, 8))
+
+
+def test_short_replies_also_learn_what_plain_decoding_costs(rig):
+    runtime, replies = rig.runtime("one cheap row"), {"prompts": "abcdefghij", "max_tokens": 16}
+    rig.time(runtime, **replies)
+    assert rig.time(runtime, **replies) < rig.time(runtime, 0, **replies) / 0.95
+
+
+@pytest.mark.parametrize("stalls", [{0}, {0, 1}, {30}])
+def test_a_stalled_pass_does_not_put_the_draft_out_of_use(rig, tiny_draft, stalls):
+    """As when its weights have to be read from disk first."""
+    passes = itertools.count()
+    draft = costed(open_model(tiny_draft), rig.clock, lambda rows: 50 * (next(passes) in stalls))
+    runtime = rig.runtime(draft=draft)
+    rig.time(runtime, prompts="a", max_tokens=60)
+    assert rig.time(runtime, prompts="b") < rig.time(runtime, 0, prompts="b") / 1.8
+
+
+def test_a_useless_draft_is_dropped_and_comes_back_when_it_pays(rig, tiny_draft):
+    useless = True
+
+    def forward(model, segments):
+        logits = model.forward(segments).logits
+        return Output(np.roll(logits, 128, axis=1) * 9 if useless else logits)
+
+    runtime = rig.runtime(draft=Wrapped(open_model(tiny_draft), forward))
+    plain = rig.time(runtime, 0)
+    assert rig.time(runtime) < plain / 0.95
+    useless = False
+    rig.time(runtime)
+    assert rig.time(runtime) < plain / 1.5
+
+
+def test_drafting_backs_off_under_load_and_returns(rig):
+    runtime, crowd = rig.runtime(), {"prompts": "abcdefgh", "together": True}
+    assert rig.time(runtime, **crowd) < rig.time(runtime, 0, **crowd) / 0.95
+    assert rig.time(runtime, 3, **crowd) > 1.2 * rig.time(runtime, 0, **crowd)
+    assert rig.time(runtime) < rig.time(runtime, 0) / 1.5
+
+
+def test_a_long_prompt_is_not_read_by_the_draft_for_a_short_reply(rig, tmp_path):
+    folder = make_checkpoint(tmp_path, max_position_embeddings=4096)
+    runtime = rig.runtime(folder=folder, draft=open_model(folder))
+    request = {"prompts": [random_tokens(2000)], "max_tokens": 16}
+    assert rig.time(runtime, **request) < 1.01 * rig.time(runtime, 0, **request)
+
+
+@pytest.mark.parametrize("mode", [{"max_tokens": 200}, SEEDED])
+def test_trees_from_two_drafters_give_the_plain_reply(rig, mode):
+    runtime = rig.runtime("flat to 12", others=[LookupDrafter()])
+    events = [finish(runtime, prompt, logprobs=0, **mode) for prompt in "abb"]
+    for event, prompt in zip(events, "abb", strict=True):
+        request = replace(runtime.prepare(prompt, Options(logprobs=0, **mode)), gamma=0)
+        assert outcome(event.reply) == outcome(runtime.finish(request).reply)
+    assert_all_origins(*events)
+    assert events[0].tally.drafted_at[0] > events[0].tally.drafts  # second choices were scored
+    assert events[0].tally.origins["model"] > 50
+    assert events[2].tally.origins["lookup"] > 150  # the same reply again
+
+
+def test_a_tree_leaves_the_drafts_cache_right(rig, tiny_target):
+    runtime = rig.runtime("flat to 12", draft=open_model(tiny_target))
+    origins = finish(runtime, "a", **SEEDED).tally.origins
+    assert origins["model"] > 100
+    assert origins["corrected"] == 0
+
+
+def test_planning_changes_nothing_and_observing_does():
+    drafters = {"model": DrafterTraits(True, True, 0.1), "lookup": DrafterTraits(False, True, 0)}
+    policy = Policy(drafters, Clock(), trees=True)
+    demand = Demand(
+        decoding=True, gamma=None, written=9, room=99, unread=dict.fromkeys(drafters, 0)
+    )
+    rests = []
+    for _ in range(70):
+        before = pickle.dumps(policy)
+        plan = policy.plan([demand], 1)
+        draft = Draft(0, "greedy", 8, None, plan.estimates.guesses)
+        draft.add("lookup", [draft.root], {(): [Guess(1, 0.9)]})
+        plan.frontier("model", [draft]), plan.offers([draft])
+        assert pickle.dumps(policy) == before
+        rests.append(not plan.active)
+        policy.observe(Observation(passes=[Timing(2, 1.0)], verified=[(draft, [1, 2])]))
+        assert pickle.dumps(policy) != before
+    assert np.flatnonzero(rests).tolist() == [3, 67]
+
+
+def test_lookup_that_costs_more_than_it_yields_is_hardly_asked(rig, monkeypatch):
+    rig.clock.charge(monkeypatch, LookupDrafter, "propose", 0.5)
+    with_lookup, without = rig.runtime(others=[LookupDrafter()]), rig.runtime()
+    assert rig.time(with_lookup) < 1.05 * rig.time(without)
