@@ -45,6 +45,14 @@ FAMILIES = {
             "long_factor": [9.0] * 6,
         },
     },
+    "granite": {
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.15,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 0.8,
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
 }
 
 

@@ -34,7 +34,7 @@ def test_what_a_spec_cannot_express_goes_to_torch_or_is_refused_by_its_key(tmp_p
 def test_a_checkpoints_own_code_runs_if_trusted_or_is_named(
     tmp_path, caplog, trusted, dtype, backend
 ):
-    make_family(tmp_path, "llama", auto_map={"AutoModelForCausalLM": "modeling.Own"})
+    make_family(tmp_path, "granite", auto_map={"AutoModelForCausalLM": "modeling.Own"})
     settings = {"dtype": dtype, "backend": "auto", "device": None, "trust_remote_code": trusted}
     assert choose_backend(Checkpoint.open(tmp_path), **settings) == backend
     assert ("auto_map" in caplog.text) == (trusted and backend == "native")
