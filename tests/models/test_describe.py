@@ -178,6 +178,7 @@ def test_dtype_under_either_key(keys, expected):
         ({"model_type": "phi3", "partial_rotary_factor": 0.1}, "partial_rotary_factor"),
         ({"model_type": "phi3", "rope_scaling": {"type": "su", "short_factor": [1]}}, "short_fac"),
         ({"model_type": "granite", "logits_scaling": None}, "logits_scaling"),
+        ({"model_type": "ministral3", "layer_types": ["full_attention"] * 3}, "layer_types"),
         ({"model_type": "llava", "text_config": {"model_type": "gpt2"}}, "architecture 'llava'"),
         ({"model_type": "a", "text_config": SMALL, "architectures": ["AModel"]}, "architecture"),
         ({"model_type": "a", "text_config": SMALL, "is_encoder_decoder": True}, "architecture"),

@@ -78,6 +78,7 @@ def test_tiny_checkpoints(tmp_path, case):
     ("family", "text_config", "vision_config"),
     [
         ("gemma3", "gemma3_text", {"image_size": 32, "patch_size": 8}),
+        ("mistral3", "ministral3", {"model_type": "pixtral", "head_dim": 8}),
         ("llava", "llama", {"model_type": "clip_vision_model"}),
     ],
 )

@@ -1,0 +1,45 @@
+"""Ministral 3: Mistral with YaRN, and queries that grow each time the trained context is passed."""
+
+from dataclasses import replace
+
+from forerun.models import blocks
+from forerun.models.families import mistral
+from forerun.models.fields import Fields
+from forerun.models.rope import read_rope, rope_settings, trained_context
+from forerun.models.spec import Layer, ModelSpec
+
+DEFAULTS = mistral.DEFAULTS | {
+    "vocab_size": 131_072,
+    "num_hidden_layers": 34,
+    "head_dim": 128,
+    "max_position_embeddings": 262_144,
+    "rms_norm_eps": 1e-5,
+    "sliding_window": None,
+}
+_DEFAULT_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16,
+    "original_max_position_embeddings": 16_384,
+    "mscale": 1,
+    "mscale_all_dim": 1,
+    "llama_4_scaling_beta": 0.1,
+}
+
+
+def describe(config: Fields) -> ModelSpec:
+    config.refuse("layer_types", "windows in only some of Ministral 3's layers")
+    if config.values.get("rope_parameters") is None:
+        config = config.updated(rope_parameters=_DEFAULT_ROPE)
+    rope, settings = read_rope(config, blocks.head_dim(config)), rope_settings(config)[0]
+    rope = replace(
+        rope,
+        query_growth=settings.optional_number("llama_4_scaling_beta"),
+        growth_period=trained_context(config, settings, config.count("max_position_embeddings")),
+    )
+    window = config.count("sliding_window", 0, low=0)
+    layers = [
+        Layer(blocks.attention(config, i, rope, window), blocks.mlp(config, i))
+        for i in range(blocks.num_layers(config))
+    ]
+    return blocks.decoder(config, layers)
