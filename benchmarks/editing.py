@@ -7,10 +7,10 @@ prediction is that file with every twelfth line changed.
 import argparse
 from dataclasses import replace
 
-from forerun.engine.loading import load_runtime
 from forerun.engine.request import Options, Request
 from forerun.engine.runtime import Runtime
 from forerun.engine.settings import DEFAULT_MODEL, Settings
+from forerun.loading.runtime import load_runtime
 
 FILE = '''\
 """Keeps track of the books that a small library lends."""

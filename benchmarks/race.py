@@ -28,7 +28,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from forerun.analysis.bench_prompts import BUILT_IN
+from forerun.analysis.bench.prompts import BUILT_IN
 from forerun.errors import ForerunError
 from forerun.text.prompts import TaskPrompt, read_prompts
 
@@ -99,7 +99,8 @@ class Server:
         for chunk in self._stream(request):
             usage = chunk.get("usage") or usage
             for choice in chunk.get("choices") or ():
-                if text := choice["delta"].get("content"):
+                delta = choice["delta"]  # llama.cpp streams a model's thinking in a field apart
+                if text := (delta.get("reasoning_content") or "") + (delta.get("content") or ""):
                     pieces.append((time.perf_counter() - started, text))
         total_s = time.perf_counter() - started
         if not usage:
