@@ -1,26 +1,15 @@
-// The data layouts, and the table of kernels that is compiled once for each instruction set.
+// The table of kernels that is compiled once for each instruction set, and their arguments.
 //
 // Every table gives the same bits. Each output is summed in one fixed order, whatever the row
 // count, tile, thread or vector width, so a token's logits never depend on what is scored with it.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include "layouts.h"
 
 namespace forerun {
 
-enum class Dtype { f32, bf16, f16, q8, q4 };
-
-// A matrix is stored as panels of kPanel outputs, so that a vector lane is one output and nothing
-// is ever summed across lanes. A panel is a run of blocks of kBlock inputs, each laid out as the
-// format's header in formats/ says.
-constexpr int kPanel = 32;
-constexpr int kHalfPanel = kPanel / 2;
-constexpr int kBlock = 32;
-
 // Activations are staged as [chunk of kChunk inputs][row]. The spare 16 floats keep the rows of a
 // tile out of each other's cache sets.
-constexpr int kChunk = 256;
 constexpr int kStride = kChunk + 16;
 
 // A cache page holds kPage slots. For each layer and head it has the keys as two panels
@@ -28,35 +17,21 @@ constexpr int kStride = kChunk + 16;
 constexpr int kPage = 64;
 constexpr int kMaxQueries = 24;  // per attention task, so that their scores stay in L2
 
-// These are static so that no file can end up calling a copy built for a wider instruction set.
-static constexpr int ceil_div(int n, int step) { return (n + step - 1) / step; }
-static constexpr int padded(int n) { return ceil_div(n, kPanel) * kPanel; }
-static constexpr size_t block_bytes(Dtype dtype) {
-  switch (dtype) {
-    case Dtype::f32: return kPanel * kBlock * 4;
-    case Dtype::q8: return kPanel * (2 + kBlock);
-    case Dtype::q4: return kPanel * (2 + kBlock / 2);
-    default: return kPanel * kBlock * 2;
-  }
-}
 static constexpr size_t staged_floats(int rows, int inputs) {
   return size_t(rows) * ceil_div(inputs, kChunk) * kStride;
 }
-
-struct Packed {
-  uint8_t* data;
-  size_t panel_bytes;
-  Dtype dtype;
-  int inputs;  // before padding
-};
 
 enum class Epilogue {
   store,
   add,     // to what the output holds: a residual connection
   swiglu,  // each panel is 16 gates, then the 16 values that their SiLU scales
   geglu,   // the same with GELU
+  // For gates and values in different formats: the sums are gates, and the output holds the values.
+  silu_times,
+  gelu_times,
 };
 static constexpr bool is_gated(Epilogue e) { return e == Epilogue::swiglu || e == Epilogue::geglu; }
+static constexpr bool reads_output(Epilogue e) { return e != Epilogue::store && !is_gated(e); }
 
 // What becomes of each sum of a product once it has its bias, in this order.
 struct Finish {
@@ -115,6 +90,8 @@ struct Kernels {
   const char* name;
   // Packs up to 16 rows of a row-major f32, bf16 or f16 matrix into half a panel.
   void (*pack)(const Packed&, int half, const uint8_t* source, Dtype source_dtype, int rows);
+  // The same from quantised blocks, into a matrix in their format.
+  void (*repack)(const Packed&, int half, const uint8_t* source, Quant, int rows);
   void (*unpack)(const Packed&, int output, float scale, float* values);
   void (*normalize)(const float* x, const float* weight, int size, float eps, float* out);
   // Converts one padded row of activations to what `multiply` wants for these weights.

@@ -51,6 +51,12 @@ void view_as_matrix(Matrix* matrix, Array<Byte, 1> array, Dtype dtype, int outpu
   new (matrix) Matrix(memory, dtype, outputs, inputs, !std::is_const_v<Byte>);
 }
 
+template <class Type>
+void fill(Matrix& matrix, Array<const uint8_t, 1> source, Type type, int first_half, int step) {
+  nb::gil_scoped_release released;
+  matrix.fill(source.data(), source.size(), type, first_half, step);
+}
+
 void multiply(const Matrix& matrix, Array<const float, 2> x, Array<float, 2> out, int threads) {
   require(x.shape(0) <= kMaxSize && x.shape(0) == out.shape(0) && x.shape(1) == size_t(matrix.inputs()) &&
               out.shape(1) == size_t(matrix.outputs()), "the arrays do not fit the matrix");
@@ -108,12 +114,17 @@ NB_MODULE(_kernels, m) {
   m.attr("PANEL") = kPanel;
   m.attr("PAGE") = kPage;
 
-  nb::enum_<Dtype>(m, "Dtype")
-      .value("f32", Dtype::f32).value("bf16", Dtype::bf16).value("f16", Dtype::f16)
-      .value("q8", Dtype::q8).value("q4", Dtype::q4);
+  nb::enum_<Dtype> dtypes(m, "Dtype");
+  for (int i = 0; i < kNumFormats; i++) dtypes.value(kFormats[i].name, Dtype(i));
+  nb::enum_<Quant> quants(m, "Quant");
+  for (int i = 0; i < kNumQuants; i++) quants.value(kQuants[i].name, Quant(i));
+  quants.def_prop_ro("block_inputs", [](Quant quant) { return kQuants[int(quant)].inputs; })
+      .def_prop_ro("block_bytes", [](Quant quant) { return kQuants[int(quant)].bytes; })
+      .def_prop_ro("dtype", [](Quant quant) { return kQuants[int(quant)].dtype; });
   nb::enum_<Epilogue>(m, "Epilogue")
       .value("store", Epilogue::store).value("add", Epilogue::add)
-      .value("swiglu", Epilogue::swiglu).value("geglu", Epilogue::geglu);
+      .value("swiglu", Epilogue::swiglu).value("geglu", Epilogue::geglu)
+      .value("silu_times", Epilogue::silu_times).value("gelu_times", Epilogue::gelu_times);
 
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
@@ -134,10 +145,8 @@ NB_MODULE(_kernels, m) {
       .def_prop_ro("nbytes", [](const Matrix& matrix) {
         return Matrix::bytes(matrix.packed().dtype, matrix.outputs(), matrix.inputs());
       })
-      .def("fill", [](Matrix& matrix, Array<const uint8_t, 1> source, Dtype dtype, int first_half, int step) {
-        nb::gil_scoped_release released;
-        matrix.fill(source.data(), source.size(), dtype, first_half, step);
-      })
+      .def("fill", fill<Dtype>)
+      .def("fill", fill<Quant>)
       .def("multiply", multiply, "x"_a, "out"_a.noconvert(), "threads"_a);
 
   nb::class_<CacheShape>(m, "CacheShape")

@@ -6,12 +6,12 @@ namespace {
 
 template <>
 struct Format<Dtype::f16> {
-  static FORERUN_INLINE void write(const F* w, uint8_t* block, int column) {
-    for (int k = 0; k < kBlock; k++) store(block + (k * kPanel + column) * 2, saturate_f16(w[k]));
+  static FORERUN_INLINE void write(const F* w, Writing at) {
+    for (int k = 0; k < kBlock; k++) store(at.block + (k * kPanel + at.column) * 2, saturate_f16(w[k]));
   }
 
-  static FORERUN_INLINE float read(const uint8_t* block, int column, int k) {
-    return read_f16(block, k * kPanel + column);
+  static FORERUN_INLINE float read(Reading at, int k) {
+    return from_f16(Halves{load<uint16_t>(at.block + (k * kPanel + at.column) * 2)})[0];
   }
 };
 

@@ -6,12 +6,12 @@ namespace {
 
 template <>
 struct Format<Dtype::f32> {
-  static FORERUN_INLINE void write(const F* w, uint8_t* block, int column) {
-    for (int k = 0; k < kBlock; k++) store(block + k * kLine + column * 4, w[k]);
+  static FORERUN_INLINE void write(const F* w, Writing at) {
+    for (int k = 0; k < kBlock; k++) store(at.block + k * kLine + at.column * 4, w[k]);
   }
 
-  static FORERUN_INLINE float read(const uint8_t* block, int column, int k) {
-    return load<float>(block + k * kLine + column * 4);
+  static FORERUN_INLINE float read(Reading at, int k) {
+    return load<float>(at.block + k * kLine + at.column * 4);
   }
 };
 

@@ -1,23 +1,20 @@
-// 4-bit weights. A block is f16 scales[output], then bytes [4][output][4], offset by 8. The low
-// nibbles are inputs 0 to 15, and the high ones inputs 16 to 31.
+// 4-bit levels and an f16 scale: `--dtype q4`, and Q4_0.
 #pragma once
 
 namespace forerun {
 namespace {
 
 template <>
-struct Format<Dtype::q4> {
-  static FORERUN_INLINE void write(const F* w, uint8_t* block, int column) {
-    // Searching for the scale of least squared error made SmolLM2-1.7B's output worse, not better.
-    const Scale scale(extreme(w) / -8.f);
-    store(block + column * 2, to_f16(scale.value));
-    for (int g = 0; g < 4; g++)
-      store(block + kScaleBytes + g * kLine + column * 4,
-            four_bytes(w + 4 * g, scale.inverse, 8) | four_bytes(w + 16 + 4 * g, scale.inverse, 8) << 4);
-  }
+struct Format<Dtype::q4> : Symmetric<4> {};
 
-  static FORERUN_INLINE float read(const uint8_t* block, int column, int k) {
-    return read_f16(block, column) * float((read_quant(block, column, k % 16) >> k / 16 * 4 & 15) - 8);
+// An f16 scale and the nibbles.
+template <>
+struct Source<Quant::q4_0> {
+  static FORERUN_INLINE void repack(const StoredBlocks& from, Writing at) {
+    U groups[kGroups];
+    from.nibbles(2, groups);
+    Levels<4>::write(at, groups);
+    write_16_bits(at.block + Format<Dtype::q4>::kScalesAt, 0, at.column, from.word(0));
   }
 };
 

@@ -1,20 +1,20 @@
-// 8-bit weights. A block is f16 scales[output], then bytes [input / 4][output][4], offset by 128.
+// 8-bit levels and an f16 scale: `--dtype q8`, and Q8_0.
 #pragma once
 
 namespace forerun {
 namespace {
 
 template <>
-struct Format<Dtype::q8> {
-  static FORERUN_INLINE void write(const F* w, uint8_t* block, int column) {
-    const Scale scale(extreme(w) / -128.f);
-    store(block + column * 2, to_f16(scale.value));
-    for (int g = 0; g < 8; g++)
-      store(block + kScaleBytes + g * kLine + column * 4, four_bytes(w + 4 * g, scale.inverse, 128));
-  }
+struct Format<Dtype::q8> : Symmetric<8> {};
 
-  static FORERUN_INLINE float read(const uint8_t* block, int column, int k) {
-    return read_f16(block, column) * float(read_quant(block, column, k) - 128);
+// An f16 scale and 32 signed bytes.
+template <>
+struct Source<Quant::q8_0> {
+  static FORERUN_INLINE void repack(const StoredBlocks& from, Writing at) {
+    U groups[kGroups];
+    for (int g = 0; g < kGroups; g++) groups[g] = from.word(2 + 4 * g) ^ in_each_byte(128);
+    Levels<8>::write(at, groups);
+    write_16_bits(at.block + Format<Dtype::q8>::kScalesAt, 0, at.column, from.word(0));
   }
 };
 

@@ -20,12 +20,17 @@ FORERUN_INLINE Halves to_f16(F x) {
   return (Halves)_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
 }
 
+FORERUN_INLINE I load_bytes(const uint8_t* from) { return (I)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from)); }
+FORERUN_INLINE U look_up(Table table, U nibbles) {
+  return (U)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, (__m128i)table), (__m512i)nibbles);
+}
+
 // In assembly because GCC copies the intrinsic's accumulator to another register at each use.
-FORERUN_INLINE I dot_q4(I sum, U weights, I x) {
+FORERUN_INLINE I dot_narrow(I sum, U weights, I x) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
   return sum;
 }
-FORERUN_INLINE I dot_q8(I sum, U weights, I x) { return dot_q4(sum, weights, x); }
+FORERUN_INLINE I dot_q8(I sum, U weights, I x) { return dot_narrow(sum, weights, x); }
 
 }  // namespace
 }  // namespace forerun

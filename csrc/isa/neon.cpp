@@ -17,10 +17,15 @@ FORERUN_INLINE F fma(F a, F b, F c) {
 FORERUN_INLINE F from_f16(Halves halves) { return (F)vcvt_f32_f16((float16x4_t)halves); }
 FORERUN_INLINE Halves to_f16(F x) { return (Halves)vcvt_f16_f32((float32x4_t)x); }
 
-FORERUN_INLINE I dot_q4(I sum, U weights, I x) {
+FORERUN_INLINE I load_bytes(const uint8_t* from) {
+  return (I)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(load<uint32_t>(from)))));
+}
+FORERUN_INLINE U look_up(Table table, U nibbles) { return (U)vqtbl1q_s8((int8x16_t)table, (uint8x16_t)nibbles); }
+
+FORERUN_INLINE I dot_narrow(I sum, U weights, I x) {
   return (I)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)x);
 }
-FORERUN_INLINE I dot_q8(I sum, U weights, I x) { return dot_q4(sum, weights ^ 0x80808080, x); }
+FORERUN_INLINE I dot_q8(I sum, U weights, I x) { return dot_narrow(sum, weights ^ 0x80808080, x); }
 
 }  // namespace
 }  // namespace forerun

@@ -31,12 +31,23 @@ FORERUN_INLINE Halves to_f16(F x) {
   return __builtin_convertvector(bits | ((U)x >> 16 & 0x8000), Halves);
 }
 
+// A signed byte for each lane.
+FORERUN_INLINE I load_bytes(const uint8_t* from) { return __builtin_convertvector(load<Bytes>(from), I); }
+
+// Replaces each byte, which is below 16, with that entry of the table.
+FORERUN_INLINE U look_up(Table table, U nibbles) {
+  Table bytes = (Table)nibbles;
+  for (int i = 0; i < 16; i++) bytes[i] = table[bytes[i]];
+  return (U)bytes;
+}
+
 // Adds to each lane the four products of its unsigned weight bytes and signed activation bytes.
-FORERUN_INLINE I dot_q4(I sum, U weights, I x) {
+// Elsewhere, dot_narrow takes only weights below 64.
+FORERUN_INLINE I dot_narrow(I sum, U weights, I x) {
   for (int i = 0; i < 4; i++) sum += (I)(weights >> 8 * i & 255) * ((I)((U)x << (24 - 8 * i)) >> 24);
   return sum;
 }
-FORERUN_INLINE I dot_q8(I sum, U weights, I x) { return dot_q4(sum, weights, x); }
+FORERUN_INLINE I dot_q8(I sum, U weights, I x) { return dot_narrow(sum, weights, x); }
 
 }  // namespace
 }  // namespace forerun

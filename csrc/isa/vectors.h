@@ -12,6 +12,7 @@
 
 #define FORERUN_INLINE inline __attribute__((always_inline))
 #define FORERUN_UNROLL _Pragma("GCC unroll 32")
+#define FORERUN_EACH(index, count) FORERUN_UNROLL for (int index = 0; index < count; index++)
 
 namespace forerun {
 namespace {
@@ -22,6 +23,7 @@ typedef int32_t I __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t U __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+typedef int8_t Table __attribute__((vector_size(16)));  // a byte for each value of a nibble
 
 template <class T>
 FORERUN_INLINE T load(const void* from) {

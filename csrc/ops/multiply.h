@@ -32,8 +32,12 @@ FORERUN_INLINE void finish(const Product& product, int panel, const float* sums,
     return;
   }
   out += panel * kPanel;
-  for (int i = 0; i < kPanel; i += kLanes)
-    store(out + i, f.epilogue == Epilogue::add ? load<F>(out + i) + value(i) : value(i));
+  for (int i = 0; i < kPanel; i += kLanes) {
+    const F sum = value(i);
+    if (f.epilogue == Epilogue::store) store(out + i, sum);
+    else if (f.epilogue == Epilogue::add) store(out + i, load<F>(out + i) + sum);
+    else store(out + i, (f.epilogue == Epilogue::silu_times ? silu(sum) : gelu(sum)) * load<F>(out + i));
+  }
 }
 
 template <Dtype dtype>
@@ -47,10 +51,10 @@ void multiply_as(const Product& product, int panel) {
     const uint8_t* weights = product.weights.data + panel * product.weights.panel_bytes;
     for (int k = 0; k < inputs; k += kChunk) {
       const int size = lesser(kChunk, inputs - k);
-      const size_t bytes = size / kBlock * block_bytes(dtype);
-      const size_t lead = kPrefetchBytes + (tiling.single() ? 0 : kChunk / kBlock * block_bytes(dtype));
+      const size_t bytes = span_bytes(dtype, size);
+      const size_t lead = kPrefetchBytes + (tiling.single() ? 0 : span_bytes(dtype, kChunk));
       const uint8_t* staged =
-          product.staged + (size_t(k / kChunk) * product.rows + first) * staged_bytes(dtype);
+          product.staged + (size_t(k / kChunk) * product.rows + first) * staged_bytes<dtype>();
       const Tile tile{weights, staged, size, sums, kPanel, k == 0, uintptr_t(weights) + (spread ? kSpreadWindow : lead), 0};
       spread ? tiling.template run<(spread_rows(dtype) > 0)>(tile, bytes) : tiling.run(tile, bytes);
       weights += bytes;

@@ -1,4 +1,4 @@
-// Packing and quantising weights at load, and reading one row back for an embedding.
+// Packing, quantising and repacking weights at load, and reading one row back for an embedding.
 #pragma once
 
 namespace forerun {
@@ -32,8 +32,7 @@ template <Dtype from>
 void pack_from(const Packed& matrix, int half, const uint8_t* source, int rows) {
   constexpr size_t size = from == Dtype::f32 ? 4 : 2;
   const size_t row_bytes = matrix.inputs * size;
-  uint8_t* block = matrix.data + half / 2 * matrix.panel_bytes;
-  for (int k = 0; k < matrix.inputs; k += kBlock, block += block_bytes(matrix.dtype)) {
+  for (int k = 0; k < matrix.inputs; k += kBlock) {
     const uint8_t* corner = source + k * size;
     size_t stride = row_bytes;
     uint8_t edge[kHalfPanel * kBlock * size];
@@ -49,8 +48,8 @@ void pack_from(const Packed& matrix, int half, const uint8_t* source, int rows) 
           w[part + r] = load_floats<from>(corner + (first + r) * stride + part * size);
         transpose(w + part);
       }
-      const int column = half % 2 * kHalfPanel + first;
-      with_format(matrix.dtype, [&]<Dtype to>() { Format<to>::write(w, block, column); });
+      const Writing at = locate(matrix, half * kHalfPanel + first, k);
+      with_constant<kNumWritable>(matrix.dtype, [&]<Dtype to>() { Format<to>::write(w, at); });
     }
   }
 }
@@ -61,12 +60,49 @@ void pack(const Packed& matrix, int half, const uint8_t* source, Dtype from, int
   else pack_from<Dtype::bf16>(matrix, half, source, rows);
 }
 
+template <Quant quant>
+void repack_from(const Packed& matrix, int half, const uint8_t* source, int rows) {
+  constexpr auto type = kQuants[int(quant)];
+  static constexpr uint8_t zeros[type.bytes] = {};
+  const size_t blocks = matrix.inputs / type.inputs;
+  for (size_t b = 0; b < blocks; b++)
+    for (int first = 0; first < kHalfPanel; first += kLanes) {
+      StoredBlocks from;
+      FORERUN_EACH(i, kLanes) from.lanes[i] = first + i < rows ? source + ((first + i) * blocks + b) * type.bytes : zeros;
+      Source<quant>::repack(from, locate(matrix, half * kHalfPanel + first, int(b) * type.inputs));
+    }
+}
+
+void repack(const Packed& matrix, int half, const uint8_t* source, Quant from, int rows) {
+  with_constant<kNumQuants>(from, [&]<Quant quant>() { repack_from<quant>(matrix, half, source, rows); });
+}
+
+// One output's weights in one block. Quantised ones are read as the tiles read them, a vector at a time.
+template <Dtype dtype>
+FORERUN_INLINE void unpack_block(Reading at, float* values) {
+  using From = Format<dtype>;
+  if constexpr (is_quantized(dtype)) {
+    const int lane = at.column % kLanes;
+    at.column -= lane;
+    FORERUN_EACH(g, kGroups) {
+      const uint32_t levels = From::levels(at, g)[lane];
+      const float scale = From::scale(at, g * From::kParts / kGroups)[lane];
+      for (int i = 0; i < 4; i++) {
+        values[4 * g + i] = scale * float(int(levels >> 8 * i & 255) - From::kZero);
+        if constexpr (From::kMinimum) values[4 * g + i] += From::minimum(at)[lane];
+      }
+    }
+  } else {
+    for (int k = 0; k < kBlock; k++) values[k] = From::read(at, k);
+  }
+}
+
 void unpack(const Packed& matrix, int output, float scale, float* values) {
-  const uint8_t* panel = matrix.data + output / kPanel * matrix.panel_bytes;
-  with_format(matrix.dtype, [&]<Dtype dtype>() {
-    for (int k = 0; k < padded(matrix.inputs); k++)
-      values[k] = Format<dtype>::read(panel + k / kBlock * block_bytes(dtype), output % kPanel, k % kBlock) * scale;
-  });
+  for (int k = 0; k < matrix.inputs; k += kBlock) {
+    const Writing at = locate(matrix, output, k);
+    with_format(matrix.dtype, [&]<Dtype dtype>() { unpack_block<dtype>({at.header, at.block, at.column}, values + k); });
+    for (int i = k; i < k + kBlock; i++) values[i] *= scale;
+  }
 }
 
 }  // namespace

@@ -6,12 +6,16 @@ namespace {
 
 constexpr int kChunkBlocks = kChunk / kBlock;
 
-// One chunk of one row, as int8 blocks. `offset` cancels the offset of the stored weights.
+// One chunk of one row, as int8 blocks.
+template <Dtype dtype>
 struct QuantizedChunk {
   int8_t quants[kChunk];
   struct {
     float scale;
-    int32_t offset;
+    union {
+      int32_t offsets[Format<dtype>::kParts];  // which cancel the kZero of the weights' levels
+      float total;                             // of the block, which a minimum multiplies
+    };
   } blocks[kChunkBlocks];
 };
 
@@ -21,13 +25,16 @@ constexpr bool kBf16Dot = true;
 constexpr bool kBf16Dot = false;
 #endif
 
-constexpr bool is_quantized(Dtype dtype) { return dtype == Dtype::q8 || dtype == Dtype::q4; }
-
 // The distance between the rows of a chunk.
-constexpr size_t staged_bytes(Dtype dtype) {
-  if (is_quantized(dtype)) return sizeof(QuantizedChunk);
+template <Dtype dtype>
+constexpr size_t staged_bytes() {
+  if constexpr (is_quantized(dtype)) return sizeof(QuantizedChunk<dtype>);
   return dtype == Dtype::bf16 && kBf16Dot ? kChunk * 2 + 64 : kStride * sizeof(float);
 }
+
+// What the dot product leaves in each level, for the offsets to cancel.
+template <Dtype dtype>
+constexpr int kExcess = Format<dtype>::kBits == 8 ? kQ8Offset : Format<dtype>::kZero;
 
 template <int first>
 struct EveryOther {
@@ -47,7 +54,8 @@ FORERUN_INLINE void reduce_blocks(F* blocks, float* results, Combine combine) {
   memcpy(results, blocks, kChunkBlocks * sizeof(float));
 }
 
-FORERUN_INLINE void quantize_chunk(const float* x, int blocks, int weight_offset, QuantizedChunk& out) {
+template <Dtype dtype>
+FORERUN_INLINE void quantize_chunk(const float* x, int blocks, QuantizedChunk<dtype>& out) {
   F parts[kChunkBlocks] = {};
   float peaks[kChunkBlocks], inverses[kChunkBlocks], totals[kChunkBlocks];
   for (int b = 0; b < blocks; b++)
@@ -55,29 +63,35 @@ FORERUN_INLINE void quantize_chunk(const float* x, int blocks, int weight_offset
       parts[b] = greater(parts[b], magnitude(load<F>(x + i)));
   reduce_blocks(parts, peaks, [](F a, F b) { return greater(a, b); });
   for (int b = 0; b < kChunkBlocks; b++) inverses[b] = 127.f / greater(peaks[b], 1e-30f);
-  for (int b = 0; b < blocks; b++) {
-    F total = {};
-    for (int i = b * kBlock; i < (b + 1) * kBlock; i += kLanes) {
-      F scaled = load<F>(x + i) * inverses[b];
-      total += nearest(scaled);
-      store(out.quants + i, __builtin_convertvector(nearest_int(scaled), Bytes));
+  for (int b = 0; b < blocks; b++) out.blocks[b].scale = peaks[b] / 127.f;
+  constexpr int size = kBlock / Format<dtype>::kParts;
+  for (int part = 0; part < Format<dtype>::kParts; part++) {
+    for (int b = 0; b < blocks; b++) {
+      F total = {};
+      for (int i = b * kBlock + part * size; i < b * kBlock + (part + 1) * size; i += kLanes) {
+        F scaled = load<F>(x + i) * inverses[b];
+        total += nearest(scaled);
+        store(out.quants + i, __builtin_convertvector(nearest_int(scaled), Bytes));
+      }
+      parts[b] = total;
     }
-    parts[b] = total;
-  }
-  reduce_blocks(parts, totals, [](F a, F b) { return a + b; });  // of whole numbers, so exact
-  for (int b = 0; b < blocks; b++) {
-    out.blocks[b].scale = peaks[b] / 127.f + totals[b] * 0.f;  // NaN in the block reaches the output
-    out.blocks[b].offset = totals[b] == totals[b] ? -int32_t(totals[b]) * weight_offset : 0;
+    reduce_blocks(parts, totals, [](F a, F b) { return a + b; });  // of whole numbers, so exact
+    for (int b = 0; b < blocks; b++) {
+      auto& block = out.blocks[b];
+      block.scale += totals[b] * 0.f;  // NaN in the block reaches the output
+      if (Format<dtype>::kMinimum) block.total = totals[b] * block.scale;
+      else block.offsets[part] = totals[b] == totals[b] ? -int32_t(totals[b]) * kExcess<dtype> : 0;
+    }
   }
 }
 
-void stage(const Packed& matrix, const float* x, int row, int rows, uint8_t* staged) {
-  const Dtype dtype = matrix.dtype;
-  for (int k = 0; k < matrix.inputs; k += kChunk, x += kChunk) {
-    uint8_t* out = staged + (size_t(k / kChunk) * rows + row) * staged_bytes(dtype);
-    const int size = lesser(kChunk, padded(matrix.inputs) - k);
-    if (is_quantized(dtype)) {
-      quantize_chunk(x, size / kBlock, dtype == Dtype::q4 ? 8 : kQ8Offset, *(QuantizedChunk*)out);
+template <Dtype dtype>
+void stage_as(int inputs, const float* x, int row, int rows, uint8_t* staged) {
+  for (int k = 0; k < inputs; k += kChunk, x += kChunk) {
+    uint8_t* out = staged + (size_t(k / kChunk) * rows + row) * staged_bytes<dtype>();
+    const int size = lesser(kChunk, padded(inputs) - k);
+    if constexpr (is_quantized(dtype)) {
+      quantize_chunk(x, size / kBlock, *(QuantizedChunk<dtype>*)out);
     } else if (dtype == Dtype::bf16) {
       for (int i = 0; i < size; i += kLanes) {
         U bits = round_bf16(load<F>(x + i));
@@ -88,6 +102,10 @@ void stage(const Packed& matrix, const float* x, int row, int rows, uint8_t* sta
       memcpy(out, x, size * sizeof(float));
     }
   }
+}
+
+void stage(const Packed& matrix, const float* x, int row, int rows, uint8_t* staged) {
+  with_format(matrix.dtype, [&]<Dtype dtype>() { stage_as<dtype>(matrix.inputs, x, row, rows, staged); });
 }
 
 }  // namespace

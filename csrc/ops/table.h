@@ -14,7 +14,7 @@ namespace forerun {
 namespace {
 
 constexpr Kernels table(const char* name) {
-  return {name, pack, unpack, normalize, stage, multiply, remember, attend, softmax, read};
+  return {name, pack, repack, unpack, normalize, stage, multiply, remember, attend, softmax, read};
 }
 
 }  // namespace

@@ -26,8 +26,6 @@ constexpr int tile_width(int rows) {
   return width;
 }
 
-#define FORERUN_EACH(index, count) FORERUN_UNROLL for (int index = 0; index < count; index++)
-
 // A core that reads memory in one stream may wait for it longer than one that reads several. So a
 // spread prefetch walks each window of this many bytes as four streams, a cache line at a time.
 constexpr uintptr_t kSpreadWindow = 32 << 10;
@@ -56,7 +54,7 @@ template <Dtype dtype, int R, bool spread>
 void float_tile(const Tile& tile) {
   constexpr int C = tile_width(R);
   constexpr int step = dtype == Dtype::bf16 ? 2 : 1, size = dtype == Dtype::f16 ? 2 : 4;
-  constexpr size_t stride = staged_bytes(dtype);
+  constexpr size_t stride = staged_bytes<dtype>();
   uintptr_t ahead = tile.ahead;
   const int pace = tile.pace, inputs = tile.inputs;
   for (int column = 0; column < kPanel; column += C * kLanes) {
@@ -100,20 +98,56 @@ void float_tile(const Tile& tile) {
   }
 }
 
-// A block's integer sum is exact in any order. Those sums have first call on the registers; the
-// float sums are touched once a block, and stay in L1 if the tile is too tall for both.
+// How many groups AVX2 can sum in 16 bits, each adding up to 2 * 127 times the top level. 0 where
+// the sums are in 32 bits from the start.
+constexpr int short_run([[maybe_unused]] int bits) {
+#ifdef FORERUN_SHORT_SUMS
+  return 128 >> bits;
+#else
+  return 0;
+#endif
+}
+
+// The integer sums of one part of a block, which are exact in any order.
+template <Dtype dtype, int R, int C, class Prefetch>
+FORERUN_INLINE void dot_part(Reading at, const QuantizedChunk<dtype>* x, int b, int part, I (&dots)[R][C], Prefetch fetch_line) {
+  using From = Format<dtype>;
+  constexpr int groups = kGroups / From::kParts, run = short_run(From::kBits);
+  auto offset = [&](int r) { return kExcess<dtype> ? splat(x[r].blocks[b].offsets[part]) : I{}; };
+  I running[R][C];
+  FORERUN_EACH(r, R) FORERUN_EACH(c, C) running[r][c] = run ? I{} : offset(r);
+  FORERUN_EACH(i, groups) {
+    const int group = part * groups + i;
+    if (group * From::kLines % kGroups < From::kLines) fetch_line();
+    U weights[C];
+    FORERUN_EACH(c, C) weights[c] = From::levels({at.header, at.block, at.column + c * kLanes}, group);
+    FORERUN_EACH(r, R) {
+      const I four = splat(load<int32_t>(x[r].quants + b * kBlock + group * 4));
+      FORERUN_EACH(c, C) {
+        I& sum = running[r][c];
+        sum = From::kBits == 8 ? dot_q8(sum, weights[c], four) : dot_narrow(sum, weights[c], four);
+#ifdef FORERUN_SHORT_SUMS
+        asm("" : "+x"(sum));  // or the compiler regroups the sums, and spills them
+        if constexpr (run != 0)
+          if ((i + 1) % run == 0) dots[r][c] = (i < run ? offset(r) : dots[r][c]) + widen(sum), sum = I{};
+#endif
+      }
+    }
+  }
+  if constexpr (run == 0) FORERUN_EACH(r, R) FORERUN_EACH(c, C) dots[r][c] = running[r][c];
+}
+
+// The integer sums have first call on the registers. The float sums are touched once for each
+// scale, and stay in L1 if the tile is too tall for both.
 template <Dtype dtype, int R, bool spread>
 void quantized_tile(const Tile& tile) {
-  constexpr int C = tile_width(R);
-  constexpr bool q4 = dtype == Dtype::q4, in_registers = 2 * R * C <= kAccumulators;
-#ifdef FORERUN_SHORT_Q4_SUMS
-  constexpr bool offset_first = false;
-#else
-  constexpr bool offset_first = q4 || kQ8Offset != 0;
-#endif
-  const auto* x = (const QuantizedChunk*)tile.staged;
+  using From = Format<dtype>;
+  constexpr int C = tile_width(R), kScaleBytes = block_bytes(dtype) - From::kScalesAt;
+  constexpr bool in_registers = 2 * R * C <= kAccumulators;
+  const auto* x = (const QuantizedChunk<dtype>*)tile.staged;
   uintptr_t ahead = tile.ahead;
   const int pace = tile.pace, blocks = tile.inputs / kBlock;
+  if constexpr (header_bytes(dtype) != 0) prefetch<header_bytes(dtype), spread>(ahead, pace);
   for (int column = 0; column < kPanel; column += C * kLanes) {
     float* out = tile.sums + column;
     F sums[R][C];
@@ -121,47 +155,30 @@ void quantized_tile(const Tile& tile) {
       if constexpr (in_registers) sums[r][c] = tile.fresh ? F{} : load<F>(out + r * kPanel + c * kLanes);
       else if (tile.fresh) store(out + r * kPanel + c * kLanes, F{});
     }
-    const uint8_t* block = tile.weights;
+    const uint8_t *header = tile.weights, *block = header + header_bytes(dtype);
     for (int b = 0; b < blocks; b++, block += block_bytes(dtype)) {
-      if (column == 0) prefetch<64, spread>(ahead, pace);
-      I dots[R][C];
-      FORERUN_EACH(r, R) FORERUN_EACH(c, C)
-        dots[r][c] = offset_first ? splat(x[r].blocks[b].offset) : I{};
-      auto dot = [&](int group, const U* weights) __attribute__((always_inline)) {
-        FORERUN_EACH(r, R) {
-          I four = splat(load<int32_t>(x[r].quants + b * kBlock + group * 4));
-          FORERUN_EACH(c, C) {
-            dots[r][c] = q4 ? dot_q4(dots[r][c], weights[c], four) : dot_q8(dots[r][c], weights[c], four);
-#ifdef FORERUN_SHORT_Q4_SUMS
-            asm("" : "+x"(dots[r][c]));  // or the compiler regroups the sums, and spills them
-#endif
-          }
-        }
-      };
-      FORERUN_EACH(group, (q4 ? 4 : 8)) {
-        prefetch<C * kLanes * 4, spread>(ahead, pace);
-        const uint8_t* w = block + kScaleBytes + (group * kPanel + column) * 4;
-        U weights[C];
-        FORERUN_EACH(c, C) weights[c] = load<U>(w + c * kLanes * 4) & (q4 ? 0x0f0f0f0f : ~0u);
-        dot(group, weights);
-        if constexpr (q4) {
-          FORERUN_EACH(c, C) weights[c] = load<U>(w + c * kLanes * 4) >> 4 & 0x0f0f0f0f;
-          dot(group + 4, weights);
-        }
-      }
-      F scales[C];
-      FORERUN_EACH(c, C) scales[c] = from_f16(load<Halves>(block + (column + c * kLanes) * 2));
-      if constexpr (!in_registers) asm("" : "+r"(out));  // or the compiler keeps copies on the stack
-      FORERUN_EACH(r, R) {
-        F scale = splat(x[r].blocks[b].scale);
+      if (column == 0) prefetch<kScaleBytes, spread>(ahead, pace);
+      FORERUN_EACH(part, From::kParts) {
+        I dots[R][C];
+        dot_part<dtype>({header, block, column}, x, b, part, dots,
+                        [&]() __attribute__((always_inline)) { prefetch<C * kLanes * 4, spread>(ahead, pace); });
+        F scales[C], minimums[C];
         FORERUN_EACH(c, C) {
-#ifdef FORERUN_SHORT_Q4_SUMS
-          if constexpr (q4) dots[r][c] = widen(dots[r][c]) + x[r].blocks[b].offset;
-#endif
-          float* sum = out + r * kPanel + c * kLanes;
-          F dot = __builtin_convertvector(dots[r][c], F);
-          if constexpr (in_registers) sums[r][c] = fma(dot, scales[c] * scale, sums[r][c]);
-          else store(sum, fma(dot, scales[c] * scale, load<F>(sum)));
+          const Reading at{header, block, column + c * kLanes};
+          scales[c] = From::scale(at, part);
+          if constexpr (From::kMinimum) minimums[c] = From::minimum(at);
+        }
+        if constexpr (!in_registers) asm("" : "+r"(out));  // or the compiler keeps copies on the stack
+        FORERUN_EACH(r, R) {
+          const F scale = splat(x[r].blocks[b].scale);
+          FORERUN_EACH(c, C) {
+            float* stored = out + r * kPanel + c * kLanes;
+            F sum = in_registers ? sums[r][c] : load<F>(stored);
+            if constexpr (From::kMinimum) sum = fma(minimums[c], splat(x[r].blocks[b].total), sum);
+            sum = fma(__builtin_convertvector(dots[r][c], F), scales[c] * scale, sum);
+            if constexpr (in_registers) sums[r][c] = sum;
+            else store(stored, sum);
+          }
         }
       }
     }
@@ -200,7 +217,7 @@ class Tiling {
     for (int i = 0; i < count_; i++) {
       int rows = rows_ + (i < longer_);
       run_tile<dtype, spread>(tile, rows, std::make_index_sequence<max_rows(dtype)>());
-      tile.staged += rows * staged_bytes(dtype);
+      tile.staged += rows * staged_bytes<dtype>();
       tile.sums += rows * tile.sums_stride;
       tile.ahead += bytes * pace_ / 64;
     }

@@ -14,24 +14,37 @@ constexpr size_t kLongShare = 256 << 10;  // a thread's first 32 KiB are not pre
 size_t Matrix::bytes(Dtype dtype, int outputs, int inputs) {
   require(outputs > 0 && outputs <= kMaxSize && inputs > 0 && inputs <= kMaxSize,
           "a matrix needs from 1 to 2^24 outputs and inputs");
-  return block_bytes(dtype) * ceil_div(inputs, kBlock) * ceil_div(outputs, kPanel);
+  return span_bytes(dtype, inputs) * ceil_div(outputs, kPanel);
 }
 
 Matrix::Matrix(Memory memory, Dtype dtype, int outputs, int inputs, bool writable)
     : outputs_(outputs), writable_(writable), memory_(memory),
       packed_{memory.get(), bytes(dtype, kPanel, inputs), dtype, inputs} {}
 
-void Matrix::fill(const uint8_t* source, size_t bytes, Dtype dtype, int first_half, int step) {
+template <class Type>
+void Matrix::fill_halves(void (*pack)(const Packed&, int, const uint8_t*, Type, int), const uint8_t* source, size_t bytes,
+                         Type type, size_t row_bytes, int first_half, int step) {
   require(writable_, "the matrix is read-only");
-  require(dtype != Dtype::q8 && dtype != Dtype::q4, "weights are packed from f32, bf16 or f16");
-  const size_t row_bytes = size_t(inputs()) * (dtype == Dtype::f32 ? 4 : 2), rows = bytes / row_bytes;
+  const size_t rows = bytes / row_bytes;
   require(rows > 0 && rows <= kMaxSize && bytes % row_bytes == 0, "the values are not whole rows");
   const int halves = ceil_div(int(rows), kHalfPanel);
   require(first_half >= 0 && step > 0 && first_half + int64_t(halves - 1) * step < 2 * panels(),
           "the rows lie outside the matrix");
   for (int h = 0; h < halves; h++)
-    kernels().pack(packed_, first_half + h * step, source + h * kHalfPanel * row_bytes, dtype,
-                   std::min(kHalfPanel, int(rows) - h * kHalfPanel));
+    pack(packed_, first_half + h * step, source + h * kHalfPanel * row_bytes, type,
+         std::min(kHalfPanel, int(rows) - h * kHalfPanel));
+}
+
+void Matrix::fill(const uint8_t* source, size_t bytes, Dtype dtype, int first_half, int step) {
+  require(!is_quantized(dtype), "weights are packed from f32, bf16 or f16");
+  require(int(packed_.dtype) < kNumWritable, "that format takes only quantised blocks");
+  fill_halves(kernels().pack, source, bytes, dtype, size_t(inputs()) * (dtype == Dtype::f32 ? 4 : 2), first_half, step);
+}
+
+void Matrix::fill(const uint8_t* source, size_t bytes, Quant quant, int first_half, int step) {
+  const auto type = kQuants[int(quant)];
+  require(packed_.dtype == type.dtype && inputs() % type.inputs == 0, "the blocks do not fit the matrix");
+  fill_halves(kernels().repack, source, bytes, quant, size_t(inputs()) / type.inputs * type.bytes, first_half, step);
 }
 
 void Matrix::multiply(Team& team, const Rows& x, const Linear& linear, const Rows& out) const {

@@ -31,6 +31,7 @@ class Matrix {
 
   // Packs row-major values. Each 16 rows go to a half panel: first_half, first_half + step, ...
   void fill(const uint8_t* source, size_t bytes, Dtype dtype, int first_half, int step);
+  void fill(const uint8_t* source, size_t bytes, Quant quant, int first_half, int step);
   void multiply(Team& team, const Rows& x, const Linear& linear, const Rows& out) const;
 
   const Packed& packed() const { return packed_; }
@@ -39,6 +40,9 @@ class Matrix {
 
  private:
   int panels() const { return ceil_div(outputs_, kPanel); }
+  template <class Type>
+  void fill_halves(void (*pack)(const Packed&, int, const uint8_t*, Type, int), const uint8_t* source, size_t bytes,
+                   Type type, size_t row_bytes, int first_half, int step);
 
   int outputs_;
   bool writable_;

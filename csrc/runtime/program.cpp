@@ -65,7 +65,7 @@ void Program::linear(Weights matrix, int in, int out, LinearOptions o) {
   pad(o.norm.weight, width(in)), pad(o.bias, outputs);
   record([=](Pass& pass) {
     const Rows x = pass.buffers[in];
-    require(o.finish.epilogue != Epilogue::add || pass.buffers[out].count == x.count, "row counts differ");
+    require(!reads_output(o.finish.epilogue) || pass.buffers[out].count == x.count, "row counts differ");
     matrix->multiply(pass.team, x, {view(o.norm), data_or_null(o.bias), o.finish, o.first_column},
                      pass.write(out, x.count));
   });

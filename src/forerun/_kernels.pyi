@@ -17,12 +17,40 @@ class Dtype(enum.Enum):
     f16 = 2
     q8 = 3
     q4 = 4
+    q4_1 = 5
+    q5_1 = 6
+    q4_k = 7
+    q5_k = 8
+    q6_k = 9
+    iq4 = 10
+    mxfp4 = 11
+
+class Quant(enum.Enum):
+    q8_0 = 0
+    q4_0 = 1
+    q4_1 = 2
+    q5_0 = 3
+    q5_1 = 4
+    q4_k = 5
+    q5_k = 6
+    q6_k = 7
+    iq4_nl = 8
+    iq4_xs = 9
+    mxfp4 = 10
+    @property
+    def block_inputs(self) -> int: ...
+    @property
+    def block_bytes(self) -> int: ...
+    @property
+    def dtype(self) -> Dtype: ...
 
 class Epilogue(enum.Enum):
     store = 0
     add = 1
     swiglu = 2
     geglu = 3
+    silu_times = 4
+    gelu_times = 5
 
 def instruction_sets() -> list[str]: ...
 def instruction_set() -> str: ...
@@ -41,7 +69,7 @@ class Matrix:
     def inputs(self) -> int: ...
     @property
     def nbytes(self) -> int: ...
-    def fill(self, raw: NDArray[np.uint8], dtype: Dtype, first_half: int, step: int, /) -> None: ...
+    def fill(self, raw: NDArray[np.uint8], source: Dtype | Quant, first_half: int, step: int, /) -> None: ...
     def multiply(self, x: Floats, out: Floats, threads: int) -> None: ...
 
 class CacheShape:

@@ -25,7 +25,7 @@ from forerun import atomic
 
 _log = logging.getLogger("forerun")
 VARIABLE = "FORERUN_CACHE"
-VERSION = 1  # of the layouts in csrc/kernels.h and of the quantisers
+VERSION = 2  # of the layouts in csrc/formats, and of the quantisers
 MIN_BYTES = 64 * 2**20  # less is packed in a few hundredths of a second
 MAX_BYTES = 20 * 10**9  # of all files, though the newest always stays
 _DISK_SHARE = 0.2  # of the free space, for one file
