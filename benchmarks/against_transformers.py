@@ -14,7 +14,7 @@ import torch
 import transformers
 
 import forerun
-from forerun.checkpoint.source import Checkpoint
+from forerun.checkpoint.source import open_checkpoint
 from forerun.text.prompts import read_prompts
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
@@ -119,7 +119,7 @@ def main():
     args = parser.parse_args()
 
     prompts = read_prompts(args.prompts)[: args.limit]
-    checkpoints = [Checkpoint.open(name) for name in (args.model, args.draft)]
+    checkpoints = [open_checkpoint(name) for name in (args.model, args.draft)]
     for checkpoint in checkpoints:
         checkpoint.weights()
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoints[0].folder)

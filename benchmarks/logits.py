@@ -13,8 +13,8 @@ from forerun.analysis.bench.prompts import BUILT_IN
 from forerun.arrays import Floats
 from forerun.backends.prefill import prefill_logits
 from forerun.backends.select import load_model
-from forerun.checkpoint.source import Checkpoint
-from forerun.text.codec import Codec
+from forerun.checkpoint.interface import Checkpoint
+from forerun.checkpoint.source import open_checkpoint
 
 TOLERANCE = 1e-3
 
@@ -35,9 +35,9 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM3-3B")
     parser.add_argument("--tokens", type=int, default=256)
     args = parser.parse_args()
-    checkpoint = Checkpoint.open(args.model)
+    checkpoint = open_checkpoint(args.model)
     text = "\n\n".join(str(item.prompt) for item in BUILT_IN)
-    codec = Codec.from_folder(checkpoint.folder, args.model)
+    codec = checkpoint.codec()
     tokens = codec.encode(text, add_special=True)[: args.tokens]
     actual, expected = ours(checkpoint, tokens), theirs(checkpoint, tokens)
     difference = np.abs(actual - expected).max()

@@ -13,9 +13,8 @@ import numpy as np
 from forerun.arrays import Floats
 from forerun.backends.interface import Model, chain
 from forerun.backends.select import load_model
-from forerun.checkpoint.source import Checkpoint
+from forerun.checkpoint.source import open_checkpoint
 from forerun.engine.settings import DEFAULT_MODEL
-from forerun.text.codec import Codec
 
 CHUNK = 512
 
@@ -37,8 +36,8 @@ def main() -> None:
     text = " ".join(" ".join(topics.values()).split())[: args.chunks * CHUNK * 8]
     if args.save_text:
         args.save_text.write_text(text, encoding="utf-8")
-    checkpoint = Checkpoint.open(args.model)
-    tokens = Codec.from_folder(checkpoint.folder, checkpoint.name).encode(text, add_special=False)
+    checkpoint = open_checkpoint(args.model)
+    tokens = checkpoint.codec().encode(text, add_special=False)
     chunks = [tokens[i * CHUNK : (i + 1) * CHUNK] for i in range(args.chunks)]
     reference = None
     for dtype in ("bf16", "q8", "q4"):

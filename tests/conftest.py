@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from forerun.checkpoint.source import Checkpoint
+from forerun.checkpoint.source import open_checkpoint
 from forerun.text.codec import Codec
 from tests.tiny import DRAFT_NOISE, make_checkpoint
 
@@ -32,4 +32,4 @@ def small_model():
 
 @pytest.fixture(scope="session")
 def small_codec(small_model):
-    return Codec.from_folder(Checkpoint.open(small_model).folder, small_model)
+    return Codec.from_folder(open_checkpoint(small_model).folder, small_model)

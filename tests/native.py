@@ -7,13 +7,13 @@ import numpy as np
 from forerun import _kernels
 from forerun.backends.interface import chain
 from forerun.backends.select import load_model
-from forerun.checkpoint.source import Checkpoint
+from forerun.checkpoint.source import open_checkpoint
 
 DTYPES = ("f32", "bf16", "f16", "q8", "q4")
 
 
 def open_model(folder, dtype="auto", threads=1):
-    return load_model(Checkpoint.open(folder), dtype=dtype, threads=threads)
+    return load_model(open_checkpoint(folder), dtype=dtype, threads=threads)
 
 
 def score(model, tokens, block=None):

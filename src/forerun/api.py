@@ -83,7 +83,7 @@ def load(
     memory: int | str | None = None,
     trust_remote_code: bool = False,
 ) -> Engine:
-    """Load a hub id or a folder, or wrap a transformers model and its tokenizer.
+    """Load a hub id, folder or GGUF file, or wrap a transformers model and its tokenizer.
 
     The options are the flags of the `forerun` command. A list of drafts combines them.
     """

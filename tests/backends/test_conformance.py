@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from forerun.backends.interface import Model, Segment, chain
 from forerun.backends.select import load_model
-from forerun.checkpoint.source import Checkpoint
+from forerun.checkpoint.source import open_checkpoint
 from forerun.errors import ForerunError
 from tests.backends.torch.zoo import WINDOW, make_model, plain_logits, random_tokens, save_model
 from tests.tiny import make_checkpoint
@@ -68,7 +68,7 @@ def subjects(tmp_path_factory):
         else:
             save_model(make_model(model_type), folder)
         model = load_model(
-            Checkpoint.open(folder),
+            open_checkpoint(folder),
             dtype="f32",
             backend=backend,
             device=None,

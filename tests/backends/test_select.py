@@ -4,7 +4,7 @@ import pytest
 
 import forerun
 from forerun.backends.select import choose_backend
-from forerun.checkpoint.source import Checkpoint
+from forerun.checkpoint.source import open_checkpoint
 from tests.native import open_model
 from tests.tiny import make_checkpoint, make_family
 
@@ -36,7 +36,7 @@ def test_a_checkpoints_own_code_runs_if_trusted_or_is_named(
 ):
     make_family(tmp_path, "granite", auto_map={"AutoModelForCausalLM": "modeling.Own"})
     settings = {"dtype": dtype, "backend": "auto", "device": None, "trust_remote_code": trusted}
-    assert choose_backend(Checkpoint.open(tmp_path), **settings) == backend
+    assert choose_backend(open_checkpoint(tmp_path), **settings) == backend
     assert ("auto_map" in caplog.text) == (trusted and backend == "native")
 
 

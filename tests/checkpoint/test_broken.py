@@ -76,7 +76,7 @@ def test_a_missing_shard(folder):
 @pytest.mark.parametrize(
     ("filename", "cause"),
     [
-        ("model-Q4_K_M.gguf", "GGUF.*--dtype q8"),
+        ("model-Q4_K_M.gguf", "GGUF.*path of one: 'model-Q4_K_M.gguf'"),
         ("weights.npz", "MLX"),
         ("adapter_model.safetensors", "PEFT adapter.*merge"),
         ("model.safetensors.crdownload", "unfinished download"),

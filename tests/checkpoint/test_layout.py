@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import forerun
-from forerun.checkpoint.source import Checkpoint
+from forerun.checkpoint.source import open_checkpoint
 from tests.tiny import CHATML, make_checkpoint, write_json
 
 INDEX = "model.safetensors.index.json"
@@ -16,7 +16,7 @@ def warnings_with(files, folder, caplog):
     for name, value in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         write_json(folder / name, value)
-    checkpoint = Checkpoint.open(folder)
+    checkpoint = open_checkpoint(folder)
     checkpoint.weights()
     checkpoint.weights()  # as a quantised draft does
     return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]

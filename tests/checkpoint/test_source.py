@@ -1,8 +1,10 @@
+import os
+
 import numpy as np
 import pytest
 from transformers import AutoModelForCausalLM
 
-from forerun.checkpoint.source import Checkpoint
+from forerun.checkpoint.source import open_checkpoint
 from forerun.errors import ForerunError
 from tests.tiny import edit_json, make_checkpoint, save_tensors, write_json
 
@@ -19,8 +21,8 @@ def sharded(tiny_target, tmp_path):
 def test_shards_are_read_and_a_stray_file_is_not(sharded, tiny_target):
     save_tensors(sharded / "consolidated.safetensors", {"model.norm.weight": np.zeros(64)})
     (sharded / "model-00009-of-00009.safetensors").write_bytes(b"left over")
-    weights, whole = Checkpoint.open(sharded).weights(), Checkpoint.open(tiny_target).weights()
-    assert len(weights.paths) > 1
+    weights, whole = open_checkpoint(sharded).weights(), open_checkpoint(tiny_target).weights()
+    assert len({tensor.path for tensor in weights.values()}) > 1
     assert set(weights) == set(whole)
     for name in whole:
         np.testing.assert_array_equal(weights[name].read(), whole[name].read())
@@ -28,14 +30,15 @@ def test_shards_are_read_and_a_stray_file_is_not(sharded, tiny_target):
 
 def test_one_file_wins_over_a_stale_index_as_in_transformers(tmp_path):
     write_json(make_checkpoint(tmp_path) / INDEX, {"weight_map": {"a": "gone.safetensors"}})
-    assert Checkpoint.open(tmp_path).weights().paths == (tmp_path / "model.safetensors",)
+    weights = open_checkpoint(tmp_path).weights()
+    assert {tensor.path for tensor in weights.values()} == {tmp_path / "model.safetensors"}
 
 
 def test_a_missing_shard_is_named(sharded):
     shard = min(sharded.glob("model-*.safetensors"))
     shard.unlink()
     with pytest.raises(ForerunError, match=f"lacks {shard.name}.*Download"):
-        Checkpoint.open(sharded).weights()
+        open_checkpoint(sharded).weights()
 
 
 @pytest.mark.parametrize("shard", ["../a.safetensors", "{}/a.safetensors", "a.bin", None])
@@ -45,7 +48,7 @@ def test_an_index_names_only_safetensors_in_its_folder(tmp_path, shard):
     (folder / "a.bin").touch()
     write_json(folder / INDEX, {"weight_map": {"a": shard and shard.format(tmp_path)}})
     with pytest.raises(ForerunError, match="not a safetensors file in the model's folder"):
-        Checkpoint.open(folder).weights()
+        open_checkpoint(folder).weights()
 
 
 @pytest.mark.parametrize(
@@ -62,7 +65,7 @@ def test_an_index_names_only_safetensors_in_its_folder(tmp_path, shard):
 )
 def test_eos_ids(tmp_path, in_config, generation_config, expected):
     make_checkpoint(tmp_path, eos_token_id=in_config, generation_config=generation_config)
-    checkpoint = Checkpoint.open(tmp_path)
+    checkpoint = open_checkpoint(tmp_path)
     assert checkpoint.eos_ids == expected
     assert checkpoint.generation_config == (generation_config or {})
 
@@ -70,21 +73,21 @@ def test_eos_ids(tmp_path, in_config, generation_config, expected):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
 def test_a_config_saved_on_windows(tmp_path, encoding):
     path = make_checkpoint(tmp_path) / "config.json"
-    expected = Checkpoint.open(tmp_path).config
+    expected = open_checkpoint(tmp_path).config
     path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
-    assert Checkpoint.open(tmp_path).config == expected
+    assert open_checkpoint(tmp_path).config == expected
 
 
 def test_quantised_models_open_since_the_torch_back_end_may_read_them(tmp_path):
     edit_json(make_checkpoint(tmp_path) / "config.json", quantization_config={"bits": 4})
-    assert Checkpoint.open(tmp_path).config["quantization_config"] == {"bits": 4}
+    assert open_checkpoint(tmp_path).config["quantization_config"] == {"bits": 4}
 
 
 def test_medusa_heads_open_without_a_tokenizer(tmp_path):
     write_json(tmp_path / "config.json", {"medusa_num_heads": 2})
     heads = tmp_path / "medusa_lm_head.safetensors"
     heads.touch()
-    checkpoint = Checkpoint.open(tmp_path)
+    checkpoint = open_checkpoint(tmp_path)
     assert checkpoint.fetch(heads.name) == heads
     assert not checkpoint.has("tokenizer.json")
     with pytest.raises(ForerunError, match=r"Medusa heads.*--draft"):
@@ -96,8 +99,8 @@ def test_a_folder_wins_over_a_hub_id_and_may_start_with_a_tilde(tmp_path, monkey
     (tmp_path / "owner" / "model").symlink_to(folder)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert Checkpoint.open("owner/model").folder.samefile(folder)
-    assert Checkpoint.open("~/owner/名前 1/").folder == folder
+    assert open_checkpoint("owner/model").folder.samefile(folder)
+    assert open_checkpoint("~/owner/名前 1/").folder == folder
 
 
 @pytest.mark.parametrize(
@@ -109,8 +112,10 @@ def test_a_folder_wins_over_a_hub_id_and_may_start_with_a_tilde(tmp_path, monkey
         ("a/b/c", "neither a folder nor a hub id"),
         ("two\nlines\0", "neither a folder nor a hub id"),
         ("x" * 5000, "neither a folder nor a hub id"),
-        ("model.gguf", "GGUF file"),
-        ("config.json", "Give the folder"),
+        ("model.gguf", "does not start as a GGUF file"),
+        ("models/missing.gguf", "no file 'models/missing.gguf'"),
+        (os.devnull, "not a regular file"),
+        ("config.json", "not a GGUF file.*give the folder"),
     ],
     ids=lambda value: repr(value)[:20],
 )
@@ -119,11 +124,11 @@ def test_a_name_that_is_no_model(tmp_path, monkeypatch, name, cause):
     (tmp_path / "model.gguf").touch()
     (tmp_path / "config.json").touch()
     with pytest.raises(ForerunError, match=cause) as caught:
-        Checkpoint.open(name)
+        open_checkpoint(name)
     assert "\n" not in str(caught.value)
 
 
 def test_a_broken_link_is_not_taken_for_an_absent_file(tmp_path):
     (make_checkpoint(tmp_path) / "generation_config.json").symlink_to("nowhere")
     with pytest.raises(ForerunError, match=r"generation_config\.json is a broken link"):
-        Checkpoint.open(tmp_path)
+        open_checkpoint(tmp_path)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from forerun.checkpoint.weights import Weights
+from forerun.checkpoint.safetensors import read_safetensors
 from forerun.errors import ForerunError
 from tests.tiny import save_tensors
 
@@ -38,18 +38,18 @@ def test_values_equal_what_safetensors_saved(tmp_path, dtype, torch_dtype):
     save_file(tensors, tmp_path / "theirs")
     save_tensors(tmp_path / "ours", {"matrix": VALUES}, dtype)
 
-    weights = Weights([tmp_path / "theirs"])
+    weights = read_safetensors([tmp_path / "theirs"])
     assert set(weights) == set(tensors)
     for name, expected in tensors.items():
         tensor = weights.require(name, expected.shape)
         assert tensor.dtype == dtype
         np.testing.assert_array_equal(tensor.read(), expected.float().numpy(), strict=True)
-    ours = Weights([tmp_path / "ours"])["matrix"]
+    ours = read_safetensors([tmp_path / "ours"])["matrix"]
     np.testing.assert_array_equal(ours.read(), matrix.float().numpy())
 
 
 def test_threads_read_rows_into_their_own_buffers(path):
-    tensor = Weights([path])["a"]
+    tensor = read_safetensors([path])["a"]
 
     def read(start):
         buffer = np.zeros(200, np.uint8)
@@ -64,7 +64,7 @@ def test_threads_read_rows_into_their_own_buffers(path):
 @pytest.mark.parametrize(("start", "stop", "size"), [(-1, 1, 99), (39, 41, 99), (0, 2, 47)])
 def test_rows_must_fit_the_tensor_and_the_buffer(path, start, stop, size):
     with pytest.raises(ValueError):
-        Weights([path])["a"].read_rows(start, stop, np.empty(size, np.uint8))
+        read_safetensors([path])["a"].read_rows(start, stop, np.empty(size, np.uint8))
 
 
 def test_a_file_cut_anywhere_is_refused_by_name(path):
@@ -72,11 +72,11 @@ def test_a_file_cut_anywhere_is_refused_by_name(path):
     for size in [*range(0, len(data), 7), len(data) - 1]:
         path.write_bytes(data[:size])
         with pytest.raises(ForerunError, match=r"model\.safetensors is cut short"):
-            Weights([path])
+            read_safetensors([path])
 
 
 def test_a_file_cut_after_opening_is_not_read_as_garbage(path):
-    tensor = Weights([path])["b"]
+    tensor = read_safetensors([path])["b"]
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(ForerunError, match="ends inside b"):
         tensor.read()
@@ -99,7 +99,7 @@ def test_a_file_cut_after_opening_is_not_read_as_garbage(path):
 def test_a_damaged_header_is_refused(path, changes):
     rewrite_header(path, **changes)
     with pytest.raises(ForerunError, match="damaged header"):
-        Weights([path])
+        read_safetensors([path])
 
 
 @pytest.mark.parametrize(
@@ -116,13 +116,13 @@ def test_a_damaged_header_is_refused(path, changes):
 def test_other_files_under_the_name_are_recognised(path, content, cause):
     path.write_bytes(content)
     with pytest.raises(ForerunError, match=cause):
-        Weights([path])
+        read_safetensors([path])
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8, torch.uint32])
 def test_quantised_tensors_are_refused_only_when_asked_for(path, dtype):
     save_file({"packed": torch.zeros(4, 8, dtype=dtype), "norm": torch.ones(8)}, path)
-    weights = Weights([path])
+    weights = read_safetensors([path])
     assert weights.require("norm", (8,)).read().tolist() == [1] * 8
     for use in (lambda: weights.require("packed", (4, 8)), weights["packed"].read):
         with pytest.raises(ForerunError, match=r"stores packed as .* unquantised model"):
@@ -132,17 +132,17 @@ def test_quantised_tensors_are_refused_only_when_asked_for(path, dtype):
 def test_gptq_tensors_are_recognised(path):
     save_file({"up.qweight": torch.zeros(1, 8, dtype=torch.int32)}, path)
     with pytest.raises(ForerunError, match="AWQ or GPTQ"):
-        Weights([path]).require("up.weight", (8, 8))
+        read_safetensors([path]).require("up.weight", (8, 8))
 
 
 def test_a_missing_or_misshapen_tensor_is_named(path):
     with pytest.raises(ForerunError, match=r"model\.safetensors have no tensor c"):
-        Weights([path]).require("c", (6,))
+        read_safetensors([path]).require("c", (6,))
     with pytest.raises(ForerunError, match=r"a with the shape \(40, 6\).*implies \(6, 40\)"):
-        Weights([path]).require("a", (6, 40))
+        read_safetensors([path]).require("a", (6, 40))
 
 
 def test_shards_from_different_saves_are_refused(path, tmp_path):
     save_tensors(tmp_path / "other.safetensors", {"b": VALUES[1]})
     with pytest.raises(ForerunError, match="both hold 'b'"):
-        Weights([path, tmp_path / "other.safetensors"])
+        read_safetensors([path, tmp_path / "other.safetensors"])

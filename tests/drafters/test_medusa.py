@@ -10,7 +10,7 @@ from scipy.stats import chisquare
 import forerun
 from forerun.backends.interface import Segment, chain
 from forerun.backends.select import load_model
-from forerun.checkpoint.source import Checkpoint
+from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.interface import Ask, Context
 from forerun.drafters.medusa import (
     HEADS_FILE,
@@ -28,7 +28,7 @@ SIZE = 64
 
 def load(folder, dtype="auto", backend="native"):
     return load_model(
-        Checkpoint.open(folder),
+        open_checkpoint(folder),
         dtype=dtype,
         backend=backend,
         device=None,
@@ -58,7 +58,7 @@ def write_heads(folder, tensors, dtype="f32", **config):
 
 
 def open_heads(folder, target):
-    return load_medusa(Checkpoint.open(folder), target, 1)
+    return load_medusa(open_checkpoint(folder), target, 1)
 
 
 def paths(guesses, prefix=()):
@@ -89,7 +89,7 @@ def test_heads_follow_the_published_formula(
     hidden = np.random.default_rng(1).normal(size=(4, SIZE)).astype(np.float32)
     logits = medusa.logits(hidden, 9)
     assert logits.shape == (5, 4, VOCAB_SIZE)
-    shared = Checkpoint.open(tiny_target).weights()["lm_head.weight"].read()
+    shared = open_checkpoint(tiny_target).weights()["lm_head.weight"].read()
     for head in range(5):
         x = hidden
         for layer in range(num_layers):

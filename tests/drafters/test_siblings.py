@@ -1,6 +1,6 @@
 import pytest
 
-from forerun.checkpoint.source import Checkpoint
+from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.siblings import sibling
 from forerun.text.codec import Codec
 
@@ -86,7 +86,7 @@ def test_sibling(target, tokens, name, expected):
 
 
 def test_the_real_tokenizer_marks_its_family(small_model):
-    checkpoint = Checkpoint.open(small_model)
+    checkpoint = open_checkpoint(small_model)
     token_id = Codec.from_folder(checkpoint.folder, small_model).token_id
     assert sibling(checkpoint.config, token_id, small_model) is None
     assert sibling(checkpoint.config | {"hidden_size": 2048}, token_id, "wider") == small_model

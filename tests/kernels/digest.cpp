@@ -13,36 +13,38 @@ using namespace forerun;
 
 namespace {
 
-constexpr int kHidden = 300, kInner = 72, kVocab = 101, kHeads = 4, kKvHeads = 2;
-constexpr int kHeadDims[] = {40, 280};
+constexpr int kVocab = 101, kHeads = 4, kKvHeads = 2;
 
 class Run {
  public:
   uint64_t digest = 0;
 
-  void model(Dtype dtype) {
-    const CacheShape shape({{kKvHeads, kHeadDims[0]}, {kKvHeads, kHeadDims[1]}}, dtype == Dtype::f32 ? dtype : Dtype::f16);
+  // `type` is a Dtype to pack random values into, or a Quant to repack random blocks of.
+  template <class Type>
+  void model(Type type, int hidden, int inner, int first_head, int second_head) {
+    const int head_dims[] = {first_head, second_head};
+    const CacheShape shape({{kKvHeads, head_dims[0]}, {kKvHeads, head_dims[1]}}, cache_dtype(type));
     Program program(shape);
-    const int x = program.buffer(kHidden), update = program.buffer(kHidden), gated = program.buffer(kInner);
+    const int x = program.buffer(hidden), update = program.buffer(hidden), gated = program.buffer(inner);
     const int logits = program.buffer(kVocab);
     // Random values are drawn one statement at a time, since compilers evaluate arguments in any order.
-    program.embed(matrix(dtype, kVocab, kHidden), x, 1.5f);
+    program.embed(matrix(type, kVocab, hidden), x, 1.5f);
     for (int layer = 0; layer < 2; layer++) {  // the first is like Llama's, and the second has every option
-      const int size = kHeadDims[layer], width = padded(kHeads * size) + 2 * padded(kKvHeads * size);
+      const int size = head_dims[layer], width = padded(kHeads * size) + 2 * padded(kKvHeads * size);
       const int qkv = program.buffer(width), mixed = program.buffer(kHeads * size);
-      const Norm norm{values(kHidden, 2), 1e-5f}, head_norm{values(size, 2), 1e-6f};
+      const Norm norm{values(hidden, 2), 1e-5f}, head_norm{values(size, 2), 1e-6f};
       const Vector bias = values(width, 1);
       const Rope rope{values(20, 1), 1.1f, 0.1f * layer, 16};
       const Finish add{layer ? 0.3f : 1.f, 0, Epilogue::add}, gate{1, 0, layer ? Epilogue::geglu : Epilogue::swiglu};
-      program.linear(matrix(dtype, width, kHidden), x, qkv, {norm, bias, {}, 0});
+      program.linear(matrix(type, width, hidden), x, qkv, {norm, bias, {}, 0});
       program.attention(qkv, mixed, {layer, kHeads, 0.15f, rope, layer * 9, layer * 2.f, head_norm, head_norm});
-      program.linear(matrix(dtype, kHidden, kHeads * size), mixed, x, {{}, {}, add, 0});
-      program.linear(matrix(dtype, 2 * padded(kInner), kHidden), x, gated, {norm, {}, gate, 0});
-      program.linear(matrix(dtype, kHidden, kInner), gated, update, {});
+      program.linear(matrix(type, hidden, kHeads * size), mixed, x, {{}, {}, add, 0});
+      program.linear(matrix(type, 2 * padded(inner), hidden), x, gated, {norm, {}, gate, 0});
+      program.linear(matrix(type, hidden, inner), gated, update, {});
       program.add_normalized(update, x, norm);
     }
-    const Norm norm{values(kHidden, 2), 1e-5f};
-    program.linear(matrix(dtype, kVocab, kHidden), x, logits, {norm, {}, {0.9f, 3, Epilogue::store}, 0});
+    const Norm norm{values(hidden, 2), 1e-5f};
+    program.linear(matrix(type, kVocab, hidden), x, logits, {norm, {}, {0.9f, 3, Epilogue::store}, 0});
 
     Pages pages(shape);
     for (int rows = 1, committed = 0; rows <= 14; committed += rows++) {
@@ -64,6 +66,9 @@ class Run {
   }
 
  private:
+  static Dtype cache_dtype(Dtype dtype) { return dtype == Dtype::f32 ? dtype : Dtype::f16; }
+  static Dtype cache_dtype(Quant) { return Dtype::f16; }
+
   uint32_t next() { return (state_ = state_ * 6364136223846793005 + 1442695040888963407) >> 40; }
 
   // Of many sizes, down to those that are subnormal in f16.
@@ -84,6 +89,21 @@ class Run {
     return packed;
   }
 
+  std::shared_ptr<Matrix> matrix(Quant quant, int outputs, int inputs) {
+    const auto type = kQuants[int(quant)];
+    const Memory memory = allocate(Matrix::bytes(type.dtype, outputs, inputs));
+    auto packed = std::make_shared<Matrix>(memory, type.dtype, outputs, inputs);
+    std::vector<uint8_t> blocks(size_t(outputs) * inputs / type.inputs * type.bytes);
+    for (uint8_t& byte : blocks) byte = uint8_t(next());
+    // Any byte that may be an exponent is made a small one.
+    for (size_t at = 0; at < blocks.size(); at += type.bytes) {
+      for (int place : {1, 3, type.bytes - 1}) blocks[at + place] &= 0x8f;
+      if (quant == Quant::mxfp4) blocks[at] = 116 + blocks[at] % 4;
+    }
+    packed->fill(blocks.data(), blocks.size(), quant, 0, 1);
+    return packed;
+  }
+
   template <class T>
   void absorb(const std::vector<T>& data) {
     for (size_t i = 0; i < data.size() * sizeof(T); i++)
@@ -99,7 +119,8 @@ int main() {
   for (const Kernels* table : supported_kernels()) {
     use_kernels(table->name);
     Run run;
-    for (Dtype dtype : {Dtype::f32, Dtype::bf16, Dtype::f16, Dtype::q8, Dtype::q4}) run.model(dtype);
+    for (Dtype dtype : {Dtype::f32, Dtype::bf16, Dtype::f16, Dtype::q8, Dtype::q4}) run.model(dtype, 300, 72, 40, 280);
+    for (int quant = 0; quant < kNumQuants; quant++) run.model(Quant(quant), 256, 256, 64, 128);
     printf("%s %016llx\n", table->name, (unsigned long long)run.digest);
   }
 }

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from forerun.checkpoint.source import Checkpoint
+from forerun.checkpoint.source import open_checkpoint
 from forerun.errors import ForerunError, UnsupportedError
 from forerun.models.describe import FAMILIES, describe
 from forerun.models.spec import NO_ROPE, Linear
@@ -250,7 +250,7 @@ def test_tiny_checkpoints_hold_exactly_what_transformers_expects(tmp_path, model
     )
     model, problems = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(problems.values())
-    weights = Checkpoint.open(folder).weights()
+    weights = open_checkpoint(folder).weights()
     for name, parameter in model.named_parameters():
         np.testing.assert_array_equal(weights[name].read(), parameter.detach())
         assert parameter.std() > 0.01

@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer
 
-from forerun.checkpoint.source import Checkpoint
+from forerun.checkpoint.source import open_checkpoint
 from forerun.errors import ForerunError, RequestError
 from forerun.text.codec import Codec
 from tests.text.chats import encode_chat
@@ -43,7 +43,7 @@ def assert_as_in_transformers(folder):
 
 
 def test_a_real_tokenizer(small_model):
-    assert_as_in_transformers(Checkpoint.open(small_model).folder)
+    assert_as_in_transformers(open_checkpoint(small_model).folder)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from forerun.checkpoint.source import open_checkpoint
 from forerun.errors import ForerunError
 from forerun.training import storage
 from forerun.training.folder import MANIFEST, OutputFolder, Run
@@ -98,7 +99,11 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
         pass
 
 
+def fingerprint(path):
+    return storage.fingerprint(open_checkpoint(path))
+
+
 def test_the_fingerprint_follows_the_weights_not_the_path(tmp_path, tiny_target, tiny_draft):
     moved = shutil.copytree(tiny_target, tmp_path / "moved")
-    assert storage.fingerprint(moved) == storage.fingerprint(tiny_target)
-    assert storage.fingerprint(moved) != storage.fingerprint(tiny_draft)
+    assert fingerprint(moved) == fingerprint(tiny_target)
+    assert fingerprint(moved) != fingerprint(tiny_draft)

@@ -6,9 +6,9 @@ import logging
 from forerun.backends.interface import Model
 from forerun.backends.native import loading as native
 from forerun.backends.native.machine import default_threads
-from forerun.checkpoint.source import Checkpoint
+from forerun.checkpoint.folder import FolderCheckpoint
+from forerun.checkpoint.interface import Checkpoint
 from forerun.errors import ForerunError, UnsupportedError
-from forerun.models.describe import describe
 
 _log = logging.getLogger("forerun")
 QUANTIZED = ("q8", "q4")
@@ -25,7 +25,7 @@ def has_torch() -> bool:
 def native_lacks(checkpoint: Checkpoint) -> str | None:
     """What the config asks for that the native back end cannot compute, if anything."""
     try:
-        describe(checkpoint.config, checkpoint.name)
+        checkpoint.spec  # noqa: B018
     except UnsupportedError as error:
         return error.feature
     return None
@@ -45,7 +45,7 @@ def choose_backend(
             f"The native back end runs on the CPU. For {device}, use --backend auto."
         )
     if backend == "native" or not isinstance(checkpoint.config.get("model_type"), str):
-        describe(checkpoint.config, checkpoint.name)  # says why not, if not
+        checkpoint.spec  # noqa: B018  (says why not, if not)
         return "native"
     if backend == "torch":
         reason = "--backend torch"
@@ -63,6 +63,11 @@ def choose_backend(
         return "native"
     else:
         return "native"
+    if not isinstance(checkpoint, FolderCheckpoint):
+        raise ForerunError(
+            f"{checkpoint.name} is a GGUF file, which runs only on the native back end, but "
+            f"{reason} needs torch. Leave that out, or use the safetensors model."
+        )
     if dtype in QUANTIZED:
         raise ForerunError(
             f"{dtype} needs the native back end, but {reason} needs torch. Use f32, bf16 or f16."
@@ -99,6 +104,7 @@ def load_model(
         return native.load_model(checkpoint, dtype=dtype, threads=threads, memory=memory)
     from forerun.backends.torch import loading
 
+    assert isinstance(checkpoint, FolderCheckpoint)
     return loading.load_model(
         checkpoint, dtype=dtype, device=device, threads=threads, trust_remote_code=trust_remote_code
     )

@@ -10,11 +10,11 @@ import json
 import logging
 import os
 import re
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
 from forerun import atomic
-from forerun.checkpoint import layout
 from forerun.checkpoint.hub_errors import explained
 from forerun.errors import ForerunError
 
@@ -54,10 +54,20 @@ def _storage_folder(name: str) -> Path:
 class Repository:
     """One commit of a model. `files` names what it holds, downloaded or not."""
 
-    def __init__(self, name: str, *, config_only: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        suffices: Callable[[Path, Collection[str]], bool],
+        optional: Collection[str] = (),
+    ) -> None:
+        """`suffices` says whether a snapshot of these files needs no download.
+
+        `optional` are files that are used if the model has them.
+        """
         self._name = name
         self._root = _storage_folder(name)
-        self._config_only = config_only
+        self._suffices = suffices
+        self._optional = optional
         self.online = False  # whether the hub has answered
         self._commit, files = self._choose_commit()
         self.folder = self._snapshot(self._commit)
@@ -110,26 +120,22 @@ class Repository:
             snapshots = list((self._root / "snapshots").iterdir())
             snapshots.sort(key=lambda path: (path.name == preferred, path.stat().st_mtime))
             for folder in reversed(snapshots):
-                if _COMMIT.fullmatch(folder.name) and self._suffices(folder):
-                    return folder.name
+                commit = folder.name
+                if _COMMIT.fullmatch(commit) and self._suffices(folder, self._known_files(commit)):
+                    return commit
         except OSError:  # nothing is cached
             pass
         return None
-
-    def _suffices(self, snapshot: Path) -> bool:
-        if self._config_only:
-            return (snapshot / layout.CONFIG).is_file()
-        return layout.is_whole(snapshot, self._known_files(snapshot.name))
 
     def _report_fallback(self, commit: str, error: ForerunError) -> None:
         from huggingface_hub import try_to_load_from_cache
 
         notice = f"Using commit {commit[:7]} of {self._name} from the cache"
-        if not self._config_only and not self._cached_listing(commit):
+        if not self._cached_listing(commit):
             # The library records the files that the hub has said a commit lacks.
             unknown = [
                 filename
-                for filename in layout.SMALL_FILES
+                for filename in self._optional
                 if not try_to_load_from_cache(self._name, filename, self._root.parent, commit)
             ]
             if unknown:
@@ -153,13 +159,15 @@ class Repository:
         for path in (self._own_listing(commit), self._root / "trees" / f"{commit}.json"):
             with suppress(OSError, ValueError, KeyError, TypeError):
                 files = [str(name) for name in json.loads(path.read_bytes())["files"]]
-                if layout.CONFIG in files:
+                if any(name == "config.json" or name.lower().endswith(".gguf") for name in files):
                     return files
         return None
 
     def _known_files(self, commit: str) -> list[str]:
         """Another program may have filled the cache without recording a listing."""
-        return self._cached_listing(commit) or os.listdir(self._snapshot(commit))
+        snapshot = self._snapshot(commit)
+        on_disk = (path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*"))
+        return self._cached_listing(commit) or list(on_disk)
 
     def _list(self, commit: str | None, subject: str) -> tuple[str, list[str]]:
         from huggingface_hub import HfApi

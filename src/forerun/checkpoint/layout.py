@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 
+from forerun.checkpoint.gguf import files as gguf_files
 from forerun.errors import ForerunError
 from forerun.text.files import read_json_object, read_text, replacement_advice
 
@@ -21,7 +22,6 @@ SMALL_FILES = (
 )
 # Read only to see whether they agree with the files that are used.
 OLDER_FILES = ("chat_template.json", "added_tokens.json")
-GGUF_REMEDY = "Use the safetensors model that it was made from, with --dtype q8 or q4 to shrink it."
 
 HEADS_FILE = "medusa_lm_head.safetensors"
 _PICKLED_HEADS = "medusa_lm_head.pt"
@@ -47,6 +47,10 @@ def read_index(path: Path) -> list[str]:
     return shards
 
 
+def has_config(folder: Path, files: Collection[str]) -> bool:
+    return (folder / CONFIG).is_file()
+
+
 def is_whole(folder: Path, files: Collection[str]) -> bool:
     """Whether a checkpoint made of `files` would load from `folder` with no download."""
     needed = [CONFIG, *(name for name in SMALL_FILES if name in files)]
@@ -64,7 +68,7 @@ def is_whole(folder: Path, files: Collection[str]) -> bool:
     return all((folder / name).is_file() for name in needed)
 
 
-def diagnose(missing: str, files: Collection[str]) -> str:
+def diagnose(missing: str, files: Collection[str], *, on_hub: bool) -> str:
     """What the files are instead, and the remedy. It finishes the sentence "X has no Y"."""
 
     def first(*suffixes: str) -> str | None:
@@ -84,8 +88,10 @@ def diagnose(missing: str, files: Collection[str]) -> str:
             ", only a PEFT adapter. Merge it into its base model with merge_and_unload, or pass "
             "the loaded model to forerun.load."
         )
-    if found := first(".gguf"):
-        return f", only GGUF weights ({found!r}), which are not supported. {GGUF_REMEDY}"
+    if on_hub and (quants := ", ".join(map(repr, gguf_files.quants(files)))):
+        return f", only GGUF files. After the id, add a colon and one of {quants:.600}."
+    if names := ", ".join(map(repr, gguf_files.models(files))):
+        return f", only GGUF files. In place of the folder, give the path of one: {names:.600}."
     if missing == CONFIG:
         return ". Give the folder or hub id of a model in the transformers format."
     if HEADS_FILE in files:

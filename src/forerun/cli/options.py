@@ -86,13 +86,18 @@ def _sampling_flag(option: Field[Any]) -> _Flag:
 
 
 _MODEL_FLAGS = (
-    _Flag("model", str, "ID|FOLDER", "The target model: a hub id or a folder."),
+    _Flag(
+        "model",
+        str,
+        "ID|PATH",
+        "The target model: a hub id, a folder, a GGUF file, or OWNER/REPO:QUANT on the hub.",
+    ),
     _Flag(
         "draft",
         list[str],
         "DRAFTER",
         "auto (the default), none, lookup, recycle, quantized, skip[:LAYERS], py:module:factory, "
-        "or the hub id or folder of a model or of Medusa heads. Repeat it to combine.",
+        "or a model named as for --model, or Medusa heads. Repeat it to combine.",
         tuple,
     ),
     _Flag("gamma", str, "auto|N", "The draft length. A fixed one always drafts.", _gamma),

@@ -126,11 +126,11 @@ def _workload(model: str | None, **flags: float | None) -> Workload | None:
 
 
 def _sizes(model: str) -> dict[str, float]:
-    from forerun.checkpoint.source import Checkpoint
-    from forerun.models.describe import describe
+    from forerun.checkpoint.source import open_checkpoint
 
+    checkpoint = open_checkpoint(model, config_only=True)
     try:
-        spec = describe(Checkpoint.open(model, config_only=True).config, model)
+        spec = checkpoint.spec
     except UnsupportedError as error:
         raise ForerunError(
             f"cannot count the weights of {model} from its config ({error.feature}); in place of "
@@ -141,7 +141,7 @@ def _sizes(model: str) -> dict[str, float]:
         "parameters": spec.num_parameters,
         "layers": len(spec.layers),
         "kv_width": kv_values // len(spec.layers),
-        "bytes_per_weight": 4.0 if spec.dtype == "f32" else 2.0,
+        "bytes_per_weight": checkpoint.bytes_per_weight(),
     }
 
 

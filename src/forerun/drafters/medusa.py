@@ -18,9 +18,10 @@ from forerun._kernels import Matrix
 from forerun.arrays import Floats
 from forerun.backends.interface import Model
 from forerun.backends.native.matrix import multiply, pack
+from forerun.checkpoint.folder import FolderCheckpoint
 from forerun.checkpoint.layout import HEADS_FILE
-from forerun.checkpoint.source import Checkpoint
-from forerun.checkpoint.weights import Weights
+from forerun.checkpoint.safetensors import read_safetensors
+from forerun.checkpoint.weights import BLOCKS, Weights
 from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState, Footprint
 from forerun.errors import ForerunError
 from forerun.sampling.guess import Guess
@@ -31,7 +32,13 @@ MAX_NODES = 32
 _TENSOR_NAME = re.compile(r"(\d{1,3})\.(\d{1,3})\.(linear\.weight|linear\.bias|weight)")
 _PROBE_SIZE = 128
 # The most that holding an output layer at each dtype moves the probe, as a share of its length.
-_PROBE_ERROR = {"f32": 0.005, "f16": 0.005, "bf16": 0.01, "q8": 0.02, "q4": 0.25}
+# A quantised GGUF file may hold its output layer in any type, so it is allowed as much as q4.
+_PROBE_ERROR = dict.fromkeys(("q4", *BLOCKS), 0.25) | {
+    "f32": 0.005,
+    "f16": 0.005,
+    "bf16": 0.01,
+    "q8": 0.02,
+}
 
 Ranking = Sequence[tuple[int, float]]  # (token, probability), likeliest first
 
@@ -132,7 +139,7 @@ def guess_tree(logits: Floats, width: int, size: int) -> list[Guess]:
     return roots
 
 
-def load_medusa(checkpoint: Checkpoint, target: Model, threads: int) -> Medusa:
+def load_medusa(checkpoint: FolderCheckpoint, target: Model, threads: int) -> Medusa:
     """Read heads in the published layout. They are counted from the tensors, not the config."""
     version = checkpoint.config.get("forerun_format_version", FORMAT_VERSION)
     if not isinstance(version, int) or version > FORMAT_VERSION:
@@ -141,7 +148,7 @@ def load_medusa(checkpoint: Checkpoint, target: Model, threads: int) -> Medusa:
             f"{FORMAT_VERSION}; upgrade Forerun"
         )
     _check_target(checkpoint, target)
-    weights = Weights([checkpoint.fetch(HEADS_FILE)])
+    weights = read_safetensors([checkpoint.fetch(HEADS_FILE)])
     num_heads, num_layers, own_output = _layout(weights, checkpoint.name)
     size, vocab_size = target.info.hidden_size, target.info.vocab_size
 
@@ -170,7 +177,7 @@ def describe_target(target: Model) -> dict[str, Any]:
     name = target.info.name
     return {
         "forerun_format_version": FORMAT_VERSION,
-        "base_model_name_or_path": _folder(name) or name,
+        "base_model_name_or_path": _local_path(name) or name,
         "forerun_target_probe": {"dtype": target.info.dtype, "logits": _probe(target).tolist()},
     }
 
@@ -196,7 +203,7 @@ def _probe(target: Model) -> Floats:
     return logits[:: max(1, info.vocab_size // _PROBE_SIZE)][:_PROBE_SIZE]
 
 
-def _check_target(checkpoint: Checkpoint, target: Model) -> None:
+def _check_target(checkpoint: FolderCheckpoint, target: Model) -> None:
     trained_for = checkpoint.config.get("base_model_name_or_path")
     name = target.info.name
     renamed = isinstance(trained_for, str) and _stem(trained_for) not in ("", _stem(name))
@@ -204,8 +211,8 @@ def _check_target(checkpoint: Checkpoint, target: Model) -> None:
     if probe is not None:
         if not _probe_matches(probe, target, checkpoint.name):
             raise _another_target(checkpoint, target, "with other weights")
-        # The weights agree, and a folder may be called anything.
-        renamed = renamed and not os.path.isabs(str(trained_for)) and not _folder(name)
+        # The weights agree, and a folder or file may be called anything.
+        renamed = renamed and not os.path.isabs(str(trained_for)) and not _local_path(name)
     if renamed:
         raise ForerunError(
             f"the heads in {checkpoint.name} were trained for {trained_for}, not {name}; use that "
@@ -227,19 +234,20 @@ def _probe_matches(probe: Mapping[str, Any], target: Model, name: str) -> bool:
     )
 
 
-def _folder(name: str) -> str | None:
+def _local_path(name: str) -> str | None:
     path = os.path.expanduser(name)
-    return os.path.abspath(path) if os.path.isdir(path) else None
+    return os.path.abspath(path) if os.path.exists(path) else None
 
 
 def _stem(name: str) -> str:
     """A model's own name, without the owner or folder, also from a path into the hub's cache."""
     if cached := re.search(r"models--[^/]+?--([^/]+)/snapshots/", name):
         return cached[1].casefold()
-    return os.path.basename(_folder(name) or name.rstrip("/")).casefold()
+    own = os.path.basename(_local_path(name) or name.rstrip("/")).casefold()
+    return re.sub(r"(-gguf)?:.*", "", own)  # of OWNER/NAME-GGUF:QUANT
 
 
-def _another_target(checkpoint: Checkpoint, target: Model, difference: str) -> ForerunError:
+def _another_target(checkpoint: FolderCheckpoint, target: Model, difference: str) -> ForerunError:
     trained_for = checkpoint.config.get("base_model_name_or_path") or "an unnamed model"
     return ForerunError(
         f"the heads in {checkpoint.name} were trained for {trained_for}, and {target.info.name} is "

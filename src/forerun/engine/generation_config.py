@@ -1,4 +1,4 @@
-"""What Forerun takes from a model's generation_config.json, and what it leaves."""
+"""What Forerun takes from a model's generation_config.json or GGUF header, and what it leaves."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -21,6 +21,7 @@ _UNUSED: Mapping[str, object] = MappingProxyType(
     | dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences"), 1)
     | {"max_length": 20}  # the old default, which many files spell out
     | dict.fromkeys(("presence_penalty", "frequency_penalty"), 0)  # other engines read these
+    | dict.fromkeys(("mirostat", "xtc_probability", "penalty_last_n", "sequence"), 0)  # llama.cpp
 )
 
 
@@ -32,7 +33,7 @@ def sampling_defaults(config: Mapping[str, Any]) -> SamplingParams:
     try:
         return SamplingParams(**values)
     except RequestError as error:
-        raise ForerunError(f"In the model's generation_config.json, {error}") from None
+        raise ForerunError(f"In the model's generation config, {error}") from None
 
 
 def unused_keys(config: Mapping[str, Any], context: int) -> list[str]:

@@ -47,8 +47,8 @@ class Preparer:
         self._log = WarningLog()
         if unused := unused_keys(generation_config, context):
             logging.getLogger("forerun").warning(
-                "The model's generation_config.json sets %s, which Forerun does not apply. Replies "
-                "may differ from those of transformers.",
+                "The model's generation config sets %s, which Forerun does not apply. Replies may "
+                "differ from those of other engines.",
                 ", ".join(unused),
             )
 

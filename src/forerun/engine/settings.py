@@ -21,9 +21,9 @@ _LEAST_MEMORY = 10**6  # less is a number whose unit was forgotten
 class Settings:
     """The model flags of every command, which are also the arguments of `forerun.load`."""
 
-    model: Any = DEFAULT_MODEL  # a hub id, a folder or a transformers model
+    model: Any = DEFAULT_MODEL  # a hub id, a folder, a GGUF file or a transformers model
     tokenizer: Any = None  # the transformers tokenizer that goes with a transformers model
-    draft: Sequence[Any] = ("auto",)  # keywords, hub ids, folders and plug-in objects
+    draft: Sequence[Any] = ("auto",)  # keywords, hub ids, paths and plug-in objects
     gamma: int | str = "auto"
     dtype: str = "auto"
     draft_dtype: str = "auto"

@@ -11,8 +11,10 @@ from forerun.backends import select
 from forerun.backends.interface import Model
 from forerun.backends.native import loading as native
 from forerun.backends.native.model import NativeModel
+from forerun.checkpoint.folder import FolderCheckpoint
+from forerun.checkpoint.interface import Checkpoint
 from forerun.checkpoint.layout import HEADS_FILE
-from forerun.checkpoint.source import Checkpoint
+from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.foreign.drafter import ForeignDrafter
 from forerun.drafters.interface import Drafter
 from forerun.drafters.lookup import HISTORY_TOKENS, LookupDrafter
@@ -26,7 +28,6 @@ from forerun.drafters.skip import least_changing_layers, named_layers
 from forerun.engine.budget import memory_left
 from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
-from forerun.models.describe import describe
 from forerun.text.codec import Codec
 
 _log = logging.getLogger("forerun")
@@ -46,8 +47,12 @@ class Target:
 
 
 def load_codec(checkpoint: Checkpoint, trust_remote_code: bool) -> Codec:
-    if checkpoint.has("tokenizer.json") or not select.has_torch():
-        return Codec.from_folder(checkpoint.folder, checkpoint.name)
+    if (
+        not isinstance(checkpoint, FolderCheckpoint)
+        or checkpoint.has("tokenizer.json")
+        or not select.has_torch()
+    ):
+        return checkpoint.codec()
     from forerun.backends.torch.loading import load_tokenizer
 
     return Codec.from_transformers(load_tokenizer(checkpoint, trust_remote_code), checkpoint.name)
@@ -84,7 +89,7 @@ class _Loader:
 
     def load(self, spec: Any) -> list[Drafter[Any]]:
         if isinstance(spec, os.PathLike):
-            return [self._from_files(Checkpoint.open(spec))]
+            return [self._from_files(open_checkpoint(spec))]
         if not isinstance(spec, str):
             return [PluginDrafter(spec, self._vocab_size)]
         if spec == "auto":
@@ -100,7 +105,7 @@ class _Loader:
         if spec.startswith("py:"):
             return [PluginDrafter(make_plugin(spec), self._vocab_size)]
         try:
-            checkpoint = Checkpoint.open(spec)
+            checkpoint = open_checkpoint(spec)
         except ForerunError as error:
             if "/" in spec or os.path.exists(spec):
                 raise
@@ -118,14 +123,16 @@ class _Loader:
 
     def _if_available(self, name: str) -> list[Drafter[Any]]:
         try:
-            return [self._from_files(Checkpoint.open(name))]
+            return [self._from_files(open_checkpoint(name))]
         except ForerunError as error:
             _log.warning(f"Going on without the draft {name}: {error}")
             return []
 
     def _from_files(self, checkpoint: Checkpoint) -> Drafter[Any]:
         settings, target = self._settings, self._target
-        if checkpoint.has(HEADS_FILE) or "medusa_num_heads" in checkpoint.config:
+        if isinstance(checkpoint, FolderCheckpoint) and (
+            checkpoint.has(HEADS_FILE) or "medusa_num_heads" in checkpoint.config
+        ):
             return load_medusa(checkpoint, target.model, self._threads)
         # On a CPU the native kernels draft fastest, whatever runs the target.
         dtype = settings.draft_dtype
@@ -167,8 +174,8 @@ class _Loader:
         return None if target.codec.first_difference(codec) is None else codec
 
     def _fastest_dtype(self, checkpoint: Checkpoint) -> str:
-        parameters = describe(checkpoint.config, checkpoint.name).num_parameters
-        if parameters < _CACHED_PARAMETERS:
+        parameters = checkpoint.spec.num_parameters
+        if checkpoint.quantized or parameters < _CACHED_PARAMETERS:
             return "auto"
         return "q4" if parameters > _Q4_FROM * self._target.model.info.weight_bytes else "q8"
 
@@ -178,6 +185,11 @@ class _Loader:
             raise ForerunError(
                 "--draft quantized needs the files of a model that the native back end knows. "
                 "Use --draft lookup, or a small model."
+            )
+        if checkpoint.quantized:
+            raise ForerunError(
+                f"{checkpoint.name} is quantised already, so --draft quantized would cost as much "
+                "as the target. Use --draft auto."
             )
         dtype = self._settings.draft_dtype
         copy = native.load_model(
@@ -210,5 +222,7 @@ class _Loader:
 
 def _same_tokenizer_file(a: Checkpoint, b: Checkpoint) -> bool:
     """It usually is, which spares parsing it a second time before the first token."""
+    if not (isinstance(a, FolderCheckpoint) and isinstance(b, FolderCheckpoint)):
+        return False
     name = "tokenizer.json"
     return a.has(name) and b.has(name) and filecmp.cmp(a.fetch(name), b.fetch(name), shallow=False)

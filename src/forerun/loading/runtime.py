@@ -8,7 +8,8 @@ from typing import Any
 from forerun.backends import select
 from forerun.backends.interface import Model
 from forerun.backends.native.machine import default_threads, spare_address_space
-from forerun.checkpoint.source import Checkpoint
+from forerun.checkpoint.interface import Checkpoint
+from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.interface import Drafter
 from forerun.engine.runtime import Runtime
 from forerun.engine.settings import Settings
@@ -24,7 +25,7 @@ def load_runtime(settings: Settings) -> Runtime:
     spare_address_space()
     threads = settings.threads or default_threads()
     if isinstance(settings.model, str | os.PathLike):
-        checkpoint = Checkpoint.open(settings.model)
+        checkpoint = open_checkpoint(settings.model)
         target = _from_files(settings, checkpoint, threads)
         generation_config, eos_ids = checkpoint.generation_config, checkpoint.eos_ids
     else:

@@ -4,6 +4,8 @@ A family builds its layers from these, and changes what differs with `dataclasse
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from itertools import accumulate
 
 from forerun.models.context import context_limits
 from forerun.models.fields import Fields
@@ -113,3 +115,12 @@ def decoder(config: Fields, layers: Iterable[Layer]) -> ModelSpec:
         max_context=max_context,
         dtype=_DTYPES.get(str(config.values.get("dtype") or config.values.get("torch_dtype"))),
     )
+
+
+def stored_as_one(name: str, parts: list[Linear]) -> list[Linear]:
+    """The projections as runs of rows in one tensor."""
+    *starts, rows = accumulate((part.outputs for part in parts), initial=0)
+    return [
+        replace(part, name=name, within=(start, rows))
+        for part, start in zip(parts, starts, strict=True)
+    ]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from importlib import import_module
 from pkgutil import iter_modules
+from types import ModuleType
 from typing import Any
 
 from forerun.errors import ForerunError, UnsupportedError
@@ -19,9 +20,13 @@ def find_families() -> tuple[str, ...]:
 FAMILIES = find_families()
 
 
-def describe(config: Mapping[str, Any], name: str) -> ModelSpec:
+def import_family(model_type: str) -> ModuleType:
+    return import_module(f"{families.__name__}.{model_type}")
+
+
+def describe(config: Mapping[str, Any], name: str, place: str = "config.json") -> ModelSpec:
     """Raises `UnsupportedError` for what only torch might run, and `ForerunError` for the rest."""
-    whole = Fields(config, name)
+    whole = Fields(config, name, place)
     if not isinstance(config.get("model_type"), str):
         raise whole.invalid("model_type", "the name of an architecture, such as llama")
     text = whole if config["model_type"] in FAMILIES else text_config(whole)
@@ -29,8 +34,8 @@ def describe(config: Mapping[str, Any], name: str) -> ModelSpec:
         raise whole.unsupported("model_type", f"the architecture {config['model_type']!r:.40}")
     for fields in (whole, text):
         _refuse_variants(fields)
-    family = import_module(f"{families.__name__}.{text.values['model_type']}")
-    spec: ModelSpec = family.describe(Fields({**family.DEFAULTS, **text.values}, name))
+    family = import_family(text.values["model_type"])
+    spec: ModelSpec = family.describe(text.holding({**family.DEFAULTS, **text.values}))
     return spec
 
 

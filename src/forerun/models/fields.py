@@ -5,10 +5,12 @@ building one model takes 0.1 to 0.2 s, over a tenth of a warm start.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from forerun.errors import ForerunError, UnsupportedError
+
+_SHOWN = 60
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Fields:
 
     values: Mapping[str, Any]
     model_name: str
+    place: str = "config.json"  # where in the model's files they are
 
     def count(
         self, key: str, default: int | None = None, *, low: int = 1, high: int = 2**31 - 1
@@ -54,10 +57,14 @@ class Fields:
         values = self.values.get(key) or {}
         if not isinstance(values, dict):
             raise self.invalid(key, "an object")
-        return Fields(values, self.model_name)
+        return self.holding(values)
 
     def updated(self, **values: object) -> "Fields":
-        return Fields({**self.values, **values}, self.model_name)
+        return self.holding({**self.values, **values})
+
+    def holding(self, values: Mapping[str, Any]) -> "Fields":
+        """Other values from the same place."""
+        return replace(self, values=values)
 
     def refuse(self, key: str, feature: str) -> None:
         """Raise if `key` is set, since it asks for a `feature` that a `ModelSpec` lacks."""
@@ -65,15 +72,17 @@ class Fields:
             raise self.unsupported(key, feature)
 
     def invalid(self, key: str, expected: str) -> ForerunError:
-        found = f"{self.values[key]!r:.60}" if key in self.values else "missing"
+        value = self.values.get(key)
+        shown = value[:_SHOWN] if isinstance(value, list | str) else value  # it may be very long
+        found = f"{shown!r:.{_SHOWN}}" if key in self.values else "missing"
         return ForerunError(
-            f"{key} is {found} in the config.json of {self.model_name}, but must be {expected}. "
-            "Mend the file, or download it again."
+            f"{key} is {found} in the {self.place} of {self.model_name}, but must be "
+            f"{expected}. Mend the file, or download it again."
         )
 
     def unsupported(self, key: str, feature: str) -> UnsupportedError:
         return UnsupportedError(
-            f"{key} in the config.json of {self.model_name} asks for {feature}, which the native "
+            f"{key} in the {self.place} of {self.model_name} asks for {feature}, which the native "
             "back end lacks. Use --backend torch.",
             f"{key} asks for {feature}",
         )

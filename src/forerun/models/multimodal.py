@@ -14,7 +14,8 @@ class Prefixes(NamedTuple):
 
     def stored_name(self, name: str) -> str:
         part, _, rest = name.partition(".")
-        return (self.head if part == "lm_head" else self.body) + rest
+        prefix = {"model": self.body, "lm_head": self.head}.get(part)
+        return prefix + rest if prefix else name
 
 
 # Which of these a checkpoint has depends on the model and on the transformers that saved it.
@@ -37,7 +38,7 @@ def text_config(config: Fields) -> Fields | None:
     shared = {
         key: outer[key] for key in ("tie_word_embeddings", "dtype", "torch_dtype") if key in outer
     }
-    return Fields({"tie_word_embeddings": True, **nested, **shared}, config.model_name)
+    return config.holding({"tie_word_embeddings": True, **nested, **shared})
 
 
 def find_prefixes(stored: Collection[str]) -> Prefixes:

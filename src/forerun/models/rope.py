@@ -24,6 +24,8 @@ def read_rope(
         raise rope.invalid("partial_rotary_factor", f"an even part of {head_dim} dimensions")
     theta = rope.number("rope_theta", theta, above=1)
     base = tuple(math.pow(theta, -i / turned) for i in range(0, turned, 2))
+    if rope.values.get("divisors") is not None:  # how a GGUF file holds Llama 3's scaling
+        base = _divided(base, rope.numbers("divisors", len(base)))
 
     kind, context = rope_type(rope), config.count("max_position_embeddings")
     if kind is None and "factor" in rope.values:
@@ -52,7 +54,7 @@ def rope_settings(config: Fields) -> list[Fields]:
         k: config.values[k] for k in ("rope_theta", "partial_rotary_factor") if k in config.values
     }
     by_type = [value for value in nested.values() if isinstance(value, dict)]
-    return [Fields({**shared, **values}, config.model_name) for values in by_type or [dict(nested)]]
+    return [config.holding({**shared, **values}) for values in by_type or [dict(nested)]]
 
 
 def rope_type(rope: Fields) -> object:
@@ -106,11 +108,14 @@ def _yarn(rope: Fields, base: tuple[float, ...], theta: float, trained: int, con
 
 def _longrope(rope: Fields, base: tuple[float, ...], trained: int, context: int) -> Rope:
     """Ding et al. 2024. Only the short factors serve, since `context_limits` stops at `trained`."""
-    divisors = rope.numbers("short_factor", len(base))
     stretch = max(1, rope.number("factor", context / trained))
     scale = math.sqrt(1 + math.log(stretch) / math.log(max(2, trained)))
-    frequencies = tuple(f / divisor for f, divisor in zip(base, divisors, strict=True))
+    frequencies = _divided(base, rope.numbers("short_factor", len(base)))
     return Rope(frequencies, rope.number("attention_factor", scale))
+
+
+def _divided(base: tuple[float, ...], divisors: list[float]) -> tuple[float, ...]:
+    return tuple(f / divisor for f, divisor in zip(base, divisors, strict=True))
 
 
 def _blend(frequency: float, factor: float, share: float) -> float:

@@ -4,7 +4,8 @@ A layer takes the residual stream x through two sublayers, first attention and t
 
     x += residual_multiplier * post_norm(sublayer(pre_norm(x)))
 
-Tensors go by their names in a text-only transformers checkpoint, less ".weight" or ".bias".
+Tensors go by their names in a text-only transformers checkpoint, less ".weight" or ".bias", until
+`gguf/tensors.py` changes those to a GGUF file's.
 """
 
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ class Linear:
     bias: bool = False
     # Where several projections are stored as one tensor: this one's first row, and all the rows.
     within: tuple[int, int] | None = None
+    # If not 0, the size of heads whose rows are stored with their two halves taking turns.
+    interleaved: int = 0
 
     @property
     def num_parameters(self) -> int:
@@ -99,9 +102,15 @@ class Layer:
     residual_multiplier: float = 1.0
 
     @property
+    def linears(self) -> list[Linear]:
+        return [part for part in self._parts() if isinstance(part, Linear)]
+
+    @property
     def num_parameters(self) -> int:
-        parts = (*vars(self.attention).values(), *vars(self.mlp).values())
-        return sum(part.num_parameters for part in parts if isinstance(part, Linear | Norm))
+        return sum(part.num_parameters for part in self._parts() if isinstance(part, Linear | Norm))
+
+    def _parts(self) -> tuple[object, ...]:
+        return (*vars(self.attention).values(), *vars(self.mlp).values())
 
 
 @dataclass(frozen=True, kw_only=True)

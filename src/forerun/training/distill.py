@@ -13,13 +13,14 @@ from torch import Tensor
 from forerun.backends.interface import Model
 from forerun.backends.prefill import prefill_logits
 from forerun.backends.select import QUANTIZED, choose_backend, load_model
-from forerun.checkpoint.source import Checkpoint
+from forerun.checkpoint.folder import FolderCheckpoint
+from forerun.checkpoint.interface import Checkpoint
+from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.siblings import sibling
 from forerun.engine.runtime import Runtime
 from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
 from forerun.sampling.guess import Guess
-from forerun.text.codec import Codec
 from forerun.training import storage
 from forerun.training.evaluation import Drafts
 from forerun.training.method import Replayer
@@ -106,7 +107,13 @@ class Distillation:
             raise ForerunError(f"--loss must be one of {', '.join(LOSSES)}, not {loss!r}")
         self._settings = settings
         self._loss = loss
-        self._source = Checkpoint.open(draft or _small_sibling(settings.model))
+        source = open_checkpoint(draft or _small_sibling(settings.model))
+        if not isinstance(source, FolderCheckpoint):
+            raise ForerunError(
+                f"{source.name} is a GGUF file, which can be the target but cannot be trained; "
+                "give --draft the safetensors model that it was made from"
+            )
+        self._source = source
         config = self._source.config
         if "model_type" not in config or "quantization_config" in config:
             raise ForerunError(
@@ -121,12 +128,12 @@ class Distillation:
 
     @property
     def recipe(self) -> dict[str, Any]:
-        draft = storage.fingerprint(self._source.folder)
+        draft = storage.fingerprint(self._source)
         return {"method": "distill", "draft": draft, "loss": self._loss}
 
     def start(self, runtime: Runtime) -> Student:
         source = self._source
-        runtime.codec.check_draft(Codec.from_folder(source.folder, source.name))
+        runtime.codec.check_draft(source.codec())
         source.weights()  # fetches the files, and names a missing or damaged one
         self._copied = [source.fetch(name) for name in _COPIED if source.has(name)]
         transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
@@ -157,7 +164,7 @@ class Distillation:
             model = load_model(checkpoint, dtype=dtype, device=self._device, threads=threads)
             return lambda examples: chain_drafts(model, examples, gamma)
 
-        return replayer(self._source), replayer(Checkpoint.open(folder))
+        return replayer(self._source), replayer(open_checkpoint(folder))
 
 
 def chain_drafts(model: Model, examples: Sequence[Example], gamma: int) -> Drafts:
@@ -186,8 +193,8 @@ def _inputs(example: Example, vocab_size: int, context: int) -> list[int]:
 
 
 def _small_sibling(model: str) -> str:
-    target = Checkpoint.open(model)
-    name = sibling(target.config, Codec.from_folder(target.folder, model).token_id, model)
+    target = open_checkpoint(model)
+    name = sibling(target.config, target.codec().token_id, model)
     if name is None:
         raise ForerunError(
             f"no small sibling of {model} is known; give --draft a small model with the same "

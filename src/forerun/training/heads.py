@@ -16,8 +16,9 @@ from forerun.arrays import Floats
 from forerun.backends.interface import Model
 from forerun.backends.native.machine import default_threads
 from forerun.backends.select import load_model
+from forerun.checkpoint.folder import FolderCheckpoint
 from forerun.checkpoint.layout import HEADS_FILE
-from forerun.checkpoint.source import Checkpoint
+from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.medusa import (
     Head,
     Medusa,
@@ -143,7 +144,7 @@ class HeadTraining:
         settings = self._settings
         threads = settings.threads or default_threads()
         target = load_model(
-            Checkpoint.open(settings.model),
+            open_checkpoint(settings.model),
             dtype=settings.dtype,
             backend=settings.backend,
             device=settings.device,
@@ -152,7 +153,7 @@ class HeadTraining:
         )
         width = gamma if target.info.trees else 1
         before = Medusa([Head()] * self._num_heads, target, threads)
-        after = load_medusa(Checkpoint.open(folder), target, threads)
+        after = load_medusa(FolderCheckpoint(str(folder), folder), target, threads)
         return (
             lambda examples: tree_drafts(before, examples, width, gamma),
             lambda examples: tree_drafts(after, examples, width, gamma),

@@ -12,7 +12,8 @@ import torch
 from forerun.backends.native.machine import default_threads
 from forerun.backends.select import QUANTIZED
 from forerun.backends.torch.attention import safe_attention
-from forerun.checkpoint.source import Checkpoint
+from forerun.checkpoint.folder import FolderCheckpoint
+from forerun.checkpoint.source import open_checkpoint
 from forerun.engine.request import Options
 from forerun.engine.runtime import Runtime
 from forerun.engine.settings import Settings
@@ -68,6 +69,8 @@ def on_best_device(settings: Settings) -> Settings:
     device = training_device(settings.device)
     native = settings.backend == "native" or settings.dtype in QUANTIZED
     if settings.device is not None or device.type == "cpu" or native:
+        return settings
+    if not isinstance(open_checkpoint(settings.model), FolderCheckpoint):  # torch runs no other
         return settings
     return replace(settings, device=str(device))
 
@@ -157,8 +160,8 @@ def train(method: Method, settings: Settings, options: Options, config: Training
 
 def _source_name(runtime: Runtime, options: Options) -> str:
     """Names all that a reply depends on, apart from its prompt."""
-    checkpoint = Checkpoint.open(runtime.settings.model)
-    weights, eos_ids = storage.fingerprint(checkpoint.folder), sorted(checkpoint.eos_ids)
+    checkpoint = open_checkpoint(runtime.settings.model)
+    weights, eos_ids = storage.fingerprint(checkpoint), sorted(checkpoint.eos_ids)
     dtype = runtime.target.info.dtype
     return storage.digest([weights, dtype, eos_ids, options.max_tokens, runtime.settings.context])
 

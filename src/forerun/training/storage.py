@@ -10,6 +10,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from forerun import atomic
+from forerun.checkpoint.interface import Checkpoint
 from forerun.errors import ForerunError
 
 FORMAT_VERSION = 1
@@ -71,10 +72,11 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, separators=(",", ":")).encode()).hexdigest()[:32]
 
 
-def fingerprint(folder: Path) -> str:
+def fingerprint(checkpoint: Checkpoint) -> str:
     """Tell checkpoints apart wherever they lie, by their config and 256 samples of each file."""
-    hasher = hashlib.sha256((folder / "config.json").read_bytes())
-    for path in sorted(folder.glob("*.safetensors")):
+    config, paths = checkpoint.contents()
+    hasher = hashlib.sha256(config)
+    for path in paths:
         size = path.stat().st_size
         with path.open("rb") as file:
             for sample in range(256):

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import forerun
-from forerun.checkpoint.source import Checkpoint
+from forerun.checkpoint.source import open_checkpoint
 from tests.backends.torch.zoo import (
     WINDOW,
     greedy,
@@ -142,12 +142,12 @@ def check_real_reply(engine, module):
 def test_gpt2_drafted_by_distilgpt2_gives_transformers_reply():
     name = "openai-community/gpt2"
     with forerun.load(name, draft="distilbert/distilgpt2", gamma=3, threads=1) as engine:
-        check_real_reply(engine, AutoModelForCausalLM.from_pretrained(Checkpoint.open(name).folder))
+        check_real_reply(engine, AutoModelForCausalLM.from_pretrained(open_checkpoint(name).folder))
 
 
 def test_smollm2_360m_drafted_by_135m_gives_transformers_reply(small_model):
     folder = (
-        Checkpoint.open("HuggingFaceTB/SmolLM2-360M-Instruct").fetch("model.safetensors").parent
+        open_checkpoint("HuggingFaceTB/SmolLM2-360M-Instruct").fetch("model.safetensors").parent
     )
     module = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(folder)

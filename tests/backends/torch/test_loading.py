@@ -11,7 +11,7 @@ import transformers
 
 from forerun.backends.interface import chain
 from forerun.backends.torch.loading import load_model, load_tokenizer, wrap_model
-from forerun.checkpoint.source import Checkpoint
+from forerun.checkpoint.source import open_checkpoint
 from forerun.errors import ForerunError
 from tests.backends.torch.zoo import make_model, plain_logits
 from tests.tiny import byte_tokenizer, edit_json, make_checkpoint, write_json
@@ -21,7 +21,7 @@ TOKENS = [5, 6, 7, 8]
 
 def load(folder, **changes):
     options = {"dtype": "auto", "device": None, "threads": 1, "trust_remote_code": False}
-    return load_model(Checkpoint.open(folder), **{**options, **changes})
+    return load_model(open_checkpoint(folder), **{**options, **changes})
 
 
 def logits_of(model):
@@ -120,10 +120,10 @@ def test_remote_code_runs_only_when_trusted(tmp_path, tiny_target, monkeypatch):
 
 def test_a_tokenizer_is_built_from_older_files(tmp_path):
     make_model("gpt2").config.save_pretrained(tmp_path)
-    assert_refused("no tokenizer.json", load_tokenizer, Checkpoint.open(tmp_path), False)
+    assert_refused("no tokenizer.json", load_tokenizer, open_checkpoint(tmp_path), False)
     write_json(tmp_path / "vocab.json", byte_tokenizer().get_vocab())
     (tmp_path / "merges.txt").write_text("#version: 0.2\n")
-    assert load_tokenizer(Checkpoint.open(tmp_path), False).encode("a b") == [97, 32, 98]
+    assert load_tokenizer(open_checkpoint(tmp_path), False).encode("a b") == [97, 32, 98]
 
 
 def describe(module):

@@ -13,6 +13,7 @@ from forerun.backends.native.tensors import ModelTensors, Product
 from forerun.models.spec import Attention, Linear, Mlp, ModelSpec, Norm
 
 _GATES = {"silu": Epilogue.swiglu, "gelu_tanh": Epilogue.geglu}
+_SEPARATE_GATES = {"silu": Epilogue.silu_times, "gelu_tanh": Epilogue.gelu_times}
 _TINY = 1e-30  # keeps a stream of zeros finite
 _MAX_WINDOW = 2**30  # longer than any context, and small enough to add a position to
 
@@ -105,8 +106,12 @@ class _Ops:
     def gate(self, mlp: Mlp) -> int:
         """Returns the buffer with the MLP's inner activations."""
         gated = self._buffer("gated", mlp.gate_proj.outputs)
-        product = self._tensors.gated(mlp.gate_proj, mlp.up_proj)
-        self._multiply(product, self.x, gated, _GATES[mlp.activation], mlp.pre_norm)
+        if both := self._tensors.gated(mlp.gate_proj, mlp.up_proj):
+            self._multiply(both, self.x, gated, _GATES[mlp.activation], mlp.pre_norm)
+            return gated
+        (up,), (gate,) = map(self._tensors.stacked, (mlp.up_proj, mlp.gate_proj))
+        self._multiply(up, self.x, gated, Epilogue.store, mlp.pre_norm)
+        self._multiply(gate, self.x, gated, _SEPARATE_GATES[mlp.activation], mlp.pre_norm)
         return gated
 
     def add_to_x(self, linear: Linear, source: int, norm: Norm | None, multiplier: float) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from forerun import _kernels
-from forerun.backends.native import store
+from forerun.checkpoint import store
 
 _ROOT = Path("/")
 _M_ARENA_MAX = -8  # from glibc's malloc.h

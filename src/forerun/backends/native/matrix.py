@@ -7,19 +7,34 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forerun._kernels import PANEL, Dtype, Matrix, allocate, packed_bytes
+from forerun._kernels import PANEL, Dtype, Matrix, Quant, allocate, packed_bytes
 from forerun.arrays import Floats
-from forerun.backends.native import store
-from forerun.checkpoint.weights import Tensor
+from forerun.checkpoint import store
+from forerun.checkpoint.weights import FLOATS, Tensor
 
 BYTES_PER_WEIGHT = {"f32": 4.0, "bf16": 2.0, "f16": 2.0, "q8": 34 / 32, "q4": 18 / 32}
 HALF_PANEL = PANEL // 2
+_CHUNK = 256  # inputs that share a header
 _READ_BYTES = 256 * 1024  # read and packed while it is still in L2
 _READS_PER_TASK = 32
 
 
 def padded(size: int) -> int:
     return -(-size // PANEL) * PANEL
+
+
+def kernel_format(dtype: str) -> str:
+    """Several of GGUF's types may share one."""
+    return Quant[dtype].dtype.name if dtype in Quant.__members__ else dtype
+
+
+def repacked_bytes(tensor: Tensor) -> int:
+    """Its size in memory, in the format that it was stored in."""
+    if not tensor.quantized:
+        return tensor.nbytes
+    quant = Quant[tensor.dtype]
+    chunks = tensor.nbytes / quant.block_bytes * quant.block_inputs / _CHUNK
+    return int(chunks * packed_bytes(quant.dtype, PANEL, _CHUNK) / PANEL)
 
 
 def pack(values: Floats, dtype: str) -> Matrix:
@@ -70,6 +85,7 @@ def load_matrices(layouts: Sequence[Layout], threads: int) -> dict[Layout, Matri
             layout.outputs,
             part.tensor.name,
             part.tensor.offset,
+            part.tensor.interleaved,
             part.first_half,
             part.step,
         )
@@ -77,7 +93,7 @@ def load_matrices(layouts: Sequence[Layout], threads: int) -> dict[Layout, Matri
         for part in layout.parts
     ]
     path = store.locate(sources, repr(description), ends[-1])
-    kept = store.read(path, ends[-1], threads) if path else None
+    kept = store.read(path, threads) if path else None
     memory = allocate(ends[-1]) if kept is None else kept
     matrices = {
         layout: Matrix(memory[start:end], *layout.shape)
@@ -85,7 +101,7 @@ def load_matrices(layouts: Sequence[Layout], threads: int) -> dict[Layout, Matri
     }
     if kept is None:
         tasks = [
-            (matrix, part, starts)
+            (matrix, layout.dtype, part, starts)
             for layout, matrix in matrices.items()
             for part in layout.parts
             for starts in _reads(part.tensor)
@@ -94,7 +110,12 @@ def load_matrices(layouts: Sequence[Layout], threads: int) -> dict[Layout, Matri
             for _ in pool.map(lambda task: _fill(*task), tasks):
                 pass  # an error or Ctrl-C here cancels the tasks that have not begun
         if path:
-            store.write(path, memory, threads)
+            notice = (
+                f"Keeping a packed copy of the weights in {path.parent}, for faster starts. It "
+                f"takes another {len(memory) / 1e9:.1f} GB of disk; {store.VARIABLE}=off does "
+                "without."
+            )
+            store.write(path, memory, threads, notice)
     return matrices
 
 
@@ -104,10 +125,15 @@ def _reads(tensor: Tensor) -> list[range]:
     return [starts[i : i + _READS_PER_TASK] for i in range(0, len(starts), _READS_PER_TASK)]
 
 
-def _fill(matrix: Matrix, part: Part, starts: range) -> None:
+def _fill(matrix: Matrix, dtype: str, part: Part, starts: range) -> None:
     tensor = part.tensor
     buffer = np.empty(starts.step * tensor.row_bytes, np.uint8)
     for start in starts:
         raw = tensor.read_rows(start, min(start + starts.step, tensor.shape[0]), buffer)
         half = part.first_half + start // HALF_PANEL * part.step
-        matrix.fill(raw, Dtype[tensor.dtype], half, part.step)
+        if not tensor.quantized:
+            matrix.fill(raw, Dtype[tensor.dtype], half, part.step)
+        elif dtype in FLOATS:
+            matrix.fill(tensor.as_floats(raw).view(np.uint8), Dtype.f32, half, part.step)
+        else:
+            matrix.fill(raw, Quant[tensor.dtype], half, part.step)

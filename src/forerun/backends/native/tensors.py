@@ -1,7 +1,9 @@
 """The tensors that a `ModelSpec` names: checked, fused into matrices, and each given a format."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
@@ -9,7 +11,14 @@ import numpy as np
 
 from forerun import _kernels
 from forerun.arrays import Floats
-from forerun.backends.native.matrix import HALF_PANEL, Layout, Part, load_matrices, padded
+from forerun.backends.native.matrix import (
+    HALF_PANEL,
+    Layout,
+    Part,
+    kernel_format,
+    load_matrices,
+    padded,
+)
 from forerun.checkpoint.weights import Tensor, Weights
 from forerun.models.multimodal import Prefixes, find_prefixes
 from forerun.models.spec import Linear, ModelSpec, Norm
@@ -36,7 +45,10 @@ class ModelTensors:
         self._prefixes = find_prefixes(weights)
         self._used: set[str] = set()
         self._matrices: dict[Layout, _kernels.Matrix] = {}
-        self.dtype = self._format(spec.layers[0].mlp.down_proj)  # of most of the weights
+        sizes = Counter[str]()
+        for linear in (linear for layer in spec.layers for linear in layer.linears):
+            sizes[self._dtype(linear)] += linear.num_parameters
+        self.dtype = sizes.most_common(1)[0][0]  # of most of the weights
 
     def norm(self, norm: Norm, multiplier: float = 1.0) -> _kernels.Norm:
         weight = self._require(f"{norm.name}.weight", (norm.size,)).read()
@@ -57,9 +69,13 @@ class ModelTensors:
             column += width
         return products
 
-    def gated(self, gate: Linear, up: Linear) -> Product:
-        """The two taking turns by half panels, so that each gate lies beside what it scales."""
-        dtype = self._format(gate) if self._format(gate) == self._format(up) else "f32"
+    def gated(self, gate: Linear, up: Linear) -> Product | None:
+        """The two taking turns by half panels, so that each gate lies beside what it scales.
+
+        None if their formats differ.
+        """
+        if (dtype := self._format(gate)) != self._format(up):
+            return None
         return Product(*self._fuse([gate, up], dtype, 2 * padded(gate.outputs), [0, 1], 2))
 
     def tables(self) -> tuple[Layout, Layout]:
@@ -86,8 +102,11 @@ class ModelTensors:
             self._matrices = load_matrices(list(dict.fromkeys(layouts)), self._threads)
         return {layout: self._matrices[layout] for layout in layouts}
 
-    def _format(self, linear: Linear) -> str:
+    def _dtype(self, linear: Linear) -> str:
         return self._weight(linear).dtype if self._asked == "auto" else self._asked
+
+    def _format(self, linear: Linear) -> str:
+        return kernel_format(self._dtype(linear))
 
     def _fuse(
         self, linears: Sequence[Linear], dtype: str, outputs: int, halves: Sequence[int], step: int
@@ -108,7 +127,7 @@ class ModelTensors:
     def _rows(self, linear: Linear, kind: str, *row_shape: int) -> Tensor:
         first, stored = linear.within or (0, linear.outputs)
         whole = self._require(f"{linear.name}.{kind}", (stored, *row_shape))
-        return whole.rows(first, linear.outputs) if linear.within else whole
+        return replace(whole.rows(first, linear.outputs), interleaved=linear.interleaved)
 
     def _require(self, name: str, shape: tuple[int, ...]) -> Tensor:
         self._used.add(stored := self._stored_name(name))
@@ -125,14 +144,14 @@ class ModelTensors:
             unused = {name for name in unused if name.startswith(self._prefixes)}
         if unused:
             _log.warning(
-                f"config.json has no place for {len(unused)} of the stored tensors, such as "
-                f"{min(unused)!r:.80}. They are left out; check that it is the right config."
+                f"{self._weights.config} has no place for {len(unused)} of the stored tensors, "
+                f"such as {min(unused)!r:.80}. They are left out; check that it fits them."
             )
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
     """Whether tied embeddings that are stored twice are equal; if not, transformers uses both."""
-    if a is b:
+    if a == b:
         return True
     step = 256
     buffers = [np.empty(step * tensor.row_bytes, np.uint8) for tensor in (a, b)]

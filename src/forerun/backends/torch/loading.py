@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from forerun.backends.interface import Model
-from forerun.checkpoint.source import Checkpoint
+from forerun.checkpoint.folder import FolderCheckpoint
 from forerun.errors import ForerunError
 
 logger = logging.getLogger("forerun")
@@ -32,7 +32,7 @@ _SMALLER_MODEL = "choose a smaller model or --dtype bf16, or another --device"
 
 
 def load_model(
-    checkpoint: Checkpoint,
+    checkpoint: FolderCheckpoint,
     *,
     dtype: str,
     device: str | None,
@@ -89,7 +89,7 @@ def wrap_model(model: Any, *, threads: int | None) -> Model:
     return _fit(model, model.name_or_path or kind, threads)
 
 
-def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
+def load_tokenizer(checkpoint: FolderCheckpoint, trust_remote_code: bool) -> Any:
     """A transformers tokenizer, for a checkpoint without tokenizer.json."""
     _import_torch(f"the tokenizer of {checkpoint.name}")
     import transformers
@@ -130,7 +130,7 @@ def _fit(module: Any, name: str, threads: int | None) -> Model:
         return within_memory(lambda: fit_model(module, name, count), _SMALLER_MODEL)
 
 
-def _source(checkpoint: Checkpoint, trust_remote_code: bool) -> dict[str, Any]:
+def _source(checkpoint: FolderCheckpoint, trust_remote_code: bool) -> dict[str, Any]:
     """Arguments of `from_pretrained`. Only remote code needs files that we do not fetch."""
     on_hub = not os.path.isdir(os.path.expanduser(checkpoint.name))
     if trust_remote_code and on_hub:
@@ -143,7 +143,7 @@ def _source(checkpoint: Checkpoint, trust_remote_code: bool) -> dict[str, Any]:
     return {**where, "trust_remote_code": trust_remote_code}
 
 
-def _auto_class(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
+def _auto_class(checkpoint: FolderCheckpoint, trust_remote_code: bool) -> Any:
     """The class of transformers that loads this architecture."""
     import transformers
     from transformers.models.auto.modeling_auto import (

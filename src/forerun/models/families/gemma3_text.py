@@ -1,9 +1,11 @@
 """Gemma 3: norms around each sublayer, GELU, and five sliding layers to a full one."""
 
 from dataclasses import replace
+from typing import Any
 
 from forerun.models import blocks
 from forerun.models.fields import Fields
+from forerun.models.gguf.dialect import Dialect
 from forerun.models.rope import read_rope
 from forerun.models.spec import Layer, ModelSpec, Norm, Rope
 
@@ -80,3 +82,33 @@ def _ropes(config: Fields, head_dim: int) -> tuple[Rope, Rope]:
         read(full, config.number("rope_theta", 1e6)),
         read(sliding, config.number("rope_local_base_freq", 1e4)),
     )
+
+
+def _from_gguf(header: Fields, config: dict[str, Any]) -> dict[str, Any]:
+    window = header.count("attention.sliding_window", 0, low=0)
+    pattern = header.values.get("attention.sliding_window_pattern", 6) if window else 1
+    kinds = None
+    if isinstance(pattern, list):
+        kinds = ["sliding_attention" if slides else "full_attention" for slides in pattern]
+    # The file lacks the scalar. It is the size of a head, but for the 27B model, of 62 layers.
+    share = config["hidden_size"] // config["num_attention_heads"]
+    return {
+        "sliding_window": window or 1,
+        "sliding_window_pattern": pattern,
+        "layer_types": kinds,
+        "rope_local_base_freq": header.number("rope.freq_base_swa", 1e4),
+        "final_logit_softcapping": header.optional_number("final_logit_softcapping"),
+        "attn_logit_softcapping": header.optional_number("attn_logit_softcapping"),
+        "query_pre_attn_scalar": share if config["num_hidden_layers"] == 62 else config["head_dim"],
+    }
+
+
+GGUF = Dialect(
+    "gemma3",
+    _from_gguf,
+    {
+        "post_attention_layernorm": "post_attention_norm",
+        "pre_feedforward_layernorm": "ffn_norm",
+        "post_feedforward_layernorm": "post_ffw_norm",
+    },
+)

@@ -1,9 +1,11 @@
 """Granite: Llama with four multipliers."""
 
 from dataclasses import replace
+from typing import Any
 
 from forerun.models.families import llama
 from forerun.models.fields import Fields
+from forerun.models.gguf.dialect import Dialect
 from forerun.models.spec import ModelSpec
 
 DEFAULTS = llama.DEFAULTS | {
@@ -30,3 +32,17 @@ def describe(config: Fields) -> ModelSpec:
         embedding_multiplier=config.number("embedding_multiplier"),
         logit_multiplier=1 / config.number("logits_scaling"),
     )
+
+
+def _from_gguf(header: Fields, config: dict[str, Any]) -> dict[str, Any]:
+    if not header.flag("rope.scaling.finetuned", True):
+        raise header.unsupported("rope.scaling.finetuned", "Granite without RoPE")
+    return {
+        "embedding_multiplier": header.number("embedding_scale", 1),
+        "attention_multiplier": header.number("attention.scale", config["head_dim"] ** -0.5),
+        "residual_multiplier": header.number("residual_scale", 1),
+        "logits_scaling": header.number("logit_scale"),
+    }
+
+
+GGUF = Dialect("granite", _from_gguf, interleaved=True)

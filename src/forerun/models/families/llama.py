@@ -2,6 +2,7 @@
 
 from forerun.models import blocks
 from forerun.models.fields import Fields
+from forerun.models.gguf.dialect import Dialect
 from forerun.models.rope import read_rope
 from forerun.models.spec import Layer, ModelSpec
 
@@ -14,6 +15,7 @@ DEFAULTS = {
     "max_position_embeddings": 2048,
     "rms_norm_eps": 1e-6,
 }
+GGUF = Dialect("llama", interleaved=True)
 
 
 def describe(config: Fields) -> ModelSpec:

@@ -1,10 +1,12 @@
 """Ministral 3: Mistral with YaRN, and queries that grow each time the trained context is passed."""
 
 from dataclasses import replace
+from typing import Any
 
 from forerun.models import blocks
 from forerun.models.families import mistral
 from forerun.models.fields import Fields
+from forerun.models.gguf.dialect import Dialect
 from forerun.models.rope import read_rope, rope_settings, trained_context
 from forerun.models.spec import Layer, ModelSpec
 
@@ -43,3 +45,11 @@ def describe(config: Fields) -> ModelSpec:
         for i in range(blocks.num_layers(config))
     ]
     return blocks.decoder(config, layers)
+
+
+def _from_gguf(header: Fields, config: dict[str, Any]) -> dict[str, Any]:
+    growth = header.optional_number("attention.temperature_scale")
+    return {"rope_scaling": config["rope_scaling"] | {"llama_4_scaling_beta": growth}}
+
+
+GGUF = Dialect("mistral3", _from_gguf, interleaved=True)

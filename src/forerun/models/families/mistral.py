@@ -12,6 +12,7 @@ DEFAULTS = llama.DEFAULTS | {
     "max_position_embeddings": 131_072,
     "sliding_window": 4096,
 }
+GGUF = None  # the converter writes it as a Llama, and leaves out the window
 
 
 def describe(config: Fields) -> ModelSpec:

@@ -1,12 +1,13 @@
 """Phi-3, Phi-3.5 and Phi-4: projections stored fused, LongRoPE, and partial RoPE."""
 
 from dataclasses import replace
-from itertools import accumulate
+from typing import Any
 
 from forerun.models import blocks
 from forerun.models.fields import Fields
+from forerun.models.gguf.dialect import Dialect
 from forerun.models.rope import read_rope, rope_type
-from forerun.models.spec import Layer, Linear, ModelSpec
+from forerun.models.spec import Layer, ModelSpec
 
 DEFAULTS = {
     "vocab_size": 32_064,
@@ -30,11 +31,11 @@ def describe(config: Fields) -> ModelSpec:
 
     def layer(i: int) -> Layer:
         attention, mlp = blocks.attention(config, i, positions, window), blocks.mlp(config, i)
-        q, k, v = _stored_as_one(
+        q, k, v = blocks.stored_as_one(
             f"model.layers.{i}.self_attn.qkv_proj",
             [attention.q_proj, attention.k_proj, attention.v_proj],
         )
-        gate, up = _stored_as_one(
+        gate, up = blocks.stored_as_one(
             f"model.layers.{i}.mlp.gate_up_proj", [mlp.gate_proj, mlp.up_proj]
         )
         return Layer(
@@ -45,9 +46,13 @@ def describe(config: Fields) -> ModelSpec:
     return blocks.decoder(config, map(layer, range(blocks.num_layers(config))))
 
 
-def _stored_as_one(name: str, parts: list[Linear]) -> list[Linear]:
-    *starts, rows = accumulate((part.outputs for part in parts), initial=0)
-    return [
-        replace(part, name=name, within=(start, rows))
-        for part, start in zip(parts, starts, strict=True)
-    ]
+def _from_gguf(header: Fields, config: dict[str, Any]) -> dict[str, Any]:
+    return {"sliding_window": header.count("attention.sliding_window", 0, low=0)}
+
+
+GGUF = Dialect(
+    "phi3",
+    _from_gguf,
+    {"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"},
+    strips_after_special=True,
+)

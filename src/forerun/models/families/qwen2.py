@@ -3,6 +3,7 @@
 from forerun.models import blocks
 from forerun.models.families import llama
 from forerun.models.fields import Fields
+from forerun.models.gguf.dialect import Dialect
 from forerun.models.rope import read_rope
 from forerun.models.spec import Layer, ModelSpec
 
@@ -14,6 +15,7 @@ DEFAULTS = llama.DEFAULTS | {
     "sliding_window": 4096,
     "max_window_layers": 28,
 }
+GGUF = Dialect("qwen2")
 
 
 def describe(config: Fields) -> ModelSpec:

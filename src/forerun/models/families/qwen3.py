@@ -5,10 +5,12 @@ from dataclasses import replace
 from forerun.models import blocks
 from forerun.models.families import qwen2
 from forerun.models.fields import Fields
+from forerun.models.gguf.dialect import Dialect
 from forerun.models.rope import read_rope
 from forerun.models.spec import Layer, ModelSpec
 
 DEFAULTS = qwen2.DEFAULTS | {"head_dim": 128}
+GGUF = Dialect("qwen3")
 
 
 def describe(config: Fields) -> ModelSpec:

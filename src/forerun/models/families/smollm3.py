@@ -1,8 +1,11 @@
 """SmolLM3: Llama with no RoPE in every fourth layer."""
 
+from typing import Any
+
 from forerun.models import blocks
 from forerun.models.families import llama
 from forerun.models.fields import Fields
+from forerun.models.gguf.dialect import Dialect
 from forerun.models.rope import read_rope
 from forerun.models.spec import NO_ROPE, Layer, ModelSpec
 
@@ -42,3 +45,10 @@ def _rotates(config: Fields) -> list[bool]:
     if not isinstance(flags, list) or len(flags) < count or any(f not in (0, 1) for f in flags):
         raise config.invalid("no_rope_layers", f"a list with 0 or 1 for each of {count} layers")
     return [bool(flag) for flag in flags]
+
+
+def _from_gguf(header: Fields, config: dict[str, Any]) -> dict[str, Any]:
+    return {"no_rope_layers": header.values.get("attention.rope_pattern")}
+
+
+GGUF = Dialect("smollm3", _from_gguf, interleaved=True)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from forerun import _kernels
-from forerun.backends.native import matrix, store
+from forerun.backends.native import matrix
+from forerun.checkpoint import store
 from tests.native import DTYPES, assert_same_bits, open_model, random_tokens, score
 from tests.tiny import make_checkpoint
 

@@ -1,7 +1,7 @@
-"""Packed weights on disk, so that a later start maps them instead of packing again.
+"""What is slow to make from a checkpoint, kept on disk: packed weights, and parsed GGUF headers.
 
-A file is the weights and then their checksum, which every start checks. The files are disposable:
-whatever goes wrong here, the weights are packed from the checkpoint.
+A file is the data and then its checksum, which every start checks. The files are disposable:
+whatever goes wrong here, the data is made again.
 """
 
 import fcntl
@@ -29,6 +29,7 @@ VERSION = 2  # of the layouts in csrc/formats, and of the quantisers
 MIN_BYTES = 64 * 2**20  # less is packed in a few hundredths of a second
 MAX_BYTES = 20 * 10**9  # of all files, though the newest always stays
 _DISK_SHARE = 0.2  # of the free space, for one file
+_CHECKSUM_BYTES = 16
 _PIECE_BYTES = 32 * 2**20  # threads check one piece at a time
 _mappings: WeakValueDictionary[Path, mmap.mmap] = WeakValueDictionary()
 
@@ -52,13 +53,13 @@ def locate(sources: Iterable[Path], layout: str, size: int) -> Path | None:
     return Path(home, f"{key}.packed")
 
 
-def read(path: Path, size: int, threads: int) -> NDArray[np.uint8] | None:
-    """The weights, mapped, if the file is there and whole."""
+def read(path: Path, threads: int = 1) -> NDArray[np.uint8] | None:
+    """The data, mapped, if the file is there and whole."""
     _remove_abandoned(path.parent)
     try:
         with path.open("rb") as file:
-            file.seek(size)
-            if checksum := file.read(1024):
+            size = file.seek(max(0, os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES))
+            if checksum := file.read() if size else b"":
                 mapping = _mappings.get(path) or mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ)
     except OSError:
         return None
@@ -71,14 +72,14 @@ def read(path: Path, size: int, threads: int) -> NDArray[np.uint8] | None:
             with suppress(OSError):
                 os.utime(path)  # the least recently used go first
             return data
-    _log.warning(f"The packed weights in {path} are damaged, so they are packed again.")
+    _log.warning(f"The contents of {path} are damaged, so they are made again.")
     _mappings.pop(path, None)
     with suppress(OSError):
         path.unlink()
     return None
 
 
-def write(path: Path, data: NDArray[np.uint8], threads: int = 1) -> None:
+def write(path: Path, data: NDArray[np.uint8], threads: int = 1, notice: str = "") -> None:
     """A file appears under its name only once it is whole and on the disk."""
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -86,10 +87,8 @@ def write(path: Path, data: NDArray[np.uint8], threads: int = 1) -> None:
         if len(data) > _DISK_SHARE * shutil.disk_usage(path.parent).free:
             return
         _evict(path.parent, MAX_BYTES - len(data))
-        _log.info(
-            f"Keeping {len(data) / 1e9:.1f} GB of packed weights in {path.parent}, for faster "
-            f"starts. {VARIABLE}=off turns this off."
-        )
+        if notice:
+            _log.info(notice)
         with (
             _locked(path.parent, fcntl.LOCK_SH),
             atomic.replacing(path) as partial,

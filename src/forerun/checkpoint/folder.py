@@ -1,0 +1,132 @@
+"""A checkpoint in the transformers format, in a folder or on the hub, and which files are read."""
+
+import logging
+import os
+from collections.abc import Collection
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from forerun.checkpoint import layout
+from forerun.checkpoint.hub import Repository
+from forerun.checkpoint.interface import Checkpoint
+from forerun.checkpoint.layout import CONFIG, INDEX, WEIGHTS
+from forerun.checkpoint.safetensors import read_safetensors
+from forerun.checkpoint.weights import FLOATS, Weights
+from forerun.errors import ForerunError
+from forerun.models.describe import describe
+from forerun.models.spec import ModelSpec
+from forerun.text.codec import Codec
+from forerun.text.files import read_json_object
+
+_log = logging.getLogger("forerun")
+
+
+class FolderCheckpoint(Checkpoint):
+    """Opening reads the small files only, so a model can be refused before its weights download."""
+
+    def __init__(self, name: str, folder: Path, repository: Repository | None = None) -> None:
+        self.name = name
+        self.folder = folder
+        self._repository = repository
+        self._warned = False
+        if not self.has(CONFIG):
+            raise self._lacks(CONFIG)
+        older = layout.OLDER_FILES if repository and repository.online else ()
+        for filename in filter(self.has, layout.SMALL_FILES + older):
+            self.fetch(filename)
+        if repository:
+            repository.remember()
+        self.config = read_json_object(folder / CONFIG)
+        self.generation_config: dict[str, Any] = {}
+        if self.has("generation_config.json"):
+            self.generation_config = read_json_object(folder / "generation_config.json")
+        self._eos_ids = self._read_eos_ids()
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        return describe(self.config, self.name)
+
+    @property
+    def eos_ids(self) -> frozenset[int]:
+        return self._eos_ids
+
+    def codec(self) -> Codec:
+        return Codec.from_folder(self.folder, self.name)
+
+    def bytes_per_weight(self) -> float:
+        return float(FLOATS[self.spec.dtype or "bf16"])
+
+    def contents(self) -> tuple[bytes, list[Path]]:
+        return (self.folder / CONFIG).read_bytes(), sorted(self.folder.glob("*.safetensors"))
+
+    def has(self, filename: str) -> bool:
+        if self._repository:
+            return filename in self._repository.files
+        # A dangling link counts, so that it is reported instead of passed over.
+        return os.path.lexists(self.folder / filename)
+
+    def fetch(self, filename: str) -> Path:
+        """The file's path, after downloading it if need be."""
+        if not self.has(filename):
+            raise self._lacks(filename)
+        if self._repository:
+            return self._repository.fetch(filename)
+        path = self.folder / filename
+        if not os.path.isfile(path):
+            raise ForerunError(f"{path} is a broken link or not a file. Put the file in its place.")
+        return path
+
+    def weights(self) -> Weights:
+        """model.safetensors, or else the shards that the index names. Warns of unused files."""
+        if not self.has(WEIGHTS) and not self.has(INDEX):
+            raise self._lacks(WEIGHTS)
+        filenames = [WEIGHTS] if self.has(WEIGHTS) else self._shards()
+        if not self._warned:
+            self._warned = True
+            for unused in layout.unused_files(self.folder, self._files()):
+                _log.warning("%s has %s", self.name, unused)
+        return read_safetensors([self.fetch(filename) for filename in filenames])
+
+    def _shards(self) -> list[str]:
+        shards = layout.read_index(self.fetch(INDEX))
+        for shard in shards:
+            if not self.has(shard):
+                raise ForerunError(
+                    f"{self.name} lacks {shard}, which {INDEX} names. Download that file again."
+                )
+        return shards
+
+    def _read_eos_ids(self) -> frozenset[int]:
+        """generation_config.json replaces config.json, as in transformers."""
+        sources = (
+            ("generation_config.json", self.generation_config),
+            ("config.json", self.config),
+            ("config.json", self.config.get("text_config")),
+        )
+        for filename, config in sources:
+            value = config.get("eos_token_id") if isinstance(config, dict) else None
+            if value is None:
+                continue
+            ids = value if isinstance(value, list) else [value]
+            if not all(type(i) in (int, float) and i % 1 == 0 for i in ids):
+                raise ForerunError(
+                    f"eos_token_id is {value!r:.60} in the {filename} of {self.name}. Make it a "
+                    "token id or a list of them."
+                )
+            return frozenset(int(i) for i in ids if i >= 0)  # -1 means none
+        return frozenset()
+
+    def _files(self) -> Collection[str]:
+        if self._repository:
+            return self._repository.files
+        try:
+            return os.listdir(self.folder)
+        except OSError as error:
+            raise ForerunError(
+                f"Cannot read {self.name}: {error.strerror}. Check its permissions."
+            ) from error
+
+    def _lacks(self, filename: str) -> ForerunError:
+        diagnosis = layout.diagnose(filename, self._files(), on_hub=bool(self._repository))
+        return ForerunError(f"{self.name} has no {filename}{diagnosis}")

@@ -1,0 +1,122 @@
+"""A model in one GGUF file, or in several splits."""
+
+from pathlib import Path
+from typing import Any
+
+from forerun.checkpoint.gguf import files
+from forerun.checkpoint.gguf.header import Header
+from forerun.checkpoint.gguf.vocabulary import Vocabulary
+from forerun.checkpoint.interface import Checkpoint
+from forerun.checkpoint.weights import Tensor, Weights, damaged
+from forerun.errors import ForerunError
+from forerun.models.fields import Fields
+from forerun.models.gguf import config, tensors
+from forerun.models.spec import ModelSpec
+from forerun.text.codec import Codec
+
+_MAX_ROPE_FACTORS = 2**15
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+_NOT_MODELS = {
+    "adapter": "a LoRA adapter, not a model. Merge it into its model with llama-export-lora",
+    "imatrix": "an importance matrix, not a model. Give the model's own file",
+    "mmproj": "a vision or audio projector. Give the language model that goes with it",
+}
+_NOT_MODELS |= dict.fromkeys(("clip", "clip-vision", "projector"), _NOT_MODELS["mmproj"])
+
+
+class GgufCheckpoint(Checkpoint):
+    """Opening checks the headers and describes the model. It reads no weights and no tokenizer."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        self.name = name
+        first = Header(path)
+        metadata = Fields(first.metadata, name, "header")
+        _check_purpose(path, metadata)
+        headers = _with_splits(first, metadata)
+        family = config.find_family(metadata)
+        self._paths = [header.path for header in headers]
+        stored = Weights(
+            (tensor for header in headers for tensor in header.tensors()),
+            path,
+            "its header",
+            "Replace it with a good copy.",
+        )
+        factors = {n: _rope_factors(stored[n]) for n in config.ROPE_TENSORS if n in stored}
+        self._weights = stored.without(factors)
+        self.quantized = any(tensor.quantized for tensor in stored.values())
+        shapes = {name: tensor.shape for name, tensor in stored.items()}
+        self.config, spec = config.translate(family, metadata, shapes, factors)
+        self._spec = tensors.as_stored(spec, family.GGUF, stored)
+        self._vocabulary = Vocabulary(first, name, family.GGUF, spec.vocab_size)
+        self.generation_config = _generation_config(first.metadata)
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self._spec
+
+    @property
+    def eos_ids(self) -> frozenset[int]:
+        return self._vocabulary.eos_ids
+
+    def weights(self) -> Weights:
+        return self._weights
+
+    def codec(self) -> Codec:
+        return self._vocabulary.codec
+
+    def bytes_per_weight(self) -> float:
+        return sum(tensor.nbytes for tensor in self._weights.values()) / self.spec.num_parameters
+
+    def contents(self) -> tuple[bytes, list[Path]]:
+        return b"", self._paths
+
+
+def _check_purpose(path: Path, metadata: Fields) -> None:
+    for key in ("general.type", "general.architecture"):
+        if what := _NOT_MODELS.get(str(metadata.values.get(key))):
+            raise ForerunError(f"{path} is {what}.")
+
+
+def _with_splits(first: Header, metadata: Fields) -> list[Header]:
+    count, path = metadata.count("split.count", 0, low=0), first.path
+    if count <= 1:
+        return [first]
+    paths = [path.with_name(name) for name in files.splits(path.name)]
+    if len(paths) != count:
+        raise ForerunError(
+            f"{path} is one of {count} split files, which are found by their names. Call them "
+            f"NAME-00001-of-{count:05}.gguf and so on, and give the first."
+        )
+    if path != paths[0]:
+        raise ForerunError(f"{path} is not the first of its split files. Give {paths[0].name}.")
+    if missing := [other.name for other in paths if not other.exists()]:
+        raise ForerunError(f"{missing[0]} is missing beside {path}. Download that split too.")
+    headers = [first, *map(Header, paths[1:])]
+    total = first.metadata.get("split.tensors.count")
+    for number, header in enumerate(headers):
+        own = [header.metadata.get(f"split.{key}") for key in ("no", "count", "tensors.count")]
+        if own != [number, count, total]:
+            raise damaged(header.path, f"is not split {number + 1} of this model")
+    return headers
+
+
+def _rope_factors(tensor: Tensor) -> list[float]:
+    if len(tensor.shape) != 1 or tensor.shape[0] > _MAX_ROPE_FACTORS or tensor.quantized:
+        raise damaged(tensor.path, f"has a damaged {tensor.name}")
+    return [float(factor) for factor in tensor.read()]
+
+
+def _generation_config(metadata: dict[str, Any]) -> dict[str, Any]:
+    """The file does not say whether the model samples, so any setting for sampling means yes."""
+    given = {
+        _SAMPLING.get(key, key): value
+        for whole, value in metadata.items()
+        if (key := whole.removeprefix("general.sampling.")) != whole
+    }
+    return given | {"do_sample": bool(given.keys() & {"temperature", "top_k", "top_p", "min_p"})}

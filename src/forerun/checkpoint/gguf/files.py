@@ -1,0 +1,81 @@
+"""Which GGUF files make up one model, in a folder or in a repository on the hub."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from forerun.checkpoint.hub import Repository
+from forerun.errors import ForerunError
+
+_NAME = re.compile(r"(?P<stem>.+?)(-(?P<part>\d{5})-of-(?P<count>\d{5}))?\.gguf", re.IGNORECASE)
+_QUANT = re.compile(r"(?<![a-z0-9])((UD-)?([IT]?Q\d\w*|B?F16|F32|MXFP4\w*))(?![a-z0-9])", re.I)
+# Files that are published beside a model, under the same quantisation's name.
+_COMPANION = re.compile(r"(^|/)mtp-|mmproj|(^|[/.])imatrix(_[a-z]+)?\.gguf", re.IGNORECASE)
+
+
+def splits(first: str) -> list[str]:
+    """The names of all files of a model, from any one of them."""
+    match = _NAME.fullmatch(first)
+    if not match or not match["count"]:
+        return [first]
+    before, after = first[: match.start("part")], first[match.end("part") :]
+    return [f"{before}{part:05}{after}" for part in range(1, max(1, int(match["count"])) + 1)]
+
+
+def models(files: Collection[str]) -> list[str]:
+    """The first file of each GGUF model among these."""
+    matches = (_NAME.fullmatch(name) for name in sorted(files) if not _COMPANION.search(name))
+    return [match[0] for match in matches if match and match["part"] in (None, "00001")]
+
+
+def quants(files: Collection[str]) -> list[str]:
+    """For each model, what would ask for it after OWNER/REPO:."""
+    return list(dict.fromkeys(map(_quant, models(files))))
+
+
+def download(hub_id: str, quant: str) -> Path:
+    """The first file of that quantisation, with its splits and nothing else in the cache."""
+
+    def is_whole(snapshot: Path, files: Collection[str]) -> bool:
+        found = _matching(files, quant)
+        return len(found) == 1 and all((snapshot / name).is_file() for name in splits(found[0]))
+
+    repository = Repository(hub_id, is_whole)
+    found = _matching(repository.files, quant)
+    if len(found) > 1:
+        raise ForerunError(
+            f"{hub_id} has several files for {quant!r:.60}. After the colon, name one of them: "
+            f"{', '.join(map(repr, found)):.600}."
+        )
+    if not found:
+        others = ", ".join(map(repr, quants(repository.files)))
+        remedy = f"Choose one of {others:.600}." if others else "Leave out the colon and the rest."
+        raise ForerunError(f"{hub_id} has no GGUF file for {quant!r:.60}. {remedy}")
+    names = splits(found[0])
+    if missing := [name for name in names if name not in repository.files]:
+        raise ForerunError(f"{hub_id} lacks {missing[0]!r:.200}. Choose another quantisation.")
+    repository.remember()
+    first, *_ = map(repository.fetch, names)
+    return first
+
+
+def _matching(files: Collection[str], quant: str) -> list[str]:
+    """By the file's name, or else by its quantisation, which may leave out a leading UD-."""
+    wanted, names = quant.lower(), models(files)
+    found = (
+        [name for name in names if wanted in (name.lower(), name.lower().rpartition("/")[2])]
+        or [name for name in names if _quant(name).lower() == wanted]
+        or [name for name in names if _quant(name).lower() == f"ud-{wanted}"]
+    )
+    # Some repositories hold a model both whole and split.
+    return [name for name in found if len(splits(name)) == 1 or f"{_stem(name)}.gguf" not in found]
+
+
+def _quant(name: str) -> str:
+    labels = _QUANT.findall(_stem(name))
+    return str(labels[-1][0]) if labels else name
+
+
+def _stem(name: str) -> str:
+    match = _NAME.fullmatch(name)
+    return match["stem"] if match else name

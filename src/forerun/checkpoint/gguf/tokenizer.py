@@ -1,0 +1,195 @@
+"""From the tokens in a GGUF file to the tokenizer.json that they came from."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from forerun.checkpoint.gguf.splitting import SPLITTINGS
+from forerun.errors import ForerunError
+from forerun.models.fields import Fields
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # GGUF's types of token
+_SPACE = "▁"
+_PADDING = re.compile(r"\[PAD\d+\]")
+_MAX_TOKEN_LENGTH = 1024
+_KEY = "tokenizer.ggml."
+_Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Tokens:
+    metadata: Fields
+    ids: dict[str, int]  # by spelling
+    types: list[int]  # by id
+
+
+def tokenizer_json(metadata: Fields, *, strips_after_special: bool) -> str:
+    model = metadata.values.get(f"{_KEY}model")
+    if not isinstance(model, str) or model not in _MODELS:
+        raise ForerunError(
+            f"{metadata.model_name} has the tokenizer model {model!r:.40}, and Forerun knows "
+            f"{', '.join(_MODELS)}. Use the safetensors model that it was made from."
+        )
+    tokens = _read_tokens(metadata)
+    parts, adds_bos = _MODELS[model](tokens)
+    parts["model"] |= {"type": "BPE", "vocab": tokens.ids}
+    strips = strips_after_special and model == "llama"
+    parts["added_tokens"] = list(_added_tokens(tokens, strips))
+    parts["post_processor"] = _post_processor(tokens, adds_bos)
+    return json.dumps(parts, ensure_ascii=False, separators=(",", ":"))
+
+
+def _byte_level(tokens: _Tokens) -> tuple[_Json, bool]:
+    metadata = tokens.metadata
+    name = metadata.values.get(f"{_KEY}pre")
+    if name == "gemma4":  # what the converter makes of Gemma 3 without its tokenizer.model
+        return _spaced(tokens)
+    if (splitting := SPLITTINGS.get(str(name))) is None:
+        what = "names no" if name in (None, "default") else f"has the unknown {name!r:.40}"
+        raise ForerunError(
+            f"{metadata.model_name} {what} pre-tokenizer, so its text cannot be split as in "
+            "training. Use a newer conversion, or the safetensors model that it was made from."
+        )
+    as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    cuts = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in splitting.patterns
+    ]
+    steps = [*cuts, as_bytes | {"use_regex": False}]
+    nfc = metadata.flag(f"{_KEY}normalizer.nfc", splitting.nfc)
+    parts = {
+        "model": {"merges": _stored_merges(tokens), "ignore_merges": splitting.whole_words},
+        "normalizer": {"type": "NFC"} if nfc else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "decoder": as_bytes,
+    }
+    return parts, splitting.adds_bos
+
+
+def _sentencepiece(tokens: _Tokens) -> tuple[_Json, bool]:
+    return _with_byte_fallback(tokens, _derived_merges(tokens), space_first=True), True
+
+
+def _spaced(tokens: _Tokens) -> tuple[_Json, bool]:
+    return _with_byte_fallback(tokens, _stored_merges(tokens), space_first=False), True
+
+
+# By tokenizer.ggml.model. Each gives its parts of the JSON, and whether BOS is added by default.
+_MODELS: Mapping[str, Callable[[_Tokens], tuple[_Json, bool]]] = {
+    "gpt2": _byte_level,
+    "llama": _sentencepiece,
+    "gemma4": _spaced,
+}
+
+
+def _with_byte_fallback(tokens: _Tokens, merges: list[list[str]], *, space_first: bool) -> _Json:
+    """Tokens are characters, with ▁ for a space, and there is no cutting into words."""
+
+    def replace(old: str, new: str) -> _Json:
+        return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+    normalizers = [replace(" ", _SPACE)]
+    decoders = [replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    if tokens.metadata.flag(f"{_KEY}add_space_prefix", space_first):
+        normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    unknown = next((text for text, i in tokens.ids.items() if tokens.types[i] == _UNKNOWN), None)
+    return {
+        "model": {"merges": merges, "byte_fallback": True, "unk_token": unknown, "fuse_unk": True},
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }
+
+
+def _read_tokens(metadata: Fields) -> _Tokens:
+    texts = _array(metadata, "tokens", str)
+    types = _array(metadata, "token_type", int, [_NORMAL] * len(texts))
+    count = len(texts)
+    # The converter makes up a token for each row that pads the embeddings.
+    while count and (types[count - 1] == _UNUSED or _PADDING.fullmatch(texts[count - 1])):
+        count -= 1
+    ids = {text: i for i, text in enumerate(texts[:count]) if text}
+    if not ids or len(ids) < count - texts[:count].count(""):
+        raise metadata.invalid(f"{_KEY}tokens", "a list of tokens that all differ")
+    if max(map(len, ids)) > _MAX_TOKEN_LENGTH:
+        raise metadata.invalid(f"{_KEY}tokens", f"at most {_MAX_TOKEN_LENGTH} characters each")
+    return _Tokens(metadata, ids, types)
+
+
+def _stored_merges(tokens: _Tokens) -> list[list[str]]:
+    metadata, ids = tokens.metadata, tokens.ids
+    stored = _array(metadata, "merges", str) if f"{_KEY}merges" in metadata.values else []
+    merges = [merge.split(" ") for merge in stored]
+    for pair in merges:
+        if len(pair) != 2 or not (pair[0] in ids and pair[1] in ids and pair[0] + pair[1] in ids):
+            raise metadata.invalid(f"{_KEY}merges", f"pairs of tokens, unlike {pair!r:.60}")
+    return merges
+
+
+def _derived_merges(tokens: _Tokens) -> list[list[str]]:
+    """SentencePiece joins the neighbours that make the token of highest score, leftmost first.
+
+    So every way to cut a token in two is a merge. Among equal scores, which runs of spaces have,
+    the longer left part goes first, since that is the run that is growing from the left.
+    """
+    ids = {text: i for text, i in tokens.ids.items() if tokens.types[i] == _NORMAL}
+    scores = _array(tokens.metadata, "scores", int | float, [0.0] * len(tokens.types))
+    if len({scores[i] for i in ids.values()}) == 1:
+        # A conversion from tokenizer.json has no scores. Ids follow them, but for runs of spaces.
+        for text, i in ids.items():
+            scores[i] = -i if text.strip(_SPACE) else -math.inf
+    ranked = sorted(
+        (-scores[i], -cut, i, text)
+        for text, i in ids.items()
+        for cut in range(1, len(text))
+        if text[:cut] in ids and text[cut:] in ids
+    )
+    return [[text[:-back], text[-back:]] for _, back, _, text in ranked]
+
+
+def _added_tokens(tokens: _Tokens, strips: bool) -> Iterator[_Json]:
+    """These are found in the text before anything else is done to it."""
+    for text, i in tokens.ids.items():
+        if tokens.types[i] in (_UNKNOWN, _CONTROL, _USER_DEFINED):
+            yield {
+                "id": i,
+                "content": text,
+                "special": tokens.types[i] != _USER_DEFINED,
+                "rstrip": strips and text not in ("<unk>", "<s>", "<|endoftext|>"),
+                **dict.fromkeys(("lstrip", "single_word", "normalized"), False),
+            }
+
+
+def _post_processor(tokens: _Tokens, adds_bos: bool) -> _Json:
+    """What goes round a raw prompt."""
+    metadata, last = tokens.metadata, max(tokens.ids.values())
+    texts = {i: text for text, i in tokens.ids.items()}
+    special: _Json = {}
+
+    def around(name: str, default: bool) -> list[_Json]:
+        key = f"{_KEY}{name}_token_id"
+        if not metadata.flag(f"{_KEY}add_{name}_token", default and key in metadata.values):
+            return []
+        i = metadata.count(key, low=0, high=last)
+        special[name] = {"id": name, "ids": [i], "tokens": [texts.get(i, "")]}
+        return [{"SpecialToken": {"id": name, "type_id": 0}}]
+
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    single = [*around("bos", adds_bos), first, *around("eos", False)]
+    pair = [*single, second]
+    return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}
+
+
+def _array(metadata: Fields, name: str, kind: Any, default: list[Any] | None = None) -> list[Any]:
+    """With a default, the array must be as long as that."""
+    values = metadata.values.get(f"{_KEY}{name}", default)
+    if not isinstance(values, list) or (values and not isinstance(values[0], kind)):
+        raise metadata.invalid(
+            f"{_KEY}{name}", f"a list of {'texts' if kind is str else 'numbers'}"
+        )
+    if default is not None and len(values) != len(default):
+        raise metadata.invalid(f"{_KEY}{name}", f"a list of {len(default):,} numbers")
+    return list(values)

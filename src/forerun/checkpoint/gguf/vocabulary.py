@@ -1,0 +1,62 @@
+"""A GGUF file's tokenizer, chat template and the tokens that end a reply."""
+
+from functools import cached_property
+
+from tokenizers import Tokenizer
+
+from forerun.checkpoint.gguf.header import Header
+from forerun.checkpoint.gguf.tokenizer import tokenizer_json
+from forerun.models.fields import Fields
+from forerun.models.gguf.dialect import Dialect
+from forerun.text.codec import Codec
+
+# Templates call tokens by the names on the left.
+_NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+# The converter keeps only one of a model's EOS ids. As in llama.cpp, others are known by spelling.
+_ENDS = (
+    *("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<｜end▁of▁sentence｜>"),
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<turn|>"),
+)
+_NO_TOKEN = 2**32 - 1  # -1, in files that have the key but no such token
+
+
+class Vocabulary:
+    """Nothing is built until it is asked for."""
+
+    def __init__(self, header: Header, name: str, dialect: Dialect, vocab_size: int) -> None:
+        self._header = header
+        self._metadata = Fields(header.metadata, name, "header")
+        self._dialect = dialect
+        self._vocab_size = vocab_size
+
+    @cached_property
+    def codec(self) -> Codec:
+        tokenizer = Tokenizer.from_str(self._header.kept("tokenizer", self._json))
+        key = "tokenizer.chat_template"
+        template = self._metadata.values.get(key, "")
+        if not isinstance(template, str):
+            raise self._metadata.invalid(key, "text")
+        ids = {name: i for name, kind in _NAMED.items() for i in self._ids(kind)}
+        named = {name: text for name, i in ids.items() if (text := tokenizer.id_to_token(i))}
+        name = self._metadata.model_name
+        return Codec(tokenizer, name, template if template.strip() else None, named)
+
+    @cached_property
+    def eos_ids(self) -> frozenset[int]:
+        stated = frozenset(i for kind in ("eos", "eot", "eom") for i in self._ids(kind))
+        if not stated:
+            return stated
+        return stated | self.codec.special_ids.intersection(map(self.codec.token_id, _ENDS))
+
+    def _ids(self, kind: str) -> list[int]:
+        """One or none."""
+        key = f"tokenizer.ggml.{kind}_token_id"
+        if self._metadata.values.get(key) in (None, -1, _NO_TOKEN):
+            return []
+        # Some files have a padding id past the end, which harms nothing.
+        high = _NO_TOKEN if kind == "padding" else self._vocab_size - 1
+        return [self._metadata.count(key, low=0, high=high)]
+
+    def _json(self) -> str:
+        metadata = self._metadata.holding(self._header.all_metadata())
+        return tokenizer_json(metadata, strips_after_special=self._dialect.strips_after_special)

@@ -1,0 +1,42 @@
+"""What the rest of Forerun needs of a model's files, whatever their format."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from forerun.checkpoint.weights import Weights
+from forerun.models.spec import ModelSpec
+from forerun.text.codec import Codec
+
+
+class Checkpoint(ABC):
+    name: str  # as the user gave it
+    config: dict[str, Any]  # under the keys of config.json
+    generation_config: dict[str, Any]  # and of generation_config.json
+    quantized = False  # whether some weights are stored in one of GGUF's quantised types
+
+    @property
+    @abstractmethod
+    def spec(self) -> ModelSpec:
+        """Raises `UnsupportedError` for a model that only torch might run."""
+
+    @property
+    @abstractmethod
+    def eos_ids(self) -> frozenset[int]:
+        """The tokens that end a reply."""
+
+    @abstractmethod
+    def weights(self) -> Weights:
+        """The tensors that `spec` names, after downloading them if need be."""
+
+    @abstractmethod
+    def codec(self) -> Codec:
+        """The tokenizer and the chat template."""
+
+    @abstractmethod
+    def bytes_per_weight(self) -> float:
+        """As stored, on average. It downloads nothing more."""
+
+    @abstractmethod
+    def contents(self) -> tuple[bytes, list[Path]]:
+        """What makes it this model, wherever it lies: any separate config, and the weight files."""

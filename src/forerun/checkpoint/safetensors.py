@@ -1,0 +1,81 @@
+"""The headers of safetensors files.
+
+The safetensors package maps whole files, which counts against peak memory while weights are
+repacked, and it cannot give NumPy a bf16 tensor. The format is a length, a JSON header and bytes.
+"""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from forerun.checkpoint.weights import FLOATS, Tensor, Weights, damaged, unreadable
+from forerun.errors import ForerunError
+
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+def read_safetensors(paths: Sequence[Path]) -> Weights:
+    """Every header is checked here; no data is read yet."""
+    paths = [Path(path) for path in paths]
+    return Weights(
+        (tensor for path in paths for tensor in _read_header(path)),
+        paths[0] if len(paths) == 1 else paths[0].parent,
+        "config.json",
+        "Use the config.json that was saved with these weights.",
+    )
+
+
+def _read_header(path: Path) -> list[Tensor]:
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            prefix = file.read(8)
+            _refuse_other_formats(path, prefix)
+            length = int.from_bytes(prefix, "little")
+            if length > min(size - 8, _MAX_HEADER_BYTES):
+                raise damaged(path, "is cut short, or is not a safetensors file")
+            encoded = file.read(length)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    try:
+        entries = json.loads(encoded)
+        entries.pop("__metadata__", None)
+        tensors, position = [], 0
+        for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+            begin, end = _counts(entry["data_offsets"])
+            dtype, shape = entry["dtype"].lower(), _counts(entry["shape"])
+            tensor = Tensor(name, dtype, shape, path, 8 + length + begin)
+            # The format allows no gap or overlap, so damaged offsets cannot pass for right ones.
+            wrong_size = tensor.quantized or (dtype in FLOATS and end - begin != tensor.nbytes)
+            if begin != position or end < begin or wrong_size:
+                raise ValueError(name)
+            tensors.append(tensor)
+            position = end
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+        raise damaged(path, "has a damaged header") from error
+    expected = 8 + length + position
+    if size != expected:
+        fault = "is cut short" if size < expected else "is too long"
+        raise damaged(path, f"{fault} ({size:,} bytes, not {expected:,})")
+    return tensors
+
+
+def _counts(values: list[Any]) -> tuple[int, ...]:
+    if not all(type(value) is int and value >= 0 for value in values):
+        raise ValueError(values)
+    return tuple(values)
+
+
+def _refuse_other_formats(path: Path, prefix: bytes) -> None:
+    if prefix == b"version ":
+        raise ForerunError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    if prefix.startswith(b"GGUF"):
+        raise ForerunError(
+            f"{path} is a GGUF file under another name. Give that file as the model."
+        )
+    if prefix.startswith(b"PK\x03\x04"):
+        raise ForerunError(
+            f"{path} is a pickle or zip archive under another name. Use the safetensors weights."
+        )

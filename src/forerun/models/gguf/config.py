@@ -1,0 +1,133 @@
+"""From a GGUF file's metadata to the config.json that it was converted from."""
+
+import logging
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from forerun.errors import ForerunError, UnsupportedError
+from forerun.models.describe import FAMILIES, describe, import_family
+from forerun.models.fields import Fields
+from forerun.models.spec import ModelSpec
+
+_log = logging.getLogger("forerun")
+_DIVISORS, _SHORT_FACTORS = "rope_freqs.weight", "rope_factors_short.weight"
+ROPE_TENSORS = (_DIVISORS, _SHORT_FACTORS, "rope_factors_long.weight")
+_ORIGINAL = "Use the safetensors model that it was made from, which may run on torch."
+_COUNTS = {
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+}
+_YARN = {
+    "yarn_attn_factor": "attention_factor",
+    "yarn_beta_fast": "beta_fast",
+    "yarn_beta_slow": "beta_slow",
+    "yarn_truncate": "truncate",
+    "yarn_log_multiplier": "mscale_all_dim",
+}
+# The tensors' shapes say the same as these, or they change nothing.
+_REDUNDANT = {"vocab_size", "attention.value_length", "expert_used_count", "rope.scaling.finetuned"}
+
+
+class _Watched(dict[str, Any]):
+    """Keys that nothing asks for are reported, since they may change what the model computes."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        super().__init__(values)
+        self.unread = set(values) - _REDUNDANT
+
+    def get(self, key: str, default: Any = None, /) -> Any:
+        self.unread.discard(key)
+        return super().get(key, default)
+
+
+def find_family(metadata: Fields) -> ModuleType:
+    architecture = metadata.values.get("general.architecture")
+    if not isinstance(architecture, str):
+        raise metadata.invalid("general.architecture", "the name of one, such as llama")
+    known = {f.GGUF.architecture: f for f in map(import_family, FAMILIES) if f.GGUF}
+    if architecture not in known:
+        raise ForerunError(
+            f"{metadata.model_name} has the architecture {architecture!r:.40}, and from GGUF files "
+            f"Forerun runs {', '.join(sorted(known))}. {_ORIGINAL}"
+        )
+    return known[architecture]
+
+
+def translate(
+    family: ModuleType,
+    metadata: Fields,
+    shapes: Mapping[str, tuple[int, ...]],
+    rope_factors: Mapping[str, list[float]],
+) -> tuple[dict[str, Any], ModelSpec]:
+    """The config, and what it describes. `rope_factors` has those of `ROPE_TENSORS` that exist."""
+    name, prefix = metadata.model_name, f"{family.GGUF.architecture}."
+    own = _Watched(
+        {k.removeprefix(prefix): v for k, v in metadata.values.items() if k.startswith(prefix)}
+    )
+    header = metadata.holding(own)
+    if "token_embd.weight" not in shapes:
+        raise ForerunError(f"{name} has no token_embd.weight. Give the file of a whole model.")
+    if not header.flag("attention.causal", True) or own.get("pooling_type"):
+        raise ForerunError(f"{name} is an embedding or ranking model, and cannot write text.")
+    try:
+        header.refuse("expert_count", "a mixture of experts")
+        config = {
+            "model_type": family.__name__.rpartition(".")[2],
+            "vocab_size": shapes["token_embd.weight"][0],
+            "tie_word_embeddings": "output.weight" not in shapes,
+            # These two tell which sibling suits the model.
+            "eos_token_id": metadata.values.get("tokenizer.ggml.eos_token_id"),
+            "_name_or_path": " ".join(
+                str(metadata.values.get(f"general.{key}", "")) for key in ("name", "finetune")
+            ),
+            **_sizes(header),
+            **_rope(header, rope_factors),
+        }
+        config |= family.GGUF.settings(header, config)
+        spec = describe(config, name, "header")
+    except UnsupportedError as error:
+        raise ForerunError(f"Forerun cannot run {name}: {error.feature}. {_ORIGINAL}") from None
+    if own.unread:
+        keys = ", ".join(repr(prefix + key) for key in sorted(own.unread))
+        _log.warning(f"{name} sets {keys:.300}, which Forerun does not apply.")
+    return config, spec
+
+
+def _sizes(header: Fields) -> dict[str, Any]:
+    """Every key is set, since what a GGUF file leaves out is not what transformers assumes."""
+    sizes: dict[str, Any] = {ours: header.count(theirs) for theirs, ours in _COUNTS.items()}
+    heads = sizes["num_attention_heads"]
+    head_dim = header.count("attention.key_length", sizes["hidden_size"] // heads)
+    return sizes | {
+        "num_key_value_heads": header.count("attention.head_count_kv", heads),
+        "head_dim": head_dim,
+        "partial_rotary_factor": header.count("rope.dimension_count", head_dim) / head_dim,
+        "rms_norm_eps": header.number("attention.layer_norm_rms_epsilon"),
+        "sliding_window": None,
+    }
+
+
+def _rope(header: Fields, factors: Mapping[str, list[float]]) -> dict[str, Any]:
+    def get(key: str) -> Any:
+        return header.values.get(f"rope.scaling.{key}")
+
+    factor = get("factor") or header.values.get("rope.scale_linear")  # the latter in old files
+    kind = get("type") or ("linear" if factor else "none")
+    scaling = {"rope_type": "default" if kind == "none" else kind, "factor": factor}
+    if kind == "yarn":
+        scaling |= {"mscale": 1, **{ours: get(theirs) for theirs, ours in _YARN.items()}}
+    if _SHORT_FACTORS in factors:
+        scaling = {
+            "rope_type": "longrope",
+            "short_factor": factors[_SHORT_FACTORS],
+            "attention_factor": get("attn_factor") or 1,
+        }
+    return {
+        "rope_theta": header.number("rope.freq_base", 10_000),
+        "rope_scaling": scaling | {"divisors": factors.get(_DIVISORS)},
+        "original_max_position_embeddings": get("original_context_length"),
+    }

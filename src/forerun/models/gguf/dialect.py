@@ -1,0 +1,18 @@
+"""What a family says about its GGUF files, as `GGUF` in its own file."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from forerun.models.fields import Fields
+
+
+@dataclass(frozen=True)
+class Dialect:
+    architecture: str  # general.architecture
+    # The header's keys, less the architecture, and the config so far -> more keys of config.json.
+    settings: Callable[[Fields, dict[str, Any]], dict[str, Any]] = lambda header, config: {}
+    # A layer's tensors that are not named as in Llama: transformers' name -> GGUF's.
+    tensors: Mapping[str, str] = field(default_factory=dict)
+    interleaved: bool = False  # whether the converter reorders the rows of q and k
+    strips_after_special: bool = False  # whether SentencePiece drops space after a special token

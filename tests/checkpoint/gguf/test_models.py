@@ -1,0 +1,169 @@
+"""A GGUF file computes what the checkpoint that it was made from does."""
+
+import shutil
+import zlib
+
+import numpy as np
+import pytest
+
+from forerun import _kernels
+from forerun.backends.select import load_model
+from forerun.checkpoint.source import open_checkpoint
+from forerun.errors import ForerunError
+from forerun.models import describe
+from tests.native import assert_same_bits, instruction_set, open_model, random_tokens, score
+from tests.tiny import FAMILIES
+from tests.tiny_gguf import QUANTS, WIDE, Type, convert, make_original
+
+TOKENS = random_tokens(100)
+LLAMA_3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+
+
+def mixed(name):
+    """Some type for each matrix, so that neighbours seldom share one."""
+    kinds = [*QUANTS, "F32", "F16", "BF16"]
+    return kinds[zlib.crc32(name.encode()) % len(kinds)]
+
+
+def assert_same_model(folder, path):
+    ours, original = open_model(path), open_model(folder)
+    np.testing.assert_allclose(score(ours, TOKENS), score(original, TOKENS), atol=2e-5)
+    assert (ours.info.context, ours.info.weight_bytes) == (
+        original.info.context,
+        original.info.weight_bytes,
+    )
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("family", describe.FAMILIES)
+def test_every_family_gives_the_originals_logits(tmp_path, caplog, family, tied):
+    folder = make_original(tmp_path, family, tie_word_embeddings=tied)
+    assert_same_model(folder, convert(folder, tmp_path / "model.gguf"))
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("scaling", [LLAMA_3, YARN, {"rope_type": "linear", "factor": 2.0}])
+def test_rope_scaling_applies_past_the_trained_context(tmp_path, scaling):
+    folder = make_original(tmp_path, rope_scaling=scaling)
+    assert_same_model(folder, convert(folder, tmp_path / "model.gguf"))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_q_k_and_v_may_be_stored_as_one(tmp_path, family):
+    def fuse(tensors):
+        for layer in range(2):
+            for kind in ("weight", "bias"):
+                parts = [tensors.pop(f"blk.{layer}.attn_{x}.{kind}")[0] for x in "qkv"]
+                tensors[f"blk.{layer}.attn_qkv.{kind}"] = np.concatenate(parts), Type.F32
+
+    folder = make_original(tmp_path, family)
+    assert_same_model(folder, convert(folder, tmp_path / "model.gguf", edit=fuse))
+
+
+def test_gemmas_pattern_may_be_a_list_and_its_windows_absent(tmp_path):
+    key, layers = "gemma3.attention.sliding_window", ["full_attention", "sliding_attention"]
+    folder = make_original(tmp_path / "a", "gemma3_text", layer_types=layers)
+    listed = convert(folder, tmp_path / "a.gguf", metadata={f"{key}_pattern": [False, True]})
+    assert_same_model(folder, listed)
+    folder = make_original(tmp_path / "b", "gemma3_text", sliding_window_pattern=1)
+    absent = {key: None, f"{key}_pattern": None}
+    assert_same_model(folder, convert(folder, tmp_path / "b.gguf", metadata=absent))
+
+
+def test_the_largest_gemma_scales_attention_by_its_width(tmp_path):
+    folder = make_original(tmp_path, "gemma3_text", num_hidden_layers=62, query_pre_attn_scalar=16)
+    spec = open_checkpoint(convert(folder, tmp_path / "model.gguf")).spec
+    assert spec.layers[0].attention.scale == 16**-0.5
+
+
+def test_splits_and_a_blob_without_a_suffix_read_alike(tmp_path):
+    folder = make_original(tmp_path)
+    assert_same_model(folder, convert(folder, tmp_path / "a.gguf", split_max_tensors=9))
+    options = {"split_max_tensors": 20, "small_first_shard": True}
+    assert_same_model(folder, convert(folder, tmp_path / "b.gguf", **options))
+    assert_same_model(folder, convert(folder, tmp_path / "sha256-0a1b"))
+
+
+@pytest.mark.parametrize("kind", [*QUANTS, "F16", "BF16", mixed])
+def test_the_weights_that_are_multiplied_are_the_files(tmp_path, kind):
+    folder = make_original(tmp_path / "original", **WIDE)
+    held = shutil.copytree(folder, tmp_path / "held")
+    path = convert(folder, tmp_path / "model.gguf", kind, dequantized=held / "model.safetensors")
+    expected, model = score(open_model(held), TOKENS), open_model(path)
+    assert_same_bits(score(open_model(path, "f32"), TOKENS), expected)
+    error = score(model, TOKENS) - expected  # of activations at eight bits, about 1.7%
+    assert np.linalg.norm(error) < 0.025 * np.linalg.norm(expected)
+    assert model.info.weight_bytes < 1.1 * path.stat().st_size
+    assert kind is mixed or model.info.dtype == kind.lower()
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_a_gate_in_another_format_than_its_values_changes_no_bits(tmp_path, family):
+    """Q4_0's levels are Q8_0's too, so one model can be stored in both ways."""
+
+    def widen_gates(tensors):
+        for name in [name for name in tensors if "ffn_gate.weight" in name]:
+            blocks = tensors[name][0].reshape(-1, 18)
+            levels = np.hstack([blocks[:, 2:] & 15, blocks[:, 2:] >> 4]) - np.uint8(8)
+            rows = np.hstack([blocks[:, :2], levels]).reshape(len(tensors[name][0]), -1)
+            tensors[name] = rows, Type.Q8_0
+
+    folder = make_original(tmp_path, family, intermediate_size=160)
+    alike = open_model(convert(folder, tmp_path / "alike.gguf", "Q4_0"))
+    unlike = open_model(convert(folder, tmp_path / "unlike.gguf", "Q4_0", edit=widen_gates))
+    assert_same_bits(score(unlike, TOKENS), score(alike, TOKENS))
+    assert unlike.info.weight_bytes - alike.info.weight_bytes == 2 * 160 * 64 // 2
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bits_do_not_depend_on_rows_threads_or_instruction_set(tmp_path, family):
+    folder = make_original(tmp_path, family, **WIDE, head_dim=64, rope_scaling=None)
+    path = convert(folder, tmp_path / "model.gguf", lambda name: mixed(family + name))
+    with instruction_set("portable"):
+        expected = score(open_model(path), TOKENS[:30], 1)
+    for name in _kernels.instruction_sets():
+        with instruction_set(name):
+            for threads, block in ((1, 1), (2, 7), (3, 30)):
+                assert_same_bits(
+                    score(open_model(path, "auto", threads), TOKENS[:30], block), expected
+                )
+
+
+def test_floats_are_quantised_on_request_but_nothing_is_quantised_again(tmp_path, caplog):
+    folder = make_original(tmp_path)
+    floats, small = (
+        convert(folder, tmp_path / "a.gguf"),
+        convert(folder, tmp_path / "b.gguf", "Q8_0"),
+    )
+    assert_same_bits(
+        score(open_model(floats, "q4"), TOKENS), score(open_model(folder, "q4"), TOKENS)
+    )
+    assert not caplog.text
+    assert_same_bits(score(open_model(small, "q4"), TOKENS), score(open_model(small), TOKENS))
+    assert "quantised already, so q4 is not applied" in caplog.text
+
+
+def test_the_memory_check_counts_the_quantised_size(tmp_path):
+    path = convert(make_original(tmp_path, **WIDE), tmp_path / "model.gguf", "Q4_K")
+    size = load_model(
+        open_checkpoint(path), memory=path.stat().st_size * 11 // 10
+    ).info.weight_bytes
+    with pytest.raises(ForerunError, match=r"as it is.*smaller quantisation"):
+        load_model(open_checkpoint(path), memory=size * 9 // 10)
+
+
+def test_keys_and_tensors_that_are_not_used_are_named(tmp_path, caplog):
+    def add(tensors):
+        tensors["blk.0.extra.weight"] = np.ones(4, np.float32), Type.F32
+
+    metadata = {"llama.attention.max_alibi_bias": 8.0}
+    open_model(convert(make_original(tmp_path), tmp_path / "m.gguf", metadata=metadata, edit=add))
+    assert "'llama.attention.max_alibi_bias', which Forerun does not apply" in caplog.text
+    assert "'blk.0.extra.weight'" in caplog.text

@@ -1,0 +1,180 @@
+"""A GGUF file's tokenizer gives the ids of the one that it was made from."""
+
+import io
+import random
+
+import pytest
+import sentencepiece
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+from forerun.checkpoint.gguf.splitting import SPLITTINGS
+from forerun.checkpoint.source import open_checkpoint
+from tests.tiny import make_checkpoint
+from tests.tiny_gguf import convert, make_original, vocabulary
+from tests.vocabularies import TEXTS
+
+PIECES = [
+    *" ".join(TEXTS.values()).split(" "),
+    *("  ", "    ", " " * 21, "\n", "\n\n", "\r\n", "\t", "\u00a0", "\u3000", "\0", "/", "..."),
+    *("1", "23", "4567890", "٣", "½", "I'M", "we'LL", "'s", "e\u0301", "Việt", "nhiều", "🦙", "ß"),
+]
+
+
+def varied_texts(*more):
+    rng = random.Random(0)
+    pieces = [*PIECES, *[" "] * (len(PIECES) // 2), *more * 8]
+    mixtures = ("".join(rng.choices(pieces, k=rng.randrange(30))) for _ in range(400))
+    return [*TEXTS.values(), *mixtures]
+
+
+def checkpoint_with(tmp_path, keys, family="llama"):
+    folder = make_original(tmp_path, family, vocab_size=512)
+    absent = dict.fromkeys(vocabulary(folder))
+    return open_checkpoint(convert(folder, tmp_path / "m.gguf", metadata=absent | keys))
+
+
+@pytest.mark.parametrize(
+    ("model", "pre", "added"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm", ("<|im_start|>", "<|im_end|>")),
+        ("HuggingFaceTB/SmolLM3-3B", "smaug-bpe", ("<|im_start|>", "<think>", "</tool_call>")),
+        ("openai-community/gpt2", "gpt-2", ("<|endoftext|>",)),
+    ],
+)
+def test_byte_level_vocabularies(tmp_path, model, pre, added):
+    original = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    folder = make_checkpoint(tmp_path, tokenizer=original, **sizes)
+    path = convert(folder, tmp_path / "m.gguf", metadata={"tokenizer.ggml.pre": pre})
+    ours, theirs = open_checkpoint(path).codec(), open_checkpoint(folder).codec()
+    for text in varied_texts(*added):
+        ids = ours.encode(text, add_special=True)
+        assert ids == original.encode(text).ids
+        assert ours.decode(ids) == theirs.decode(ids)
+    assert ours.special_ids == theirs.special_ids
+    assert ours.first_difference(theirs) is None
+
+
+def trained(space_first):
+    """A SentencePiece model like Llama 2's, and the keys that the converter makes of it."""
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(varied_texts()[:60]),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=512,
+        character_coverage=0.98,
+        byte_fallback=True,
+        add_dummy_prefix=space_first,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        minloglevel=2,
+    )
+    original, ids = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()), range(512)
+    kinds = {2: original.is_unknown, 3: original.is_control, 6: original.is_byte}
+    return original, {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": [original.id_to_piece(i) for i in ids],
+        "tokenizer.ggml.scores": [original.get_score(i) for i in ids],
+        "tokenizer.ggml.token_type": [next((k for k in kinds if kinds[k](i)), 1) for i in ids],
+        "tokenizer.ggml.bos_token_id": 1,
+        "tokenizer.ggml.eos_token_id": 2,
+        "tokenizer.ggml.add_space_prefix": None if space_first else False,
+    }
+
+
+@pytest.mark.parametrize("space_first", [True, False])
+def test_sentencepiece_vocabularies(tmp_path, space_first):
+    original, keys = trained(space_first)
+    codec = checkpoint_with(tmp_path, keys).codec()
+    for text in varied_texts():
+        ids = codec.encode(text, add_special=True)
+        assert ids == [1, *original.encode(text)]
+        assert codec.decode(ids) == text
+
+
+def spaced(*pieces, **keys):
+    """A SentencePiece vocabulary of these pieces, after ids 0 to 3."""
+    tokens = ["<unk>", "<s>", "</s>", "<|end|>", *pieces]
+    types = [2, 3, 3, 3, *[1] * len(pieces)]
+    keys = {"model": "llama", "tokens": tokens, "token_type": types, "bos_token_id": 1} | keys
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
+def test_without_scores_lower_ids_merge_first_and_spaces_last(tmp_path):
+    keys = spaced("▁▁", "bc", "ab", "▁a", "▁", "a", "b", "c", scores=[-1000.0] * 12)
+    codec = checkpoint_with(tmp_path, keys).codec()
+    assert codec.encode(" abc", add_special=False) == [8, 7, 5]
+
+
+def test_stored_merges_over_spaces_as_in_gemma_4(tmp_path):
+    keys = spaced("▁", "a", "b", "▁a", "ab", model="gemma4", merges=["a b", "▁ a"])
+    codec = checkpoint_with(tmp_path, keys).codec()
+    assert codec.encode("a ab a", add_special=True) == [1, 5, 4, 8, 7]
+
+
+@pytest.mark.parametrize(("family", "ids"), [("llama", [3, 4, 5, 6]), ("phi3", [3, 4, 6])])
+def test_phi_3_drops_space_after_a_special_token(tmp_path, family, ids):
+    codec = checkpoint_with(tmp_path, spaced("▁", "\n", "a"), family).codec()
+    assert codec.encode("<|end|>\na", add_special=False) == ids
+
+
+@pytest.mark.parametrize(
+    ("keys", "ids"),
+    [({}, [1, 4]), ({"add_bos_token": False}, [4]), ({"add_eos_token": True}, [1, 4, 2])],
+)
+def test_what_goes_round_a_raw_prompt(tmp_path, keys, ids):
+    codec = checkpoint_with(tmp_path, spaced("▁a", "▁", "a", eos_token_id=2, **keys)).codec()
+    assert codec.encode("a", add_special=True) == ids
+
+
+def test_a_reply_ends_at_stated_ids_and_at_special_tokens_that_end_a_turn(tmp_path):
+    keys = spaced("a", "b", "<eos>", eos_token_id=2, eot_token_id=5)
+    assert checkpoint_with(tmp_path, keys).eos_ids == {2, 3, 5}
+
+
+def test_padding_is_no_token(tmp_path):
+    folder = make_checkpoint(tmp_path, vocab_size=264)
+    codec = open_checkpoint(convert(folder, tmp_path / "m.gguf")).codec()
+    assert sorted(codec.ids_past_the_end(264)) == [259, 260, 261, 262, 263]
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("gpt-2", "We|'|LL| pay| 12345| at| McCoy|'s|:|\n| ok"),
+        ("smollm", "We|'|LL| pay| |1|2|3|4|5| at| McCoy|'s|:|\n| ok"),
+        ("llama-bpe", "We|'LL| pay| |123|45| at| McCoy|'s|:\n| ok"),
+        ("qwen2", "We|'LL| pay| |1|2|3|4|5| at| McCoy|'s|:\n| ok"),
+        ("tekken", "We|'LL| pay| |1|2|3|4|5| at| Mc|Coy|'s|:\n| ok"),
+        ("gpt-4o", "We'LL| pay| |123|45| at| Mc|Coy's|:\n| ok"),
+        ("deepseek-v3", "We|'LL| pay| |123|45| at| McCoy|'s|:\n| ok"),
+    ],
+)
+def test_the_name_of_the_pre_tokenizer_decides_the_words(tiny_target, tmp_path, pre, words):
+    path = convert(tiny_target, tmp_path / "m.gguf", metadata={"tokenizer.ggml.pre": pre})
+    text, tokenizer = words.replace("|", ""), open_checkpoint(path).codec().tokenizer
+    spans = [span for _, span in tokenizer.pre_tokenizer.pre_tokenize_str(text)]
+    assert "|".join(text[start:end] for start, end in spans) == words
+
+
+def test_every_pre_tokenizer_keeps_all_of_a_text(tiny_target, tmp_path):
+    text = "".join(PIECES).replace("e\u0301", "é")
+    for pre in {splitting: name for name, splitting in SPLITTINGS.items()}.values():
+        path = convert(tiny_target, tmp_path / "m.gguf", metadata={"tokenizer.ggml.pre": pre})
+        codec = open_checkpoint(path).codec()
+        assert codec.decode(codec.encode(text, add_special=False)) == text
+
+
+@pytest.mark.parametrize(
+    ("pre", "stated", "composed"),
+    [("qwen2", None, True), ("qwen2", False, False), ("gpt-2", None, False), ("gpt-2", True, True)],
+)
+def test_nfc_follows_the_file_or_else_the_family(tiny_target, tmp_path, pre, stated, composed):
+    metadata = {"tokenizer.ggml.pre": pre, "tokenizer.ggml.normalizer.nfc": stated}
+    codec = open_checkpoint(convert(tiny_target, tmp_path / "m.gguf", metadata=metadata)).codec()
+    assert bytes(codec.encode("e\u0301", add_special=False)).decode() == (
+        "é" if composed else "e\u0301"
+    )

@@ -1,0 +1,125 @@
+"""GGUF's quantised types, against the `gguf` package's reading of the same bytes."""
+
+import gguf
+import numpy as np
+import pytest
+
+from forerun import _kernels
+from forerun._kernels import CacheShape, Dtype, Matrix, Pages, Program, Quant
+from forerun.backends.native.matrix import multiply
+from tests.native import assert_same_bits, instruction_set
+from tests.tiny_gguf import QUANTS, quantize
+
+every_type = pytest.mark.parametrize("kind", QUANTS)
+every_instruction_set = pytest.mark.parametrize("name", _kernels.instruction_sets())
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def width(kind):
+    """More than one chunk, and not a whole number of them where the type allows."""
+    return 512 if Quant[kind.lower()].block_inputs == 256 else 352
+
+
+def repack(blocks, kind):
+    quant = Quant[kind.lower()]
+    shape = quant.dtype, len(blocks), blocks.shape[1] // quant.block_bytes * quant.block_inputs
+    matrix = Matrix(_kernels.allocate(_kernels.packed_bytes(*shape)), *shape)
+    matrix.fill(blocks.ravel(), quant, 0, 1)
+    return matrix
+
+
+def unpack(matrix):
+    shape, rows = CacheShape([(1, 2)], Dtype.f16), range(matrix.outputs)
+    program, out = Program(shape), np.empty((matrix.outputs, matrix.inputs), np.float32)
+    program.embed(matrix, program.buffer(matrix.inputs))
+    program.run([(Pages(shape), 0, [-1] * len(rows), rows, rows)], [(0, out)], 1)
+    return out
+
+
+def dequantize(blocks, kind):
+    with np.errstate(all="ignore"):
+        return gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind])
+
+
+@every_instruction_set
+@every_type
+def test_any_bytes_unpack_to_exactly_the_packages_weights(name, kind):
+    quant = Quant[kind.lower()]
+    row_bytes = width(kind) // quant.block_inputs * quant.block_bytes
+    blocks = np.random.default_rng(0).integers(256, size=(203, row_bytes), dtype=np.uint8)
+    expected = dequantize(blocks, kind)
+    with instruction_set(name):
+        actual = unpack(repack(blocks, kind))
+    if kind == "Q5_0":  # a block whose weights can pass 65,504 must not read as other numbers
+        scales = blocks.reshape(-1, 22)[:, :2].copy().view("<f2").astype(np.float32)
+        expected.reshape(-1, 32)[~(abs(scales[:, 0]) <= 65504 / 16)] = np.nan
+    assert np.isfinite(expected).mean() > 0.8
+    np.testing.assert_array_equal(actual, expected)
+
+
+@every_type
+def test_products_are_close_to_double_precision(kind):
+    blocks, x = quantize(normal(47, width(kind)), kind), normal(20, width(kind), seed=1) + 0.5
+    exact = x.astype(np.float64) @ dequantize(blocks, kind).T.astype(np.float64)
+    error = multiply(repack(blocks, kind), x, 1) - exact
+    assert np.linalg.norm(error) < 7e-3 * np.linalg.norm(exact)  # the activations' eight bits
+
+
+@every_instruction_set
+@every_type
+def test_every_tile_gives_the_bits_of_the_reference(name, kind):
+    blocks, x = quantize(normal(70, width(kind)), kind), normal(110, width(kind), seed=1)
+    # Levels and activations at their limits, where 16-bit sums could overflow. The f16 values in
+    # these rows are made finite.
+    size = Quant[kind.lower()].block_bytes
+    for row, byte in enumerate((0x00, 0x77, 0x7F, 0x80, 0xFF)):
+        blocks[row] = byte
+        places = {"Q6_K": [209], "MXFP4": [0]}.get(kind, [1, 3] if kind[-1] in "1K" else [1])
+        blocks[row].reshape(-1, size)[:, places] = 0x7E if kind == "MXFP4" else 0x2C
+    x[2], x[4], x[6], x[8] = 0, 1e-20, 1, -1
+    with instruction_set("portable"):
+        matrix = repack(blocks, kind)
+        expected = np.concatenate([multiply(matrix, row[None], 1) for row in x])
+    with instruction_set(name):
+        matrix = repack(blocks, kind)
+        for rows in [*range(1, 15), 96, 110]:
+            assert_same_bits(multiply(matrix, x[:rows], 1 + rows % 3), expected[:rows])
+
+
+@every_type
+def test_nan_in_an_activation_reaches_its_own_row_and_no_other(kind):
+    matrix, x = repack(quantize(normal(40, 256), kind), kind), normal(3, 256)
+    x[1, 50] = np.nan
+    for name in _kernels.instruction_sets():
+        with instruction_set(name):
+            assert np.isnan(multiply(matrix, x, 1)).mean(axis=1).tolist() == [0, 1, 0]
+
+
+@every_type
+def test_memory_is_within_a_tenth_of_the_files(kind):
+    quant = Quant[kind.lower()]
+    sizes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    assert (quant.block_inputs, quant.block_bytes) == sizes
+    blocks = quantize(normal(64, 768), kind)
+    assert repack(blocks, kind).nbytes <= 1.1 * blocks.nbytes
+
+
+@pytest.mark.parametrize(
+    ("dtype", "inputs", "source", "size"),
+    [
+        (Dtype.q4_k, 256, Quant.q5_k, 176),
+        (Dtype.q4_k, 256, Quant.q4_k, 143),
+        (Dtype.q4_k, 128, Quant.q4_k, 144),
+        (Dtype.q4_k, 256, Quant.q4_k, 144 * 33),
+        (Dtype.q4_k, 256, Dtype.f32, 1024),
+        (Dtype.f32, 32, Quant.q8_0, 34),
+        (Dtype.q8, 32, Dtype.q6_k, 64),
+    ],
+)
+def test_blocks_that_do_not_fit_are_refused(dtype, inputs, source, size):
+    matrix = Matrix(_kernels.allocate(_kernels.packed_bytes(dtype, 32, inputs)), dtype, 32, inputs)
+    with pytest.raises(ValueError):
+        matrix.fill(np.zeros(size, np.uint8), source, 0, 1)
