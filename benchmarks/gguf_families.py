@@ -35,7 +35,7 @@ CASES = {family: (family, {}) for family in FAMILIES} | {
 def run(*words: object) -> None:
     done = subprocess.run(list(map(str, words)), capture_output=True, text=True)
     if done.returncode:
-        sys.exit(done.stderr[-2000:])
+        sys.exit((done.stdout + done.stderr)[-2000:])
 
 
 def converted(converter: Path, folder: Path, family: str, *flags: str, **config: object) -> Path:
@@ -60,7 +60,7 @@ def families(converter: Path, work: Path) -> Iterator[bool]:
 def types(converter: Path, quantizer: Path, work: Path) -> Iterator[bool]:
     floats, path = converted(converter, work / "wide", "llama", **WIDE), work / "quantised.gguf"
     for kind in QUANTS:
-        forced = [f"--tensor-type=(attn|ffn)_.*={kind.lower()}", f"--token-embedding-type={kind}"]
+        forced = ["--tensor-type", f"(attn|ffn)_={kind}", "--token-embedding-type", kind]
         run(quantizer, *forced, floats, path, "Q8_0")
         tensors = [t for t in gguf.GGUFReader(path).tensors if t.tensor_type.name == kind]
         equal = sum(

@@ -1,6 +1,6 @@
-"""Mean KL divergence of q8 and q4 from bf16, over the positions that llama-perplexity uses.
+"""Mean KL divergence from bf16 of q8 and q4, or of a GGUF file, as llama-perplexity takes it.
 
-Those are the second half of each 512-token chunk. The default text is the start of the language
+That is over the second half of each 512-token chunk. The text is the start of the language
 reference that comes with Python; --save-text writes it out for the other engine.
 """
 
@@ -28,6 +28,7 @@ def logprobs(model: Model, tokens: list[int]) -> Floats:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--gguf", help="a quantisation of the model, in place of q8 and q4")
     parser.add_argument("--chunks", type=int, default=8)
     parser.add_argument("--save-text", type=Path)
     args = parser.parse_args()
@@ -40,14 +41,17 @@ def main() -> None:
     tokens = checkpoint.codec().encode(text, add_special=False)
     chunks = [tokens[i * CHUNK : (i + 1) * CHUNK] for i in range(args.chunks)]
     reference = None
-    for dtype in ("bf16", "q8", "q4"):
-        model = load_model(checkpoint, dtype=dtype)
+    others = [(checkpoint, "q8"), (checkpoint, "q4")]
+    if args.gguf:
+        others = [(open_checkpoint(args.gguf), "auto")]
+    for source, dtype in [(checkpoint, "bf16"), *others]:
+        model = load_model(source, dtype=dtype)
         scored = np.concatenate([logprobs(model, chunk) for chunk in chunks])
         reference = scored if reference is None else reference
         divergence = (np.exp(reference) * (reference - scored)).sum(axis=1)
         error = divergence.std() / np.sqrt(len(divergence))
         size = model.info.weight_bytes
-        print(f"{dtype:5} {size:>14,} bytes  KL {divergence.mean():.5f} ± {error:.5f}")
+        print(f"{model.info.dtype:5} {size:>14,} bytes  KL {divergence.mean():.5f} ± {error:.5f}")
 
 
 if __name__ == "__main__":
