@@ -6,6 +6,7 @@
 Each command is started with {port} replaced by a free loopback port. The servers take turns, so
 that a change in the machine's speed touches all of them. Ratios and texts are compared with the
 first entry's. Decode speed counts the tokens after the first over the time after the first.
+Prompt speed counts the tokens that were not cached over the time to the first token.
 """
 
 import argparse
@@ -249,7 +250,7 @@ def summarise(answers: list[Answer], reference: list[Answer], wall_s: float) -> 
     return {
         "decode_tokens_per_s": decode_speed(answers),
         "prompt_tokens_per_s": ratio(
-            sum(answer.prompt_tokens for answer in answers),
+            sum(answer.prompt_tokens - answer.cached_tokens for answer in answers),
             sum(answer.first_token_s for answer in answers),
         ),
         "total_tokens_per_s": ratio(sum(answer.completion_tokens for answer in answers), wall_s),
