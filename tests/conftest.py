@@ -5,6 +5,7 @@ import pytest
 
 from forerun.checkpoint.source import open_checkpoint
 from forerun.text.codec import Codec
+from tests.chat.agent import make_agent
 from tests.tiny import DRAFT_NOISE, make_checkpoint
 
 os.environ["FORERUN_CACHE"] = "off"  # tests leave no packed weights in the home folder
@@ -33,3 +34,9 @@ def small_model():
 @pytest.fixture(scope="session")
 def small_codec(small_model):
     return Codec.from_folder(open_checkpoint(small_model).folder, small_model)
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    """A model whose weights write the replies in `tests.chat.agent`."""
+    return make_agent(tmp_path_factory.mktemp("agent"))

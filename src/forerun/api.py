@@ -6,6 +6,7 @@ from contextlib import closing
 from inspect import signature
 from typing import Any, Self
 
+from forerun.chat.parts import fields
 from forerun.drafters.plugin import Plugin
 from forerun.engine.request import Options, Prompt, Request
 from forerun.engine.results import Chunk, Reply
@@ -82,6 +83,7 @@ def load(
     context: int | None = None,
     memory: int | str | None = None,
     trust_remote_code: bool = False,
+    chat_template: str | None = None,
 ) -> Engine:
     """Load a hub id, folder or GGUF file, or wrap a transformers model and its tokenizer.
 
@@ -101,6 +103,7 @@ def load(
         context=context,
         memory=memory,
         trust_remote_code=trust_remote_code,
+        chat_template=chat_template,
     )
     return Engine(load_runtime(settings))
 
@@ -109,7 +112,7 @@ def _chunks(runtime: Runtime, request: Request) -> Generator[Chunk, None, None]:
     with closing(runtime.stream(request)) as events:
         for event in events:
             ids = [token.id for token in event.tokens]
-            yield Chunk(text=event.text, token_ids=ids, reply=event.reply)
+            yield Chunk(text=event.text, token_ids=ids, reply=event.reply, **fields(event.parts))
 
 
 def _replies(

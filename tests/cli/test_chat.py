@@ -9,6 +9,7 @@ import forerun
 from forerun.cli.chat import Conversation
 from forerun.engine.request import Options
 from forerun.errors import ContextError
+from tests.chat import agent as script
 from tests.cli.terminal import call, refusal, spawn
 from tests.tiny import make_checkpoint
 
@@ -129,3 +130,13 @@ def test_mistakes_are_refused_before_the_first_turn(capsys, flags, tmp_path):
     assert "999" in refusal(call(capsys, *flags, "--logit-bias", "999=1"))
     base = make_checkpoint(tmp_path, vocab_size=8)
     assert "no chat template" in refusal(call(capsys, *flags, "--model", base))
+
+
+def test_reasoning_is_dimmed_on_a_terminal(agent):
+    child = spawn("chat", "--model", agent, "--threads", 1)
+    child.sendline(script.FACT)
+    child.expect_exact("tokens")
+    dimmed = "".join(re.findall("\x1b\\[2m(.*?)\x1b\\[0m", child.before))
+    assert dimmed.endswith(script.THOUGHT)
+    assert script.JSON_ANSWER in child.before and "<think>" not in child.before
+    leave(child)

@@ -61,6 +61,8 @@ def test_text_and_json_equal_the_python_api(capsys, flags, reply, tiny_target, t
     stats = got.pop("stats")
     assert got == {
         "text": expected.text,
+        "content": expected.text,
+        "reasoning": "",
         "token_ids": expected.token_ids,
         "prompt_token_ids": expected.prompt_token_ids,
         "finish_reason": "length",

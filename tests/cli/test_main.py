@@ -75,7 +75,11 @@ def test_every_flag_reaches_its_field():
         template_args={"a": False, "b": False, "c": "x=y", "d": [1]},
     )
     unset = {field.name for field in fields(options) if getattr(options, field.name) is None}
-    assert unset == {"add_special_tokens", "logprobs", "prediction", "response_format"}
+    assert unset == {
+        *("add_special_tokens", "logprobs", "prediction", "response_format", "suffix"),
+        *("tools", "tool_choice", "parallel_tool_calls"),
+        *("reasoning_effort", "reasoning_budget", "reasoning_format"),
+    }
 
 
 def test_a_command_can_change_defaults_and_drop_or_replace_flags():

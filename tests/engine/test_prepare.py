@@ -77,7 +77,7 @@ def test_a_chat_also_ends_at_the_tokenizers_eos(tmp_path):
         (
             loop(TURN),
             [{"role": "assistant", "function_call": CALL["function"]}],
-            '[assistant]{"name": "look", "arguments": "{}"}',
+            '[assistant]{"name": "look", "arguments": {}}',
         ),
         (
             loop("[{{ m.tool_calls[0].function.name if m.tool_calls else m.content }}]"),

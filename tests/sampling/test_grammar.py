@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from forerun.errors import RequestError
-from forerun.sampling.response_format import FormatCompiler
+from forerun.sampling import response_format as response_formats
+from forerun.sampling.compiler import Compiler
 from forerun.text.codec import Codec
 from tests.tiny import VOCAB_SIZE, byte_tokenizer, letter_tokenizer
 
@@ -25,8 +26,8 @@ PERSON = {
 
 
 def compile_format(response_format, tokenizer, vocab_size, eos_ids):
-    compiler = FormatCompiler(Codec(tokenizer, "model", None, {}), vocab_size)
-    return compiler.compile(response_format, eos_ids)
+    compiler = Compiler(Codec(tokenizer, "model", None, {}), vocab_size)
+    return response_formats.compile_format(compiler, response_format, eos_ids)
 
 
 def as_format(schema):

@@ -23,13 +23,14 @@ from tokenizers import AddedToken
 from forerun.errors import RequestError
 from forerun.sampling import grammar as grammars
 from forerun.sampling import trial
-from forerun.sampling.response_format import FormatCompiler
+from forerun.sampling.compiler import Compiler
+from forerun.sampling.response_format import compile_format
 from forerun.text.codec import Codec
 from tests.text.conftest import llama_tokenizer  # noqa: F401
 from tests.tiny import VOCAB_SIZE, byte_tokenizer
 
 EOS = 258
-COMPILER = FormatCompiler(Codec(byte_tokenizer(), "model", None, {}), VOCAB_SIZE)
+COMPILER = Compiler(Codec(byte_tokenizer(), "model", None, {}), VOCAB_SIZE)
 ID = "6f1c2a9e-3b7d-4c58-9a01-5d2e8f7b6c43"
 
 
@@ -69,7 +70,7 @@ def no_trial(monkeypatch):
 def compiled(schema, compiler=COMPILER, eos=EOS, **options):
     schema = schema if isinstance(schema, dict) else TypeAdapter(schema).json_schema()
     response_format = {"type": "json_schema", "json_schema": {"schema": schema}}
-    return compiler.compile(response_format, [eos], **options)
+    return compile_format(compiler, response_format, [eos], **options)
 
 
 def can_write(grammar, value):
@@ -186,10 +187,10 @@ def test_one_of_is_not_loosened_where_its_branches_overlap(no_trial):
 
 
 def test_json_schema_without_a_schema_is_any_object():
-    grammar = COMPILER.compile({"type": "json_schema", "json_schema": {"name": "x"}}, [EOS])
+    grammar = compile_format(COMPILER, {"type": "json_schema", "json_schema": {"name": "x"}}, [EOS])
     assert can_write(grammar, {"a": [1]}) and not can_write(grammar, 1)
     with pytest.raises(RequestError, match="wrong place"):
-        COMPILER.compile({"type": "json_schema", "json_schema": {"type": "integer"}}, [EOS])
+        compile_format(COMPILER, {"type": "json_schema", "json_schema": {"type": "integer"}}, [EOS])
 
 
 @pytest.mark.parametrize("sentencepiece", [False, True])
@@ -198,7 +199,7 @@ def test_a_string_may_hold_the_text_of_any_added_token(request, sentencepiece, t
     tokenizer = request.getfixturevalue("llama_tokenizer") if sentencepiece else byte_tokenizer()
     tokenizer.add_tokens([AddedToken("<think>", normalized=False)])
     codec, eos = Codec(tokenizer, "model", None, {}), 2 if sentencepiece else EOS
-    compiler = FormatCompiler(codec, codec.size)
+    compiler = Compiler(codec, codec.size)
     state, tokens = compiled({"const": text}, compiler, eos).start(), []
     while eos not in tokens:
         tokens.append(int(np.flatnonzero(state.allowed(()))[-1]))
@@ -214,15 +215,16 @@ def test_costly_schemas_are_refused_under_an_address_cap():
     script = """
 import json, resource, sys
 from forerun.errors import RequestError
-from forerun.sampling.response_format import FormatCompiler
+from forerun.sampling.compiler import Compiler
+from forerun.sampling.response_format import compile_format
 from forerun.text.codec import Codec
 from tests.tiny import byte_tokenizer
 
 resource.setrlimit(resource.RLIMIT_AS, (3_500_000_000, 3_500_000_000))
-compiler = FormatCompiler(Codec(byte_tokenizer(), "model", None, {}), 259)
+compiler = Compiler(Codec(byte_tokenizer(), "model", None, {}), 259)
 for schema in json.load(sys.stdin):
     try:
-        compiler.compile({"type": "json_object", "schema": schema}, [258])
+        compile_format(compiler, {"type": "json_object", "schema": schema}, [258])
     except RequestError as error:
         print(error)
 """
@@ -274,7 +276,7 @@ def test_a_reply_whose_masks_stay_slow_is_ended(monkeypatch):
 def test_a_schema_under_another_key_is_refused(no_trial):
     wrapper = {"name": "a", "parameters": {"type": "boolean"}}
     with pytest.raises(RequestError, match="wrong place"):
-        COMPILER.compile({"type": "json_schema", "json_schema": wrapper}, [EOS])
+        compile_format(COMPILER, {"type": "json_schema", "json_schema": wrapper}, [EOS])
 
 
 def test_the_fault_in_a_pattern_is_named(no_trial):

@@ -34,3 +34,10 @@ def plain(tmp_path_factory, chat_model):
     flags = ["--draft", "none", "--no-share-prefixes", "--cors-origin", "http://localhost:3000"]
     with serve(tmp_path_factory.mktemp("plain"), chat_model, *flags, key="sesame") as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def agent_server(tmp_path_factory, agent):
+    """Writes the replies in `tests.chat.agent`, with the default drafters. It asks for a key."""
+    with serve(tmp_path_factory.mktemp("agent_server"), agent, key="sesame") as server:
+        yield server

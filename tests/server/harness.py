@@ -12,8 +12,10 @@ import sys
 import time
 import warnings
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
+import anthropic
 import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
@@ -39,6 +41,16 @@ class Endpoint:
             max_retries=0,
             timeout=120,
             http_client=openai.DefaultHttpxClient(trust_env=False),  # never through a proxy
+        )
+
+    @cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(
+            base_url=f"http://127.0.0.1:{self.port}",
+            api_key=self.client.api_key,
+            max_retries=0,
+            timeout=120,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
         )
 
     def chat(self, messages=HELLO, **fields):

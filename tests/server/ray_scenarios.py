@@ -42,7 +42,7 @@ def cluster(long_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ray")
     config = yaml.safe_load((ROOT / "examples" / "ray-serve.yaml").read_text())
     (application,) = config["applications"]
-    application["args"] = {"model": str(long_model), **SLOW}
+    application["args"] = {"model": str(long_model), **SLOW, "alias": "tiny", "max-tokens": 40}
     application["args"]["gamma"] = "1"  # `serve run` passes its KEY=VALUE arguments as strings
     application["deployments"][0]["ray_actor_options"]["num_cpus"] = 1
     (folder / "serve.yaml").write_text(yaml.safe_dump(config))
@@ -120,6 +120,38 @@ def test_a_conversation_keeps_its_prefix(cluster):
         first = pinned.chat(messages, max_tokens=2)
         second = pinned.chat([*messages, first.choices[0].message, *HELLO], max_tokens=2)
         assert second.usage.prompt_tokens_details.cached_tokens > first.usage.prompt_tokens / 2
+
+
+def test_each_api_calls_a_tool_and_the_defaults_hold(cluster):
+    function = {"name": "f", "parameters": {"type": "object", "properties": {}}}
+    usual = {"model": "any", "extra_body": {"logit_bias": dict.fromkeys(b" \t\n", -100)}}
+    chat = cluster.client.chat.completions.create(
+        messages=HELLO,
+        tools=[{"type": "function", "function": function}],
+        tool_choice="required",
+        max_tokens=99,
+        **usual,
+    )
+    with cluster.client.responses.stream(
+        input="Hello",
+        tools=[{"type": "function", **function}],
+        tool_choice="required",
+        max_output_tokens=99,
+        **usual,
+    ) as stream:
+        response = stream.get_final_response()
+    with cluster.anthropic.messages.stream(
+        messages=HELLO,
+        tools=[{"name": "f", "input_schema": function["parameters"]}],
+        tool_choice={"type": "any"},
+        max_tokens=99,
+        **usual,
+    ) as stream:
+        message = stream.get_final_message()
+    calls = chat.choices[0].message.tool_calls[0].function, response.output[0], message.content[0]
+    assert [call.name for call in calls] == ["f"] * 3
+    endless = cluster.chat(max_tokens=None, **ENDLESS)
+    assert (endless.model, endless.usage.completion_tokens) == ("tiny", 40)
 
 
 def test_the_key_and_the_limits_hold(cluster):

@@ -8,6 +8,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from forerun.engine.request import Options
 from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
 from forerun.server import ray as replicas
@@ -29,6 +30,9 @@ ISOLATED = [
         ({"threads": 2}, "num_cpus"),
         ({"gamma": "long"}, "gamma"),
         ({"dtype": "q3"}, "dtype"),
+        ({"top_p": 2}, "top_p"),
+        ({"reasoning": "hidden"}, "inline or separate"),
+        ({"chat_template": "missing.jinja"}, "missing.jinja"),
         ({"api_key": ""}, "API key"),
     ],
 )
@@ -52,14 +56,14 @@ def test_a_cuda_replica_that_was_given_no_gpu_says_so(monkeypatch, reserved):
     monkeypatch.setattr(ray, "get_runtime_context", lambda: context)
     monkeypatch.setattr(replicas, "logging", Mock(getLogger=lambda _: log))
     monkeypatch.setattr(replicas, "load_runtime", Mock())
-    replicas._Replica(Settings(device="cuda"), Access("sesame"))
+    replicas._Replica(Settings(device="cuda"), Access("sesame"), None, Options())
     assert ("num_gpus" in str(log.warning.call_args_list)) == ("GPU" not in reserved)
 
 
 @pytest.mark.parametrize("args", [{}, {"memory": "8GB"}, {"memory": 2**33}])
 def test_memory_reaches_the_settings(monkeypatch, args):
     monkeypatch.setattr(replicas, "Settings", dict)
-    settings, _ = replicas._read(args)
+    settings, *_ = replicas._read(args)
     assert settings.get("memory") == args.get("memory")
 
 

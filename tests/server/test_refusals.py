@@ -27,11 +27,13 @@ def refusal(endpoint, body, path=CHAT, method="POST", headers=None):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("tools", [TOOL]),
+        ("tools", [TOOL, TOOL]),
         ("tool_choice", "required"),
         ("functions", [TOOL["function"]]),
         ("modalities", ["text", "audio"]),
-        ("reasoning_effort", "high"),
+        ("reasoning_effort", "much"),
+        ("reasoning_format", "hidden"),
+        ("parallel_tool_calls", "no"),
         ("ignore_eos", True),
         ("messages", None),
         ("messages", []),

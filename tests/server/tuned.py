@@ -11,6 +11,7 @@ from forerun.engine.scheduler import Scheduler
 from forerun.engine.settings import Settings
 from forerun.loading.runtime import load_runtime
 from forerun.server.access import Access
+from forerun.server.calls import Service
 from forerun.server.host import reserve, serve
 from forerun.server.limits import Limits
 
@@ -50,4 +51,4 @@ if __name__ == "__main__":
     settings, limits = json.loads(sys.argv[1])
     settings = Settings(threads=1, share_replies=False, **settings)  # as `forerun serve` has it
     with reserve("127.0.0.1", 0) as port, load_runtime(settings) as runtime:
-        serve(runtime, port, Access(), Limits(**limits))
+        serve(Service(runtime, Limits(**limits)), port, Access())

@@ -14,6 +14,7 @@ class Checkpoint(ABC):
     config: dict[str, Any]  # under the keys of config.json
     generation_config: dict[str, Any]  # and of generation_config.json
     quantized = False  # whether some weights are stored in one of GGUF's quantised types
+    may_lose_template = False  # whether a chat model's files sometimes come without it
 
     @property
     @abstractmethod

@@ -80,7 +80,7 @@ def command(
             )
         conversation = Conversation(runtime, options)
         conversation.ask("Hi")  # a bad flag is refused now, not at every turn
-        printer = ReplyPrinter(show_drafts=show_drafts)
+        printer = ReplyPrinter(show_drafts=show_drafts, dim_reasoning=True)
         interactive = output.is_terminal(sys.stdin)
         for message in _typed_messages() if interactive else _piped_messages():
             printer.text = ""

@@ -64,6 +64,8 @@ def _print_json(reply: Reply) -> None:
     output.print_json(
         {
             "text": reply.text,
+            "content": reply.content,
+            "reasoning": reply.reasoning,
             "token_ids": reply.token_ids,
             "prompt_token_ids": reply.prompt_token_ids,
             "finish_reason": reply.finish_reason,

@@ -5,6 +5,7 @@ import inspect
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, fields, replace
+from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import typer
@@ -13,6 +14,7 @@ from forerun.engine.request import Options
 from forerun.engine.settings import BACKENDS, DTYPES, Settings
 from forerun.errors import ForerunError
 from forerun.sampling.params import SamplingParams
+from forerun.text.files import read_text
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,7 @@ _MODEL_FLAGS = (
         "The budget for weights and caches, such as 8GB. By default, what is free.",
     ),
     _Flag("trust_remote_code", bool, None, "Let the torch back end run a checkpoint's own code."),
+    _Flag("chat_template", Path, "FILE", "A Jinja template, in place of the model's.", read_text),
 )
 
 _SAMPLING_FLAGS = (

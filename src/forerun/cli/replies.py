@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import closing
 from itertools import cycle
 
+from forerun.chat.parts import Part, Thought, ToolCall, fields
 from forerun.cli import output
 from forerun.engine.request import Request
 from forerun.engine.results import BONUS, CORRECTED, PLAIN, Reply, Stats, Token
@@ -20,8 +21,11 @@ _DRAFTER_STYLES = ("32", "36", "35", "33")
 class ReplyPrinter:
     """Writes replies to stdout. `show_drafts` marks origins by colour, or as `[origin|text]`."""
 
-    def __init__(self, *, show_drafts: bool) -> None:
-        self.text = ""  # of the latest reply, even if that was interrupted
+    def __init__(self, *, show_drafts: bool, dim_reasoning: bool = False) -> None:
+        # Of the latest reply, even if that was interrupted: what the model should see of it later.
+        self.text = ""
+        self._dimmed = dim_reasoning and not show_drafts and output.has_colour(sys.stdout)
+        self._in_reasoning = False
         self._coloured = show_drafts and output.has_colour(sys.stdout)
         self._bracketed = show_drafts and not self._coloured
         self._styles = dict(_TARGET_STYLES)  # a drafter keeps its colour from reply to reply
@@ -31,13 +35,14 @@ class ReplyPrinter:
 
     def stream(self, runtime: Runtime, request: Request) -> Reply:
         """Print the reply to `request`. However it ends, the work stops and the line is ended."""
-        self.text = ""
+        self.text, self._in_reasoning = "", False
+        apart = request.reading and request.reading.apart
         origins: Counter[str] = Counter()
         reply = None
         try:
             with closing(runtime.stream(request)) as events:
                 for event in events:
-                    self.text += event.text
+                    self.text += fields(event.parts)["content"] if apart else event.text
                     origins.update(token.origin for token in event.tokens)
                     self._write("".join(map(self._mark, event.tokens)))
                     reply = event.reply
@@ -50,7 +55,15 @@ class ReplyPrinter:
         output.note(summary(reply), output.DIM)
         return reply
 
+    def _dim(self, part: Part) -> str:
+        was, self._in_reasoning = self._in_reasoning, isinstance(part, Thought)
+        text = "" if isinstance(part, ToolCall) else part.text
+        gap = "\n\n" if was and not self._in_reasoning else ""
+        return gap + output.paint(text, output.DIM if self._in_reasoning else None, sys.stdout)
+
     def _mark(self, token: Token) -> str:
+        if self._dimmed:
+            return "".join(map(self._dim, token.parts))
         if self._coloured:
             return output.paint(token.text, self._style(token.origin), sys.stdout)
         if self._bracketed and token.text:
@@ -72,7 +85,7 @@ class ReplyPrinter:
         if not text:
             return
         self._mid_line = not text.endswith("\n")
-        if self._coloured:  # already safe, and the escapes are ours
+        if self._coloured or self._dimmed:  # already safe, and the escapes are ours
             print(text, end="", flush=True)
         else:
             output.write(text)

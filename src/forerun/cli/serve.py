@@ -5,17 +5,20 @@ from typing import Annotated
 
 import typer
 
-from forerun.cli.options import with_flags
+from forerun.cli.options import Without, with_flags
+from forerun.engine.request import Options
 from forerun.engine.settings import Settings
 from forerun.loading.runtime import load_runtime
 from forerun.server.access import KEY_VARIABLE, Access
+from forerun.server.calls import Service
+from forerun.server.defaults import with_reasoning
 from forerun.server.host import reserve, serve
-from forerun.server.limits import Limits
 
 
 @with_flags
 def command(
     settings: Settings,
+    defaults: Annotated[Options, Without("raw")],
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Where to listen. 0.0.0.0 is every interface.")
     ] = "127.0.0.1",
@@ -24,7 +27,7 @@ def command(
     ] = 8000,
     api_key: Annotated[
         str | None,
-        typer.Option(metavar="KEY", envvar=KEY_VARIABLE, help="Ask clients for this bearer token."),
+        typer.Option(metavar="KEY", envvar=KEY_VARIABLE, help="Ask clients for this key."),
     ] = None,
     cors_origin: Annotated[
         list[str] | None,
@@ -42,9 +45,20 @@ def command(
             help="Let drafters learn from other requests' replies. Statistics can then reveal them."
         ),
     ] = False,
+    alias: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The model's name in /v1/models and replies.")
+    ] = None,
+    reasoning: Annotated[
+        str,
+        typer.Option(
+            metavar="inline|separate",
+            help="Whether a plain chat's <think> stays in content, or goes to reasoning_content.",
+        ),
+    ] = "inline",
 ) -> None:
-    """Serve a model over OpenAI's HTTP API."""
+    """Serve a model over OpenAI's and Anthropic's APIs. The sampling flags set defaults."""
     access = Access(api_key, tuple(cors_origin or ()))
     settings = replace(settings, share_prefixes=share_prefixes, share_replies=share_replies)
+    defaults = with_reasoning(defaults, reasoning)
     with reserve(host, port) as listener, load_runtime(settings) as runtime:
-        serve(runtime, listener, access, Limits())
+        serve(Service(runtime, alias=alias, defaults=defaults), listener, access)

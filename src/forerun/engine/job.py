@@ -69,9 +69,11 @@ class Job:
         self.meter.count(rows, choices)
         if not writer.finish_reason:
             return choices, Event(tokens=tokens)
+        ending = writer.ending()
         return choices, Event(
             tokens=tokens,
-            reply=writer.reply(self.meter.stats()),
+            reply=writer.reply(self.meter.stats(), ending),
+            ending=ending,
             tally=self.meter.tally,
             hidden_states=np.array(self._hidden_states, np.float32) if self.needs_hidden else None,
         )

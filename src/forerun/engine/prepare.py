@@ -4,23 +4,22 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from forerun.chat.tools import read_tools
 from forerun.engine.generation_config import sampling_defaults, unused_keys
 from forerun.engine.notices import WarningLog
 from forerun.engine.prompt import PromptEncoder
 from forerun.engine.request import Options, Prompt, Request
+from forerun.engine.shaping import Shaper
 from forerun.errors import RequestError
 from forerun.sampling.params import SamplingParams, check_whole
 from forerun.text.codec import Codec
 
-if TYPE_CHECKING:
-    from forerun.sampling.response_format import FormatCompiler
-
 MAX_LOGPROBS = 100
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
+MAX_COUNTED = 2**18  # tokens in a text that is only to be counted, unless the context is longer
 
 
 class Preparer:
@@ -44,6 +43,8 @@ class Preparer:
         # Embeddings are often padded past the tokenizer's end. Only an EOS there means anything.
         self._padding = set(codec.ids_past_the_end(vocab_size)) - eos_ids
         self._encoder = PromptEncoder(codec, context)
+        self._counter = PromptEncoder(codec, max(context, MAX_COUNTED))
+        self._shaper = Shaper(codec, vocab_size)
         self._log = WarningLog()
         if unused := unused_keys(generation_config, context):
             logging.getLogger("forerun").warning(
@@ -59,7 +60,6 @@ class Preparer:
 
         sampling = options.over(self._defaults)
         self._check_ids(list(sampling.logit_bias or ()), "logit_bias")
-        sampling = self._without_padding(sampling)
         stop = _stops(options.stop)
         if options.logprobs is not None and not isinstance(options.logprobs, bool):
             check_whole("logprobs", options.logprobs, 0, MAX_LOGPROBS)
@@ -67,45 +67,41 @@ class Preparer:
         if isinstance(logprobs, bool):
             logprobs = 0 if logprobs else None
 
-        ids, chat, warnings = self._encoder.encode(prompt, options, check_cancelled)
+        tools = read_tools(options.tools, options.tool_choice, options.parallel_tool_calls)
+        encoded = self._encoder.encode(prompt, options, tools, check_cancelled)
+        ids, chat = encoded.ids, encoded.rendered and encoded.rendered.chat
         self._check_ids(ids, "prompt")
         prediction = self._encoder.encode_prediction(options.prediction, check_cancelled)
         check_cancelled()
-        eos_ids = self._chat_eos_ids if chat else self._eos_ids
-        grammar = None
-        if options.response_format is not None:
-            grammar = self._formats.compile(options.response_format, eos_ids, check_cancelled)
-            if unread := self._formats.unread_keys(options.response_format):
-                names = ", ".join(f"{key!a:.40}" for key in unread[:8])
-                warnings.append(f"A response_format of this type does not read {names}.")
-        if grammar and grammar.unenforced:
-            names = ", ".join(grammar.unenforced[:8])
-            warnings.append(f"response_format does not enforce {names}. Validate the reply.")
+        eos_ids = (self._chat_eos_ids if chat else self._eos_ids) | encoded.end_ids
+        shape = self._shaper.shape(encoded, options, tools, stop, eos_ids, check_cancelled)
+        warnings = encoded.warnings + shape.warnings
         self._log.write(warnings)
         return Request(
             prompt_ids=tuple(ids),
             max_tokens=min(int(options.max_tokens or self._context), self._context - len(ids)),
-            sampling=sampling,
+            sampling=self._banning(sampling, shape.banned),
             eos_ids=eos_ids,
             stop=stop,
             logprobs=logprobs,
             prediction_ids=tuple(token for token in prediction if token < self._vocab_size),
-            grammar=grammar,
+            grammar=shape.grammar,
+            reading=shape.reading,
             chat=chat,
             continues_text=not chat or chat.continue_final,
             warnings=tuple(warnings),
         )
 
-    @cached_property
-    def _formats(self) -> "FormatCompiler":
-        from forerun.sampling.response_format import FormatCompiler  # most starts never need it
+    def tokenize(self, prompt: Prompt, options: Options) -> list[int]:
+        """The ids that `prepare` would give the prompt, even if the context cannot hold them."""
+        tools = read_tools(options.tools, options.tool_choice, options.parallel_tool_calls)
+        return self._counter.encode(prompt, options, tools, lambda: None).ids
 
-        return FormatCompiler(self._codec, self._vocab_size)
-
-    def _without_padding(self, sampling: SamplingParams) -> SamplingParams:
-        """Ban the ids that have no text, unless the request itself raises one's odds."""
+    def _banning(self, sampling: SamplingParams, tokens: Sequence[int]) -> SamplingParams:
+        """Ban these and the ids that have no text, unless the request itself raises one's odds."""
         biases = sampling.logit_bias or {}
-        banned = {token: -math.inf for token in self._padding if biases.get(token, 0) <= 0}
+        unwanted = (token for token in (*self._padding, *tokens) if token < self._vocab_size)
+        banned = {token: -math.inf for token in unwanted if biases.get(token, 0) <= 0}
         return replace(sampling, logit_bias={**biases, **banned}) if banned else sampling
 
     def _check_ids(self, ids: Sequence[int], name: str) -> None:

@@ -1,14 +1,18 @@
 """From a prompt to its token ids, refusing one that is too long before much work is done."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from forerun.chat.prompt import Prompter, Rendered
+from forerun.chat.tools import Tools
 from forerun.engine.request import Options
 from forerun.errors import ContextError, RequestError
 from forerun.sampling.params import is_whole
 from forerun.text.codec import Codec
+from forerun.text.infill import infill
 from forerun.text.messages import Chat, count_characters
 
 _PIECE_CHARS = 32_768  # tokenised within some tens of milliseconds
@@ -19,7 +23,8 @@ _USUAL_TOKEN_CHARS = 128  # below this many for each token, the vocabulary need 
 
 class Encoded(NamedTuple):
     ids: list[int]
-    chat: Chat | None  # if it went through the chat template
+    rendered: Rendered | None  # if it went through the chat template
+    end_ids: frozenset[int]  # tokens that end a reply to this kind of prompt, besides EOS
     warnings: list[str]
 
 
@@ -30,7 +35,13 @@ class PromptEncoder:
         self._codec = codec
         self._context = context
 
-    def encode(self, prompt: Any, options: Options, check_cancelled: Callable[[], None]) -> Encoded:
+    def encode(
+        self,
+        prompt: Any,
+        options: Options,
+        tools: Tools | None,
+        check_cancelled: Callable[[], None],
+    ) -> Encoded:
         if isinstance(prompt, np.ndarray):
             prompt = prompt.tolist()
         if not isinstance(prompt, str | list | tuple):
@@ -38,21 +49,30 @@ class PromptEncoder:
                 f"A prompt is text, a list of messages or a list of token ids, not {prompt!r:.40}",
                 "prompt",
             )
+        end_ids = frozenset[int]()
+        if options.suffix:
+            if not isinstance(prompt, str):
+                raise RequestError("suffix goes with a prompt that is text.", "suffix")
+            prompt, end_ids = infill(self._codec, prompt, options.suffix)
         if not prompt:
             raise RequestError("The prompt is empty. Give some text to answer.", "prompt")
-        if isinstance(prompt, str) and self._codec.has_template and not options.raw:
+        if (
+            isinstance(prompt, str)
+            and self._codec.has_template
+            and not (options.raw or options.suffix)
+        ):
             prompt = [{"role": "user", "content": prompt}]
         is_chat = not isinstance(prompt, str) and not is_whole(prompt[0])
         warnings: list[str] = []
-        chat = None
+        rendered = None
         if is_chat:
-            chat = self._chat(prompt, options)
-            prompt, warnings = self._codec.template.render_whole(
-                chat.messages,
-                options.template_args,
-                continue_final=chat.continue_final,
-                check_cancelled=check_cancelled,
+            chat, effort = self._chat(prompt, options), options.reasoning_effort
+            rendered = self._prompter.render(
+                chat, tools, effort, options.template_args, check_cancelled
             )
+            prompt, warnings = rendered.text, rendered.warnings
+            ends = map(self._codec.token_id, rendered.format.ends if tools else ())
+            end_ids = frozenset(i for i in ends if i is not None)
         else:
             _check_raw(options)
 
@@ -74,7 +94,11 @@ class PromptEncoder:
                 "The prompt starts with two BOS tokens, which can spoil the reply. Leave one out, "
                 "or set add_special_tokens to false."
             )
-        return Encoded(ids, chat, warnings)
+        return Encoded(ids, rendered, end_ids, warnings)
+
+    @cached_property
+    def _prompter(self) -> Prompter:
+        return Prompter(self._codec)
 
     def encode_prediction(self, text: str | None, check_cancelled: Callable[[], None]) -> list[int]:
         """No reply outgrows the context, so a guide to it is cut there."""
@@ -142,8 +166,9 @@ class PromptEncoder:
 
 
 def _check_raw(options: Options) -> None:
-    for name in ("system", "template_args", "continue_final_message"):
-        if getattr(options, name):
+    names = ("system", "template_args", "continue_final_message", "tools", "reasoning_budget")
+    for name in (*names, "reasoning_effort"):
+        if getattr(options, name) and (name in names or options.reasoning_effort != "none"):
             raise RequestError(
                 f"{name} needs a chat template, and this prompt is completed without one. "
                 "Put it into the prompt's text.",

@@ -4,12 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from forerun.chat.prompt import EFFORTS
+from forerun.chat.stream import Reading
 from forerun.errors import RequestError
-from forerun.sampling.grammar import Grammar
+from forerun.sampling.grammar import Constraint
 from forerun.sampling.params import SamplingParams, check_whole
 from forerun.text.messages import Chat
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]  # text, chat messages or token ids
+# The values of reasoning_format. After ours come llama.cpp's and Groq's.
+SEPARATE = ("separate", "auto", "deepseek", "parsed")
+INLINE = ("inline", "none", "raw")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,16 +32,35 @@ class Options(SamplingParams):
     )
     template_args: Mapping[str, Any] | None = None
     prediction: str | None = None
-    response_format: Mapping[str, Any] | None = None  # in OpenAI's form
+    response_format: Mapping[str, Any] | None = None  # in OpenAI's form, as are the next three
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    reasoning_budget: int | None = None  # tokens, after which the reasoning is closed
+    reasoning_format: str | None = None  # "separate" keeps stops and schemas out of the reasoning
+    suffix: str | None = None  # the reply goes between a raw prompt and this
 
     def __post_init__(self) -> None:
         """Refuses what is wrong for any model, so that a command need not load one first."""
         super().__post_init__()
         if self.max_tokens is not None:
             check_whole("max_tokens", self.max_tokens, 1)
-        for name in ("add_special_tokens", "continue_final_message"):
+        for name in ("add_special_tokens", "continue_final_message", "parallel_tool_calls"):
             if not isinstance(value := getattr(self, name), bool | None):
                 raise RequestError(f"{name} must be true or false, not {value!r:.40}", name)
+        for name, choices in (
+            ("reasoning_effort", EFFORTS),
+            ("reasoning_format", (*SEPARATE, *INLINE)),
+        ):
+            if (value := getattr(self, name)) not in (None, *choices):
+                raise RequestError(
+                    f"{name} must be one of {', '.join(choices)}, not {value!r:.40}", name
+                )
+        if self.reasoning_budget is not None:
+            check_whole("reasoning_budget", self.reasoning_budget, 0)
+        if not isinstance(self.suffix, str | None):
+            raise RequestError(f"suffix must be text, not {self.suffix!r:.40}", "suffix")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +74,8 @@ class Request:
     stop: tuple[str, ...] = ()
     logprobs: int | None = None
     prediction_ids: tuple[int, ...] = ()
-    grammar: Grammar | None = None
+    grammar: Constraint | None = None
+    reading: Reading | None = None  # None if the reply can hold nothing but content
     chat: Chat | None = None  # for a draft model that has a template of its own
     continues_text: bool = False  # the reply extends the prompt's text, so a leading space counts
     warnings: tuple[str, ...] = ()  # one line for each thing given that is not used as it was given

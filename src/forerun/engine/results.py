@@ -1,12 +1,14 @@
 """What a caller gets back."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from forerun.arrays import Floats
+from forerun.chat.parts import Part, joined
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 # A token's origin is the name of the drafter whose guess was accepted, or one of these.
 PLAIN = "plain"  # nothing was drafted
@@ -48,6 +50,10 @@ class Reply:
     finish_reason: FinishReason
     logprobs: list[TokenLogprob] | None
     stats: Stats
+    # The parts of `text`, which is whole:
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's form
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +63,9 @@ class Chunk:
     text: str
     token_ids: list[int]
     reply: Reply | None = None
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # each comes whole
 
 
 @dataclass
@@ -79,14 +88,25 @@ class Token:
     text: str  # what this token released; empty while text is held back
     origin: str
     logprob: TokenLogprob | None = None
+    parts: Sequence[Part] = ()  # what it released of those
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ending:
+    """What some APIs want to know of a reply besides."""
+
+    parts: Sequence[Part]  # in their order
+    stop_string: str | None  # the one that ended it
+    reasoning_tokens: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """The tokens that one pass added to a reply. The last event has `reply` and `tally`."""
+    """The tokens that one pass added to a reply. The last event has the next three too."""
 
     tokens: list[Token]
     reply: Reply | None = None
+    ending: Ending | None = None
     tally: Tally | None = None
     # If asked for: the target's state from which each token was picked, (tokens, hidden_size).
     hidden_states: Floats | None = None
@@ -94,3 +114,7 @@ class Event:
     @property
     def text(self) -> str:
         return "".join(token.text for token in self.tokens)
+
+    @property
+    def parts(self) -> list[Part]:
+        return joined(part for token in self.tokens for part in token.parts)

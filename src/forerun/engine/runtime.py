@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any, Self, TypeVar
 
 from forerun.backends.interface import Model
+from forerun.drafters.forced import GrammarDrafter
 from forerun.drafters.interface import Drafter
 from forerun.drafters.prediction import PredictionDrafter
 from forerun.engine.budget import cache_capacity, usable_context
@@ -50,7 +51,9 @@ class Runtime:
         self._preparer = Preparer(
             codec, target.info.vocab_size, self.context, generation_config or {}, eos_ids
         )
-        speculator = Speculator(target.info, [PredictionDrafter(), *drafters], clock)
+        # `--draft none` drafts nothing but a prediction, which the request itself asks for.
+        helpers = [GrammarDrafter(), *drafters] if drafters else []
+        speculator = Speculator(target.info, [PredictionDrafter(), *helpers], clock)
         self._scheduler = Scheduler(target, speculator, capacity.shared, settings.share_prefixes)
         loop = Loop(target, speculator, self._scheduler, clock)
         self._worker = Worker(loop, speculator, self._scheduler)
@@ -75,6 +78,9 @@ class Runtime:
         """Check and tokenise a request. Long work stops with an error once `cancelled()`."""
         self._worker.check_process()
         return self._preparer.prepare(prompt, options, cancelled)
+
+    def tokenize(self, prompt: Prompt, options: Options) -> list[int]:
+        return self._preparer.tokenize(prompt, options)
 
     def submit(
         self, request: Request, emit: Emit, *, group: object = None, hidden_states: bool = False

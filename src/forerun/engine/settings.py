@@ -33,6 +33,7 @@ class Settings:
     context: int | None = None
     memory: int | str | None = None  # for weights and caches: bytes, or a size such as "8GB"
     trust_remote_code: bool = False
+    chat_template: str | None = None  # Jinja, in place of the model's own
 
     # Not arguments of `load`:
     share_replies: bool = True  # lookup and recycle may draft from the replies to other requests

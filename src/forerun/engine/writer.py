@@ -1,12 +1,14 @@
-"""The one path that every token of a reply takes: stops, log-probabilities and text."""
+"""The one path that every token of a reply takes: stops, log-probabilities, text and parts."""
 
 from functools import cache
 
 import numpy as np
 
 from forerun.arrays import Floats
+from forerun.chat import parts
+from forerun.chat.stream import PartsFirst, PartStream, WholeText
 from forerun.engine.request import Request
-from forerun.engine.results import FinishReason, Reply, Stats, Token, TokenLogprob
+from forerun.engine.results import Ending, FinishReason, Reply, Stats, Token, TokenLogprob
 from forerun.text.codec import Codec
 from forerun.text.stream import TextStream
 
@@ -16,25 +18,37 @@ class ReplyWriter:
         self.finish_reason: FinishReason | None = None
         self._request = request
         self._token_text = cache(codec.token_text)  # so that equal alternatives share a string
-        context = request.prompt_ids if request.continues_text else ()
-        self._stream = TextStream(codec, request.stop, context)
+        self._stream = open_stream(request, codec)
         self._tokens: list[Token] = []
+        self._has_calls = False
+        self._reasoning_tokens = 0
 
     def write(self, token_id: int, origin: str, logits: Floats) -> Token:
-        request = self._request
-        is_eos = token_id in request.eos_ids
-        text = "" if is_eos else self._stream.push(token_id)
-        if not self._stream.stopped and (is_eos or len(self._tokens) + 1 == request.max_tokens):
-            text += self._stream.flush()
+        request, stream = self._request, self._stream
+        is_eos, was_reasoning = token_id in request.eos_ids, stream.is_reasoning
+        text, released = ("", []) if is_eos else stream.push(token_id)
+        if not stream.stop_string and (is_eos or len(self._tokens) + 1 == request.max_tokens):
+            more_text, more = stream.flush()
+            text, released = text + more_text, released + more
             self.finish_reason = "length"
-        if is_eos or self._stream.stopped:
-            self.finish_reason = "stop"
+        self._has_calls |= any(isinstance(part, parts.ToolCall) for part in released)
+        self._reasoning_tokens += not is_eos and (was_reasoning or stream.is_reasoning)
+        if is_eos or stream.stop_string:
+            self.finish_reason = "tool_calls" if self._has_calls else "stop"
         wanted = request.logprobs
         logprob = None if wanted is None else self._logprob(token_id, logits, wanted)
-        self._tokens.append(Token(id=token_id, text=text, origin=origin, logprob=logprob))
-        return self._tokens[-1]
+        token = Token(id=token_id, text=text, origin=origin, logprob=logprob, parts=tuple(released))
+        self._tokens.append(token)
+        return token
 
-    def reply(self, stats: Stats) -> Reply:
+    def ending(self) -> Ending:
+        return Ending(
+            parts=parts.joined(part for token in self._tokens for part in token.parts),
+            stop_string=self._stream.stop_string,
+            reasoning_tokens=self._reasoning_tokens,
+        )
+
+    def reply(self, stats: Stats, ending: Ending) -> Reply:
         assert self.finish_reason
         logprobs = [token.logprob for token in self._tokens if token.logprob]
         return Reply(
@@ -44,6 +58,7 @@ class ReplyWriter:
             finish_reason=self.finish_reason,
             logprobs=None if self._request.logprobs is None else logprobs,
             stats=stats,
+            **parts.fields(ending.parts),
         )
 
     def _logprob(self, token_id: int, logits: Floats, alternatives: int) -> TokenLogprob:
@@ -59,3 +74,10 @@ class ReplyWriter:
         ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
         best = ids[np.argsort(-logits[ids], kind="stable")[:count]]
         return entry(token_id, tuple(map(entry, best.tolist())))
+
+
+def open_stream(request: Request, codec: Codec) -> PartStream:
+    if request.reading and request.reading.apart:
+        return PartsFirst(request.reading, request.stop, (request.choice, *request.prompt_ids))
+    context = request.prompt_ids if request.continues_text else ()
+    return WholeText(TextStream(codec, request.stop, context), request.reading)

@@ -31,6 +31,15 @@ def load_runtime(settings: Settings) -> Runtime:
     else:
         target = _from_caller(settings, threads)
         generation_config, eos_ids = _generation_settings(settings.model)
+    if settings.chat_template is not None:
+        target.codec.use_template(settings.chat_template)
+    elif (
+        target.checkpoint and target.checkpoint.may_lose_template and not target.codec.has_template
+    ):
+        _log.warning(
+            f"{target.codec.name} holds no chat template, so prompts are completed as plain text. "
+            "If it is a chat model, give its template with --chat-template."
+        )
     if not eos_ids and target.codec.eos_id is not None:
         eos_ids = frozenset([target.codec.eos_id])
     drafters = load_drafters(settings, target, threads)

@@ -102,6 +102,16 @@ def of_string(schema: Mapping[str, Any]) -> str | None:
     return None
 
 
+def for_whole_text(pattern: str) -> str | None:
+    """What a whole text must match for `pattern` to be found in it, if that is easily said."""
+    atoms = _ATOM.findall(pattern)
+    starts, ends = atoms[:1] == ["^"], atoms[-1:] == ["$"]
+    inner = atoms[starts : len(atoms) - ends]
+    if "^" in inner or "$" in inner or ((starts or ends) and _has_branches(pattern)):
+        return None
+    return f"{'' if starts else '(?s:.*)'}(?:{''.join(inner)}){'' if ends else '(?s:.*)'}"
+
+
 def _has_branches(pattern: str) -> bool:
     """Whether a `|` stands outside every bracket."""
     depth = 0

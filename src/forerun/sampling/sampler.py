@@ -10,7 +10,7 @@ import numpy as np
 from forerun import _kernels
 from forerun.arrays import Floats
 from forerun.errors import ForerunError, RequestError
-from forerun.sampling.grammar import Grammar
+from forerun.sampling.grammar import Constraint
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.randomness import FreshRandomness, Randomness
 
@@ -30,7 +30,7 @@ class Sampler:
         prompt_ids: Sequence[int],
         *,
         choice: int = 0,
-        grammar: Grammar | None = None,
+        grammar: Constraint | None = None,
     ) -> None:
         self.params = params
         self.mode: Mode = "unseeded" if params.seed is None else "seeded"
@@ -38,7 +38,7 @@ class Sampler:
             self.mode = "greedy"
         self._random: Randomness | None = None
         self._choice = choice
-        self._grammar = grammar.start() if grammar else None
+        self.constraint = grammar.start() if grammar else None
         self._prompt = np.array(list(set(prompt_ids)), np.intp)
         self._counts: Counter[int] = Counter()
         self._length = 0
@@ -60,21 +60,21 @@ class Sampler:
     def push(self, token: int) -> None:
         self._counts[token] += 1
         self._length += 1
-        if self._grammar:
-            self._grammar.push(token)
+        if self.constraint:
+            self.constraint.push(token)
 
     def scores(self, logits: Floats, path: Sequence[int] = ()) -> Floats:
         """The logits after bias, penalties and the grammar's mask."""
-        if not (len(self._biased) or self._penalised or self._grammar):
+        allowed = self.constraint.allowed(path) if self.constraint else True
+        if allowed is None:
+            raise RequestError("No token can continue this response_format.", "response_format")
+        if not (len(self._biased) or self._penalised or allowed is not True):
             return logits
         scores = logits.copy()
         scores[self._biased] += self._biases
         if self._penalised:
             self._penalise(scores, path)
-        if self._grammar:
-            allowed = self._grammar.allowed(path)
-            if allowed is None:
-                raise RequestError("No token can continue this response_format.", "response_format")
+        if allowed is not True:
             scores[~allowed] = -np.inf
         return scores
 

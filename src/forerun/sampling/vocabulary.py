@@ -19,11 +19,15 @@ if TYPE_CHECKING:
 _CONTROL = b"\xff"  # starts the bytes of a token that llguidance must never allow as text
 
 
-def index_vocabulary(codec: Codec, vocab_size: int, eos_ids: Sequence[int]) -> LLTokenizer:
+def index_vocabulary(
+    codec: Codec, vocab_size: int, eos_ids: Sequence[int], field: str
+) -> LLTokenizer:
     from llguidance import LLTokenizer, TokenizerWrapper
 
     if not codec.spells_bytes:
-        raise refusal("needs a byte-level or byte-fallback tokenizer, and this model has another")
+        raise refusal(
+            "needs a byte-level or byte-fallback tokenizer, and this model has another", field
+        )
     wrapper = TokenizerWrapper(_Tokenizer(codec, vocab_size, eos_ids))
     return LLTokenizer(wrapper, eos_token=list(eos_ids))
 

@@ -4,7 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
@@ -15,6 +15,7 @@ from forerun.errors import ForerunError
 from forerun.server.errors import HttpError, error_response
 
 KEY_VARIABLE = "FORERUN_API_KEY"
+Refuse = Callable[[Scope, ForerunError], ASGIApp]  # in the error form of the route
 
 
 @dataclass(frozen=True)
@@ -40,22 +41,27 @@ class AccessCheck:
     server without a key refuses pages by their `Origin`. With a key, the key decides.
     """
 
-    def __init__(self, app: ASGIApp, access: Access) -> None:
+    def __init__(
+        self, app: ASGIApp, access: Access, refuse: Refuse = lambda _, error: error_response(error)
+    ) -> None:
+        self._refuse = refuse
         self._app = app
         self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope) if scope["type"] == "http" else None
-        await (error_response(refusal) if refusal else self._app)(scope, receive, send)
+        await (self._refuse(scope, refusal) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> HttpError | None:
-        if scope["path"].removeprefix(scope.get("root_path", "")) == "/health":
+        if route(scope) == "/health":
             return None
         headers = Headers(scope=scope)
         if self._access.api_key is not None:
             if _has_key(headers, self._access.api_key):
                 return None
-            problem = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+            problem = (
+                "the API key is missing or wrong; send 'Authorization: Bearer KEY' or x-api-key"
+            )
             return HttpError(401, problem, "invalid_api_key")
         origin = headers.get("origin")
         if origin is None or {origin, "*"} & {*self._access.cors_origins}:
@@ -66,10 +72,16 @@ class AccessCheck:
         return HttpError(403, problem, "origin_not_admitted")
 
 
+def route(scope: Scope) -> str:
+    """A request's path, without any /v1."""
+    path: str = scope["path"].removeprefix(scope.get("root_path", ""))
+    return path.removeprefix("/v1")
+
+
 def _has_key(headers: Headers, api_key: str) -> bool:
-    scheme, _, key = headers.get("authorization", "").partition(" ")
-    matches = hmac.compare_digest(_digest(key.strip()), _digest(api_key))
-    return matches and scheme.lower() == "bearer"
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    keys = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+    return any(hmac.compare_digest(_digest(key.strip()), _digest(api_key)) for key in keys)
 
 
 def _is_own_page(origin: str, host: str) -> bool:

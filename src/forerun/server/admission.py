@@ -7,25 +7,24 @@ from contextlib import contextmanager, suppress
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Send
 
-from forerun.engine.runtime import Runtime
 from forerun.errors import ForerunError
 from forerun.server.body import read_body
+from forerun.server.calls import Api, Service
 from forerun.server.errors import HttpError, engine_down, error_response, error_status
 from forerun.server.exchange import Exchange
 from forerun.server.interruption import Budget, while_connected
-from forerun.server.limits import Limits
 from forerun.server.metrics import Metrics
 from forerun.server.notices import Notices
-from forerun.server.preparation import Api, Preparation, Prepared
+from forerun.server.preparation import Preparation, Prepared
 
 
 class Admission:
-    def __init__(self, runtime: Runtime, metrics: Metrics, limits: Limits) -> None:
-        self._runtime = runtime
+    def __init__(self, service: Service, metrics: Metrics) -> None:
+        self._runtime = service.runtime
         self._metrics = metrics
-        self._limits = limits
+        self._limits = limits = service.limits
         self._taken = 0  # places in the queue
-        self._preparation = Preparation(runtime, limits)
+        self._preparation = Preparation(service)
         self._notices = Notices()
         self._bodies = Budget(
             limits.held_body_bytes,
@@ -48,7 +47,7 @@ class Admission:
                         await self._run(prepared, send, arrived)
             except ForerunError as error:
                 self._metrics.refusals.labels(error_status(error)).inc()
-                refusal = error_response(error)
+                refusal = error_response(error, api.error_form)
             else:
                 return
             # Sent once the error is gone, since its traceback holds the body.

@@ -19,7 +19,7 @@ class Alignment:
     def __init__(self, request: Request, codec: Codec) -> None:
         self._codec = codec
         context = request.prompt_ids if request.continues_text else ()
-        self._previous = next(filter(codec.is_text, reversed(context)), None)
+        self._previous = codec.last_text(context)
         self._held: deque[tuple[TokenLogprob, bytes]] = deque()
         self._unreleased = bytearray()  # the end of the held tokens' bytes
         self._released = 0  # how many of their bytes come before that

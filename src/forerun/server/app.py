@@ -10,37 +10,38 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from forerun.engine.runtime import Runtime
 from forerun.errors import ForerunError
-from forerun.server.access import Access, AccessCheck
+from forerun.server.access import Access, AccessCheck, route
 from forerun.server.admission import Admission
-from forerun.server.calls import chat_call, completion_call
+from forerun.server.apis import chat, completions, messages, responses, tokens
+from forerun.server.calls import Api, Service
+from forerun.server.defaults import check_defaults
 from forerun.server.encoding import to_json
-from forerun.server.errors import HttpError, engine_down, error_response
-from forerun.server.limits import Limits
+from forerun.server.errors import HttpError, engine_down, error_response, openai_form
 from forerun.server.metrics import Metrics
 from forerun.server.notices import WARNING_HEADER
-from forerun.server.preparation import Api
-from forerun.server.writers import ChatWriter, CompletionWriter
+
+_APIS = {
+    api.path: api for each in (chat, completions, responses, messages, tokens) for api in each.APIS
+}
 
 
-def create_app(runtime: Runtime, access: Access, limits: Limits) -> Starlette:
+def create_app(service: Service, access: Access) -> Starlette:
     """The HTTP application over a loaded engine, which the caller closes."""
+    runtime = service.runtime
+    check_defaults(service.defaults, runtime)
     metrics = Metrics(runtime)
-    admission = Admission(runtime, metrics, limits)
+    admission = Admission(service, metrics)
     card = {
-        "id": runtime.target.info.name,
+        "id": service.name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "forerun",
         "max_model_len": runtime.context,
     }
 
-    async def chat(_: Request) -> Response:
-        return _Answer(admission, Api(chat_call, ChatWriter))
-
-    async def completions(_: Request) -> Response:
-        return _Answer(admission, Api(completion_call, CompletionWriter))
+    async def answer(request: Request) -> Response:
+        return _Answer(admission, _APIS[route(request.scope)])
 
     async def models(_: Request) -> Response:
         return Response(to_json({"object": "list", "data": [card]}), media_type="application/json")
@@ -56,24 +57,29 @@ def create_app(runtime: Runtime, access: Access, limits: Limits) -> Starlette:
     async def scrape(_: Request) -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def no_route(_: Request, error: Exception) -> Response:
+    async def no_route(request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
-        routes = "POST /v1/chat/completions and /v1/completions; GET /v1/models, /health, /metrics"
-        response = error_response(HttpError(error.status_code, f"{error.detail}; try {routes}"))
+        routes = f"POST /v1{', /v1'.join(_APIS)}; GET /v1/models, /health, /metrics"
+        response = _refuse(
+            request.scope, HttpError(error.status_code, f"{error.detail}; try {routes}")
+        )
         response.headers.update(error.headers or {})
         return response
 
-    async def fault(_: Request, error: Exception) -> Response:
-        return error_response(ForerunError(f"{type(error).__name__} in the server; see its log"))
+    async def fault(request: Request, error: Exception) -> Response:
+        return _refuse(
+            request.scope, ForerunError(f"{type(error).__name__} in the server; see its log")
+        )
 
     app = Starlette(exception_handlers={HTTPException: no_route, Exception: fault})
-    app.add_route("/v1/chat/completions", chat, methods=["POST"])
-    app.add_route("/v1/completions", completions, methods=["POST"])
-    app.add_route("/v1/models", models)
-    app.add_route("/v1/models/{name:path}", model)
-    app.add_route("/health", health)
-    app.add_route("/metrics", scrape)
-    app.add_middleware(AccessCheck, access=access)  # older Starlettes fail on positional arguments
+    gets = {"/models": models, "/models/{name:path}": model, "/health": health, "/metrics": scrape}
+    for prefix in ("/v1", ""):
+        for path in _APIS:
+            app.add_route(prefix + path, answer, methods=["POST"])
+        for path, endpoint in gets.items():
+            app.add_route(prefix + path, endpoint)
+    # Older Starlettes fail on positional arguments.
+    app.add_middleware(AccessCheck, access=access, refuse=_refuse)
     if access.cors_origins:  # added last, so outermost: a preflight carries no key
         app.add_middleware(
             CORSMiddleware,
@@ -83,6 +89,11 @@ def create_app(runtime: Runtime, access: Access, limits: Limits) -> Starlette:
             expose_headers=[WARNING_HEADER],
         )
     return app
+
+
+def _refuse(scope: Scope, error: ForerunError) -> Response:
+    api = _APIS.get(route(scope))
+    return error_response(error, api.error_form if api else openai_form)
 
 
 class _Answer(Response):

@@ -1,5 +1,6 @@
-"""Failures in OpenAI's error form."""
+"""Failures as HTTP responses, and OpenAI's form for them."""
 
+from collections.abc import Callable
 from typing import Any
 
 from starlette.responses import Response
@@ -7,6 +8,7 @@ from starlette.responses import Response
 from forerun.errors import ContextError, ForerunError, RequestError
 from forerun.server.encoding import to_json
 
+ErrorForm = Callable[[ForerunError], dict[str, Any]]
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -30,7 +32,7 @@ def error_status(error: ForerunError) -> int:
     return 400 if isinstance(error, RequestError) else 500
 
 
-def _error_body(error: ForerunError) -> dict[str, Any]:
+def openai_form(error: ForerunError) -> dict[str, Any]:
     status = error_status(error)
     code = error.code if isinstance(error, HttpError) else None
     return {
@@ -43,6 +45,6 @@ def _error_body(error: ForerunError) -> dict[str, Any]:
     }
 
 
-def error_response(error: ForerunError) -> Response:
+def error_response(error: ForerunError, form: ErrorForm = openai_form) -> Response:
     status = error_status(error)
-    return Response(to_json(_error_body(error)), status, _HEADERS.get(status), "application/json")
+    return Response(to_json(form(error)), status, _HEADERS.get(status), "application/json")

@@ -8,15 +8,15 @@ from collections.abc import Callable, Sequence
 
 from starlette.types import Send
 
-from forerun.engine.results import Event, Reply
+from forerun.engine.results import Event
 from forerun.engine.runtime import Runtime
 from forerun.errors import ForerunError, RequestError
-from forerun.server.encoding import json_blocks, to_json
+from forerun.server.calls import Finished, Json
+from forerun.server.encoding import json_blocks
 from forerun.server.errors import error_response
 from forerun.server.interruption import Budget
 from forerun.server.metrics import Metrics
 from forerun.server.preparation import Prepared
-from forerun.server.writers import Json
 
 _Headers = Sequence[tuple[bytes, bytes]]
 _STREAM_HEADERS = (
@@ -42,6 +42,7 @@ class Exchange:
         self._metrics = metrics
         self._requests = prepared.requests
         self._writer = prepared.writer
+        self._error_form = prepared.error_form
         self._send = send
         self._headers = headers
         self._arrived = arrived
@@ -50,7 +51,7 @@ class Exchange:
         # None asks for a keep-alive.
         self._inbox: asyncio.Queue[tuple[int, Event | ForerunError] | None] = asyncio.Queue()
         self._cancels: dict[int, Callable[[], None]] = {}  # of the replies that have not ended
-        self._replies: dict[int, Reply] = {}
+        self._replies: dict[int, Finished] = {}
 
     async def run(self, logprobs: Budget, keep_alive_s: float) -> None:
         try:
@@ -61,11 +62,11 @@ class Exchange:
                 )
             return
         except ForerunError as error:
-            failure = error_response(error)
+            failure, events = error_response(error, self._error_form), self._writer.failure(error)
         finally:
             self._release()  # before the error is sent, which a client can delay by not reading
         if self._started:
-            await self._write(b"data: %b\n\n" % bytes(failure.body), more=False)
+            await self._write(self._frames(events), more=False)
         else:
             await self._start(failure.status_code, failure.raw_headers)
             await self._write(bytes(failure.body), more=False)
@@ -84,15 +85,17 @@ class Exchange:
         await self._start(200, _STREAM_HEADERS)
         ticker = asyncio.create_task(self._tick(keep_alive_s))
         try:
+            if opening := self._writer.opening():
+                await self._write(self._frames(opening), more=True)
             while self._cancels:
                 if (delivery := await self._inbox.get()) is None:
-                    await self._write(b": keep-alive\n\n", more=True)
-                elif chunks := self._writer.chunks(delivery[0], self._take(*delivery)):
-                    await self._write(_frame(chunks), more=True)
+                    await self._write(self._writer.keep_alive, more=True)
+                elif events := self._writer.events(delivery[0], self._take(*delivery)):
+                    await self._write(self._frames(events), more=True)
         finally:
             ticker.cancel()
-        ending = _frame(self._writer.closing_chunks(self._in_order()))
-        await self._write(ending + b"data: [DONE]\n\n", more=False)
+        ending = self._frames(self._writer.closing(self._in_order()))
+        await self._write(ending + self._writer.done, more=False)
 
     async def _start(self, status: int, headers: _Headers) -> None:
         headers = [*headers, *self._headers]
@@ -148,9 +151,9 @@ class Exchange:
             if not isinstance(event, RequestError):
                 logging.getLogger("forerun").warning("a reply failed: %s", event)
             raise event
-        if event.reply and event.tally:
+        if event.reply and event.ending and event.tally:
             del self._cancels[index]
-            self._replies[index] = event.reply
+            self._replies[index] = event.reply, event.ending
             self._metrics.replies.labels(event.reply.finish_reason).inc()
             self._metrics.record(event.reply.stats, event.tally)
         return event
@@ -163,9 +166,8 @@ class Exchange:
         self._replies.clear()
         self._inbox = asyncio.Queue()
 
-    def _in_order(self) -> list[Reply]:
+    def _in_order(self) -> list[Finished]:
         return [self._replies[index] for index in range(len(self._requests))]
 
-
-def _frame(chunks: Sequence[Json]) -> bytes:
-    return b"".join(b"data: " + to_json(chunk) + b"\n\n" for chunk in chunks)
+    def _frames(self, events: Sequence[Json]) -> bytes:
+        return b"".join(map(self._writer.frame, events))

@@ -14,6 +14,7 @@ from forerun.engine.runtime import Runtime
 from forerun.errors import ForerunError
 from forerun.server.access import Access
 from forerun.server.app import create_app
+from forerun.server.calls import Service
 from forerun.server.connections import Acceptor
 from forerun.server.limits import Limits
 
@@ -35,10 +36,11 @@ def reserve(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(runtime: Runtime, listener: socket.socket, access: Access, limits: Limits) -> None:
+def serve(service: Service, listener: socket.socket, access: Access) -> None:
     """Answer requests until SIGTERM or SIGINT, then finish the replies under way."""
+    runtime, limits = service.runtime, service.limits
     config = uvicorn.Config(
-        create_app(runtime, access, limits),
+        create_app(service, access),
         loop="asyncio",  # and not uvloop where that happens to be installed
         h11_max_incomplete_event_size=limits.header_bytes,
         ws="none",

@@ -2,29 +2,20 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from forerun.engine.request import Request
-from forerun.engine.runtime import Runtime
 from forerun.server.body import parse_body
-from forerun.server.calls import Call
-from forerun.server.limits import Limits
-from forerun.server.writers import Writer
+from forerun.server.calls import Api, Call, Service, Writer
+from forerun.server.defaults import with_defaults
+from forerun.server.errors import ErrorForm
 
 _LARGE_BODY_BYTES = 64 * 2**10  # a smaller one is parsed and tokenised within milliseconds
 _Cancelled = Callable[[], bool]
 _Result = TypeVar("_Result")
-
-
-@dataclass(frozen=True)
-class Api:
-    """How one route reads its requests and writes its answers."""
-
-    parse: Callable[[Mapping[str, Any], Limits], Call]
-    writer: type[Writer]
 
 
 @dataclass(frozen=True)
@@ -33,15 +24,15 @@ class Prepared:
 
     requests: list[Request]  # one for each choice
     writer: Writer
+    error_form: ErrorForm
     ignored: list[str]  # names of fields
 
 
 class Preparation:
     """Large bodies and schemas have threads of their own, so other calls never wait for them."""
 
-    def __init__(self, runtime: Runtime, limits: Limits) -> None:
-        self._runtime = runtime
-        self._limits = limits
+    def __init__(self, service: Service) -> None:
+        self._service = service
         # Few threads, since they compete with the kernels.
         self._small = _Pool(2, "forerun-prepare")
         self._large = _Pool(2, "forerun-prepare-large")
@@ -49,7 +40,7 @@ class Preparation:
 
     async def prepare(self, body: bytearray, api: Api) -> Prepared:
         def parse() -> Call:
-            return api.parse(parse_body(body, self._limits), self._limits)
+            return api.read(parse_body(body, self._service.limits), self._service)
 
         def unless_schema(cancelled: _Cancelled) -> Prepared | None:
             call = parse()
@@ -62,16 +53,17 @@ class Preparation:
         return await self._schemas.run(lambda cancelled: self._prepare(parse(), api, cancelled))
 
     def _prepare(self, call: Call, api: Api, cancelled: _Cancelled) -> Prepared:
-        runtime = self._runtime
-        first = runtime.prepare(call.prompts[0], call.options, cancelled)
-        unformatted = replace(call.options, response_format=None)  # one compilation serves all
-        others = [
-            replace(runtime.prepare(prompt, unformatted, cancelled), grammar=first.grammar)
-            for prompt in call.prompts[1:]
-        ]
-        requests = [replace(each, choice=i) for each in (first, *others) for i in range(call.n)]
-        writer = api.writer(call, requests, runtime.target.info.name, runtime.codec)
-        return Prepared(requests, writer, call.ignored)
+        runtime, defaults = self._service.runtime, self._service.defaults
+        prepared: list[Request] = []
+        for prompt in call.prompts:
+            options = with_defaults(call.options, defaults, prompt)
+            if prepared:  # one compilation serves all
+                request = runtime.prepare(prompt, replace(options, response_format=None), cancelled)
+                prepared.append(replace(request, grammar=prepared[0].grammar))
+            else:
+                prepared.append(runtime.prepare(prompt, options, cancelled))
+        requests = [replace(each, choice=i) for each in prepared for i in range(call.n)]
+        return Prepared(requests, call.writer(requests), api.error_form, call.ignored)
 
 
 class _Pool:

@@ -5,17 +5,23 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.applications import Starlette
 
+from forerun.engine.request import Options
 from forerun.engine.settings import DEFAULT_MODEL, Settings
 from forerun.errors import ForerunError
 from forerun.loading.runtime import load_runtime
+from forerun.sampling.params import SAMPLING_OPTIONS
 from forerun.server.access import KEY_VARIABLE, Access
 from forerun.server.app import create_app
+from forerun.server.calls import Service
+from forerun.server.defaults import with_reasoning
 from forerun.server.limits import Limits
+from forerun.text.files import read_text
 
 __all__ = ["build"]
 
@@ -42,10 +48,29 @@ class _Args(BaseModel):
     share_prefixes: bool = True
     api_key: str | None = None
     cors_origin: str | list[str] = []
+    alias: str | None = None
+    chat_template: str | None = None  # a file, where `build` runs
+    reasoning: str = "inline"
+    template_arg: dict[str, Any] | None = None
+
+
+# These are arguments too, and `Options` checks them.
+_DEFAULTS = (*SAMPLING_OPTIONS, "max_tokens", "stop", "system")
+_OF_THE_SERVER = {
+    "draft",
+    "api_key",
+    "cors_origin",
+    "alias",
+    "chat_template",
+    "reasoning",
+    "template_arg",
+}
 
 
 class _Replica:
-    def __init__(self, settings: Settings, access: Access) -> None:
+    def __init__(
+        self, settings: Settings, access: Access, alias: str | None, defaults: Options
+    ) -> None:
         import ray
 
         if access.api_key is None:
@@ -68,9 +93,10 @@ class _Replica:
             )
         threads = max(1, math.floor(reserved.get("CPU", 1)))
         self._runtime = load_runtime(replace(settings, threads=threads))
+        self._service = Service(self._runtime, alias=alias, defaults=defaults)
 
     def __serve_build_asgi_app__(self) -> Starlette:
-        return create_app(self._runtime, self._access, Limits())
+        return create_app(self._service, self._access)
 
     async def check_health(self) -> None:
         if self._runtime.failure:
@@ -83,7 +109,7 @@ class _Replica:
 
 def build(args: Mapping[str, Any]) -> Any:
     """The application for `serve run` and Serve config files. Its deployment is named Forerun."""
-    settings, access = _read(args)
+    settings, *others = _read(args)
     try:
         from ray import serve
     except ImportError:
@@ -96,23 +122,33 @@ def build(args: Mapping[str, Any]) -> Any:
         graceful_shutdown_timeout_s=600,
         request_router_config={"request_router_class": _ROUTER},
     )
-    return deployment(serve.ingress()(_Replica)).bind(settings, access)
+    return deployment(serve.ingress()(_Replica)).bind(settings, *others)
 
 
-def _read(args: Mapping[str, Any]) -> tuple[Settings, Access]:
+def _read(args: Mapping[str, Any]) -> tuple[Settings, Access, str | None, Options]:
     if "threads" in args:
         raise ForerunError("a replica's threads are its CPUs; set ray_actor_options.num_cpus")
+    named = {name.replace("-", "_"): value for name, value in args.items()}
+    defaults = {name: named.pop(name) for name in _DEFAULTS if name in named}
+    if isinstance(biases := defaults.get("logit_bias"), Mapping):  # Ray passes its config as JSON
+        defaults["logit_bias"] = {int(k) if str(k).isdecimal() else k: v for k, v in biases.items()}
     try:
-        given = _Args.model_validate({name.replace("-", "_"): args[name] for name in args})
+        given = _Args.model_validate(named)
     except ValidationError as error:
         first = error.errors()[0]
         raise ForerunError(
             f"argument {first['loc'][0]} is not valid: {first['msg']}; "
-            f"the arguments are {', '.join(_Args.model_fields)}"
+            f"the arguments are {', '.join([*_Args.model_fields, *_DEFAULTS])}"
         ) from None
-    flags = given.model_dump(exclude={"draft", "api_key", "cors_origin"}, exclude_none=True)
+    flags = given.model_dump(exclude=_OF_THE_SERVER, exclude_none=True)
     key = given.api_key if given.api_key is not None else os.environ.get(KEY_VARIABLE) or None
-    return Settings(draft=_many(given.draft), **flags), Access(key, _many(given.cors_origin))
+    template = None if given.chat_template is None else read_text(Path(given.chat_template))
+    return (
+        Settings(draft=_many(given.draft), chat_template=template, **flags),
+        Access(key, _many(given.cors_origin)),
+        given.alias,
+        with_reasoning(Options(**defaults, template_args=given.template_arg), given.reasoning),
+    )
 
 
 def _wants_any_gpu(settings: Settings) -> bool:

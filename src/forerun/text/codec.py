@@ -34,7 +34,12 @@ class Codec:
     """A tokenizer with its chat template. Safe to use from several threads."""
 
     def __init__(
-        self, tokenizer: Tokenizer, name: str, template: str | None, named: Mapping[str, str]
+        self,
+        tokenizer: Tokenizer,
+        name: str,
+        template: str | None,
+        named: Mapping[str, str],
+        response_template: object = None,
     ) -> None:
         """Takes over `tokenizer`. `named` holds the text of `bos_token` and the like."""
         # Training settings saved in tokenizer.json would cut or pad prompts silently.
@@ -44,7 +49,7 @@ class Codec:
             tokenizer.model.dropout = None
         self.tokenizer = tokenizer
         self.name = name
-        self.has_template = template is not None
+        self.response_template = response_template  # transformers' description of a reply's parts
         self.bos_id = self.token_id(named["bos_token"]) if "bos_token" in named else None
         self.eos_id = self.token_id(named["eos_token"]) if "eos_token" in named else None
         self._template_source = template
@@ -65,6 +70,7 @@ class Codec:
             name,
             tokenizer_files.default_template(config.get("chat_template"), name),
             tokenizer_files.named_tokens(config),
+            config.get("response_template"),
         )
 
     @classmethod
@@ -81,7 +87,24 @@ class Codec:
             name,
             tokenizer_files.default_template(tokenizer.chat_template, name),
             tokenizer_files.named_tokens(tokenizer.special_tokens_map),
+            getattr(tokenizer, "response_template", None),
         )
+
+    @property
+    def has_template(self) -> bool:
+        return self._template_source is not None
+
+    def use_template(self, source: str) -> None:
+        """In place of the model's own, before any chat is rendered. A broken one is refused now."""
+        if not tokenizer_files.is_jinja(source):
+            raise ForerunError(f"chat_template must be a Jinja template's text, not {source!r:.40}")
+        self._template_source = source
+        self.template  # noqa: B018
+
+    @cached_property
+    def specials(self) -> dict[str, int]:
+        """The special tokens' ids, by their text."""
+        return {self._added[i]: i for i in sorted(self.special_ids)}
 
     @cached_property
     def size(self) -> int:
@@ -141,18 +164,24 @@ class Codec:
         text = self.decode(ids)
         return bool(ids) and "\ufffd" not in text and (bool(text) or character.isspace())
 
-    def decode(self, ids: Iterable[int]) -> str:
+    def decode(self, ids: Iterable[int], *, with_special: bool = False) -> str:
         """The text without special tokens, exactly as `TextStream` gives it piece by piece."""
         pieces, previous = [], None
         for token_id in ids:
             if self.is_text(token_id):
                 pieces.append(self.piece(token_id, previous))
                 previous = token_id
+            elif with_special:
+                pieces.append(self.piece(token_id, previous))
         return b"".join(pieces).decode(errors="replace")
 
     def is_text(self, token_id: int) -> bool:
         """False for special tokens and for the padding past the tokenizer's end."""
         return token_id not in self.special_ids and self._spelling(token_id) is not None
+
+    def last_text(self, ids: Sequence[int]) -> int | None:
+        """What `piece` takes as `previous` after these."""
+        return next(filter(self.is_text, reversed(ids)), None)
 
     def piece(self, token_id: int, previous: int | None) -> bytes:
         """The bytes that a token adds after `previous`, or at the start of a text."""

@@ -40,6 +40,7 @@ class ChatTemplate:
                 f"The chat template of {name} is not valid Jinja ({_summary(error)}). "
                 "Mend it, or use --raw."
             ) from error
+        self.source = source
         self._name = name
         self._defaults = {
             "tools": None,
@@ -49,6 +50,9 @@ class ChatTemplate:
         }
         # A model may have roles of its own, such as "ipython", which its template compares with.
         self._roles = frozenset(re.findall(r"""role['"\]\s]*==\s*['"](\w+)['"]""", source))
+
+    def reads(self, variable: str) -> bool:
+        return variable in self._names
 
     def render(self, messages: object, arguments: _Arguments) -> str:
         """The text that transformers makes, whatever the template drops."""

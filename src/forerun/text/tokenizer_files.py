@@ -126,3 +126,8 @@ def _follow_llama_settings(tokenizer: Tokenizer, config: Mapping[str, Any]) -> N
             tokenizer.decoder = decoders.Sequence(steps)
         tokenizer.normalizer = None
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+
+
+def is_jinja(template: object) -> bool:
+    """As opposed to the name of a template, or of its file."""
+    return isinstance(template, str) and ("{{" in template or "{%" in template)

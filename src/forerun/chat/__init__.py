@@ -1,0 +1,1 @@
+"""What a chat model's replies hold besides text: reasoning, and calls to tools."""

@@ -1,0 +1,56 @@
+"""The description of a reply format. Its parser, grammar and writer all follow from this.
+
+The texts of a `Frame` are as the model usually writes them, but for these:
+
+    NAME, ARGUMENTS    the tool's name, and its arguments in the format's notation
+    ID                 an id of nine letters and digits, which the model makes up
+    a space or \\n      usually that, but any white space or none will do
+    ~                  usually nothing, but white space may stand here
+"""
+
+from dataclasses import dataclass
+
+from forerun.chat.notations.interface import Notation
+from forerun.chat.notations.json import JSON
+
+# The start of a call as a JSON object, up to its arguments.
+NAME_AND = '{~"name"~: "NAME"~, "%s"~: ARGUMENTS~'
+JSON_CALL = NAME_AND % "arguments" + "}"
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    opens: str  # these two are exact
+    closes: str
+    around: str = "\n"  # what stands inside them, and after them
+
+
+@dataclass(frozen=True)
+class Frame:
+    before: str
+    call: str
+    after: str = ""
+    separator: str | None = None  # if the frame holds a list of calls
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    signs: tuple[str, ...] = ()  # its chat templates have all of these
+    unlike: tuple[str, ...] = ()  # and none of these
+    triggers: tuple[str, ...]  # exact texts that show that a frame has begun. NAME may be in them
+    leading_triggers: tuple[str, ...] = ()  # the same, but only before any text
+    frames: tuple[Frame, ...]  # the first is the usual one
+    notation: Notation = JSON
+    between: str = "\n"  # before a frame that follows another, or text
+    parallel: bool = True  # whether one turn may have several calls
+    ends: tuple[str, ...] = ()  # tokens that end a turn with a call, if the model's EOS ids do not
+    short_ids: bool = False  # whether the template takes only ids of nine characters
+    reasoning: Reasoning | None = None
+
+    # For formats that put each part of a reply into a message of its own:
+    next_message: str = ""  # starts each message but the first
+    answer_headers: tuple[str, ...] = ()  # one of these comes before the answer
+    other_markup: tuple[str, ...] = ()
+
+
+THINK = Reasoning("<think>", "</think>")

@@ -1,0 +1,152 @@
+"""Which grammar holds each stretch of a reply. Reasoning and free text have none.
+
+The parser says when a stretch begins. Its grammar then starts on the text that the parser holds,
+so a schema applies from the very next token, even in the middle of a draft.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from forerun.chat.marks import MARK
+from forerun.chat.parser import Kind, Parser, Place
+from forerun.sampling.grammar import SURE, Allowed, Grammar, GrammarState
+from forerun.text.spelling import Speller
+
+_USUAL = 0.95  # the chance that a model keeps to its format's white space, until that is measured
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guide:
+    """A grammar that is None leaves its stretch free."""
+
+    parser: Parser
+    first: Place
+    speller: Speller
+    eos_ids: tuple[int, ...]
+    vocab_size: int
+    opening: Grammar | None = None  # before any reasoning
+    after_reasoning: Grammar | None = None
+    call: Grammar | None = None
+    usual_call: Grammar | None = None  # only for guessing: `call` without its choice of white space
+    after_call: Grammar | None = None
+    closing: Grammar | None = None  # ends the reasoning, once that has had
+    budget: int | None = None  # this many tokens
+    end_of_turn: int | None = None  # the likeliest token after a call
+
+    def start(self) -> "GuideState":
+        return GuideState(self)
+
+    def grammar_at(self, step: "_Step") -> Grammar | None:
+        place = step.place
+        if place.kind is Kind.REASONING:
+            return self.closing if step.over_budget else None
+        if place.kind is Kind.CALL:
+            return self.call
+        if place.num_calls:
+            return self.after_call
+        return self.after_reasoning if place.changes else self.opening
+
+
+class _Step(NamedTuple):
+    place: Place
+    reasoned: int = 0  # tokens
+    over_budget: bool = False
+    # If a stretch began with this step: the marked text of it that has been written.
+    begun: str | None = None
+
+
+class GuideState:
+    """One reply's place in a guide."""
+
+    def __init__(self, guide: Guide) -> None:
+        self._guide = guide
+        self._step = _Step(guide.first, over_budget=guide.budget == 0, begun="")
+        self._state = self._enter(guide.grammar_at(self._step), "")
+        self._usual: GrammarState | None = None
+        self._entered: dict[tuple[int, ...], GrammarState | None] = {}  # by the path to each
+
+    @property
+    def binds(self) -> bool:
+        return self._state is not None
+
+    def push(self, token: int) -> None:
+        if token in self._guide.eos_ids:
+            return
+        guide, step = self._guide, self._after(self._step, token)
+        if step.begun is not None:
+            self._state = self._enter(guide.grammar_at(step), step.begun)
+            in_call = step.place.kind is Kind.CALL
+            self._usual = self._enter(guide.usual_call if in_call else None, step.begun)
+        else:
+            if self._state:
+                self._state.push(token)
+            if self._usual and not self._usual.try_push([token]):
+                self._usual = None
+        self._step = step
+        self._entered.clear()
+
+    def allowed(self, path: Sequence[int]) -> Allowed:
+        step, state, first = self._step, self._state, 0
+        for length, token in enumerate(path, 1):
+            step = self._after(step, int(token))
+            if step.begun is not None:
+                if (key := tuple(path[:length])) not in self._entered:
+                    self._entered[key] = self._enter(self._guide.grammar_at(step), step.begun)
+                state, first = self._entered[key], length
+        if state:
+            return state.allowed(path[first:])
+        if step.place.kind is Kind.REASONING and self._guide.after_reasoning:
+            mask = np.ones(self._guide.vocab_size, np.bool_)
+            mask[list(self._guide.eos_ids)] = False  # what is asked for is still to come
+            return mask
+        return True
+
+    def foresee(self) -> list[tuple[int, float]]:
+        sure = self._state.foresee() if self._state else []
+        usual = [token for token, _ in self._usual.foresee()] if self._usual else []
+        if usual[: len(sure)] != [token for token, _ in sure]:
+            return sure
+        guesses = [*sure, *((token, _USUAL) for token in usual[len(sure) :])]
+        step = self._step
+        for token in usual:
+            step = self._after(step, token)
+        if (
+            step.place.num_calls > self._step.place.num_calls
+            and self._guide.end_of_turn is not None
+        ):
+            guesses.append((self._guide.end_of_turn, SURE / 2))
+        return guesses
+
+    def _after(self, step: _Step, token: int) -> _Step:
+        place, pieces = self._guide.parser.step(step.place, token)
+        budget, is_reasoning = self._guide.budget, place.kind is Kind.REASONING
+        reasoned = step.reasoned + (is_reasoning and place.changes == step.place.changes)
+        over_budget = budget is not None and reasoned >= budget
+        begun = None
+        if place.changes != step.place.changes:
+            # The token that ended a tag may hold the first characters of the content.
+            last = pieces[-1] if pieces and place.kind is Kind.CONTENT else None
+            begun = (last.text if last and last.kind is Kind.CONTENT else "") + place.held.lstrip()
+        elif is_reasoning and over_budget and not step.over_budget:
+            begun = ""
+        return _Step(place, reasoned, over_budget, "" if is_reasoning and begun else begun)
+
+    def _enter(self, grammar: Grammar | None, written: str) -> GrammarState | None:
+        """A call that has gone wrong within its first token stays free, and comes back as text."""
+        if grammar is None:
+            return None
+        guide, tokens = self._guide, list[int]()
+        for piece in filter(None, MARK.split(written)):
+            is_mark = MARK.match(piece)
+            tokens += (
+                [guide.parser.marks.token_id(piece)]
+                if is_mark
+                else guide.speller.spell(piece.encode())
+            )
+        state = grammar.start()
+        if state.try_push(tokens):
+            return state
+        return None if grammar in (guide.call, guide.usual_call) else grammar.start()

@@ -1,0 +1,134 @@
+"""Past calls and reasoning, in the forms in which a chat template shows them to the model."""
+
+import hashlib
+import json
+from contextlib import suppress
+from itertools import groupby
+from typing import Any
+
+from forerun.chat.calls import write_calls
+from forerun.chat.format import Format
+from forerun.text.messages import Message
+
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # clients and templates differ
+_GENERIC_PROMPT = """You can call these tools:
+{tools}
+
+To call one, write its name and arguments as JSON, like this:
+<tool_call>
+{{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
+</tool_call>
+The result comes back in <tool_response> tags. If no tool is needed, just answer."""
+
+
+def normalised(messages: list[Message], format: Format) -> list[Message]:
+    """Arguments become mappings, and reasoning goes under each of its keys."""
+    messages = [_normalised(message, short_ids=format.short_ids) for message in messages]
+    return messages if format.parallel else _one_call_a_turn(messages)
+
+
+def without_reasoning(messages: list[Message]) -> list[Message]:
+    return [{k: v for k, v in message.items() if k not in REASONING_KEYS} for message in messages]
+
+
+def calls_in_content(messages: list[Message], format: Format) -> list[Message]:
+    """For a template that drops them. Any that are malformed are left to `recast`."""
+
+    def written(message: Message) -> Message:
+        functions = [_function(call) for call in message.get("tool_calls", ())]
+        calls = [(function.get("name"), function.get("arguments")) for function in functions]
+        valid = [(n, a) for n, a in calls if isinstance(n, str) and isinstance(a, dict)]
+        if not calls or len(valid) < len(calls):
+            return message
+        texts = filter(None, (message["content"], write_calls(format, valid)))
+        rest = {key: value for key, value in message.items() if key != "tool_calls"}
+        return rest | {"content": format.between.join(texts)}
+
+    return list(map(written, messages))
+
+
+def reasoning_in_content(messages: list[Message], format: Format) -> list[Message]:
+    """For a template that drops it: the reasoning since the user last spoke, as others keep."""
+    if (tags := format.reasoning) is None:
+        return messages
+    last = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=-1)
+
+    def written(message: Message) -> Message:
+        if not (thought := _reasoning(message)):
+            return message
+        pieces = tags.opens, thought, tags.closes, message["content"]
+        return message | {"content": tags.around.join(pieces)}
+
+    return messages[: last + 1] + list(map(written, messages[last + 1 :]))
+
+
+def with_generic_prompt(
+    messages: list[Message], tools: list[dict[str, Any]], role: str
+) -> list[Message]:
+    """For a template that knows nothing of tools: their list, and their results as the user's.
+
+    The list joins the first message if that has the `role`, and else comes before it.
+    """
+    result: list[Message] = []
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        turns = list(run)
+        tagged = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in turns)
+        result += [{"role": "user", "content": "\n".join(tagged)}] if is_result else turns
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    prompt = _GENERIC_PROMPT.format(tools=listed)
+    if result[0]["role"] != role:
+        return [{"role": role, "content": prompt}, *result]
+    texts = (result[0]["content"], prompt) if role == "system" else (prompt, result[0]["content"])
+    return [result[0] | {"content": "\n\n".join(texts)}, *result[1:]]
+
+
+def _normalised(message: Message, *, short_ids: bool) -> Message:
+    def with_id(holder: dict[str, Any], key: str) -> dict[str, Any]:
+        given = str(holder.get(key))
+        if not short_ids or key not in holder or (len(given) == 9 and given.isalnum()):
+            return holder
+        return holder | {key: hashlib.sha256(ascii(given).encode()).hexdigest()[:9]}
+
+    message = with_id(message, "tool_call_id")
+    if calls := message.get("tool_calls"):
+        message = message | {"tool_calls": [with_id(_with_mapping(call), "id") for call in calls]}
+    if thought := _reasoning(message):
+        message = message | dict.fromkeys(REASONING_KEYS, thought)
+    return message
+
+
+def _with_mapping(call: dict[str, Any]) -> dict[str, Any]:
+    function = _function(call)
+    with suppress(TypeError, ValueError, RecursionError):
+        if isinstance(arguments := json.loads(function.get("arguments") or "{}"), dict):
+            changed = function | {"arguments": arguments}
+            return changed if function is call else call | {"function": changed}
+    return call
+
+
+def _function(call: dict[str, Any]) -> dict[str, Any]:
+    return call["function"] if isinstance(call.get("function"), dict) else call
+
+
+def _reasoning(message: Message) -> str:
+    given = (message.get(key) for key in REASONING_KEYS if message["role"] == "assistant")
+    return next((text for text in given if isinstance(text, str) and text), "")
+
+
+def _one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """Each further call gets a turn of its own, after the result of the one before."""
+    result: list[Message] = []
+    waiting: list[dict[str, Any]] = []
+    for message in messages:
+        if len(calls := message.get("tool_calls", ())) > 1 and not waiting:
+            message, waiting = message | {"tool_calls": calls[:1]}, calls[1:]
+        elif waiting and result[-1]["role"] == "tool":
+            result.append(_turn(waiting.pop(0)))
+        while waiting and message["role"] not in ("tool", "assistant"):
+            result.append(_turn(waiting.pop(0)))
+        result.append(message)
+    return result + list(map(_turn, waiting))
+
+
+def _turn(call: dict[str, Any]) -> Message:
+    return {"role": "assistant", "content": "", "tool_calls": [call]}

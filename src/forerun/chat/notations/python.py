@@ -1,0 +1,55 @@
+"""Arguments as Python's keyword arguments: (city='Paris', days=[1, 2], metric=True)."""
+
+import json
+import re
+from typing import Any
+
+from forerun.chat.lark import Lark, literal
+from forerun.chat.marks import Marks
+from forerun.chat.notations import shapes
+from forerun.chat.notations.literals import BARE_KEY, Literals
+from forerun.sampling.schema import Schema
+
+_STRING = re.compile(r"""(['"])((?:(?!\1)[^\\]|\\.)*+)\1""", re.DOTALL)
+_AS_JSON = {r"\'": "'", '"': r"\""}
+_SINGLE_QUOTED = r"""/'([^'\\]|\\['"\\bfnrt]|\\u[0-9a-cA-C][0-9a-fA-F]{3})*'/"""
+
+
+class _Python(Literals):
+    texts = ()
+    brackets = ("(", ")")
+    space = " "
+
+    def read_string(self, text: str, at: int, marks: Marks) -> tuple[str, int] | None:
+        if not (match := _STRING.match(text, at)):
+            return None
+        inside = re.sub(r'\\.|"', lambda found: _AS_JSON.get(found[0], found[0]), match[2])
+        return json.loads(f'"{inside}"', strict=False), match.end()
+
+    def write_string(self, value: str) -> str:
+        return json.dumps(value, ensure_ascii=False)
+
+    def spellings(self, value: Any) -> list[str]:
+        spellings = super().spellings(value)
+        if isinstance(value, str) and not re.search(r"['\\]", value):
+            return [*spellings, f"'{value}'"]
+        return spellings[::-1]  # True before true
+
+    def string_rule(self, lark: Lark, branch: Schema) -> str:
+        limits = {key: branch[key] for key in shapes.STRING_KEYS if key in branch}
+        double_quoted = lark.json({"type": "string", **limits})
+        return double_quoted if limits else lark.either([double_quoted, _SINGLE_QUOTED])
+
+    def write_key(self, key: str, *, top: bool) -> str:
+        bare = top and re.fullmatch(BARE_KEY, key)
+        return (key if bare else self.write_string(key)) + ("=" if top else ": ")
+
+    def key_rule(self, lark: Lark, key: str | None, *, top: bool) -> str:
+        if top:
+            return f'/{BARE_KEY}/ "="' if key is None else literal(self.write_key(key, top=True))
+        if key is None:
+            return f'{self.string_rule(lark, {})} ":" {lark.gap(" ")}'
+        return f'{lark.either(map(literal, self.spellings(key)))} ":" {lark.gap(" ")}'
+
+
+PYTHON = _Python()

@@ -1,0 +1,173 @@
+"""What a schema asks of a value, for the notations whose grammars llguidance cannot make itself."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote
+
+from forerun.chat.lark import ANY_TEXT, Lark
+from forerun.sampling import patterns
+from forerun.sampling.grammar import refusal
+from forerun.sampling.schema import Schema
+
+TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
+NUMBER_KEYS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+STRING_KEYS = ("minLength", "maxLength", "pattern", "format")
+_MAX_BRANCHES = 2000  # of one value, since links and unions multiply
+_MAX_COUNT = 10_000  # a length beyond this is not enforced
+_UNENFORCED = (
+    *("not", "if", "contains", "uniqueItems", "patternProperties", "propertyNames"),
+    *("minProperties", "maxProperties", "dependentRequired", "dependentSchemas"),
+)
+
+
+class Shapes:
+    """The values of one tool's schema."""
+
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+
+    def branches(self, schema: Any) -> list[Schema]:
+        """Schemas without links or unions at their top, of which a value must fit one."""
+        found: list[Schema] = []
+        waiting, steps = [schema], 0
+        while waiting:
+            if (steps := steps + 1) > _MAX_BRANCHES:
+                raise refusal("has a schema whose links and unions go on for too long", "tools")
+            if not isinstance(branch := waiting.pop(), dict):
+                found += [] if branch is False else [{}]
+            elif key := next((k for k in ("$ref", "allOf", "anyOf", "oneOf") if k in branch), None):
+                rest = {k: value for k, value in branch.items() if k != key}
+                waiting += reversed(list(self._expanded(key, branch[key], rest)))
+            else:
+                found.append(branch)
+        return found
+
+    def with_definitions(self, schema: Schema) -> Schema:
+        """The schema in a form that stands alone."""
+        if "$ref" not in str(schema):
+            return schema
+        moved: Schema = _relinked({"allOf": [schema], "$defs": {"root": self._root}})
+        return moved
+
+    def _expanded(self, key: str, value: Any, rest: Schema) -> Iterator[Any]:
+        if key == "$ref":
+            yield _merged(self._target(value), rest)
+        elif not isinstance(value, list) or not value:
+            raise refusal(f"has a schema whose {key} is not a list of schemas", "tools")
+        elif key == "allOf":
+            others = {"allOf": value[1:]} if value[1:] else {}
+            yield _merged(value[0], rest | others)
+        else:
+            yield from (_merged(branch, rest) for branch in value)
+
+    def _target(self, link: object) -> Any:
+        with suppress(KeyError, IndexError, TypeError, ValueError):
+            anchor, *steps = str(link).split("/")
+            node: Any = {"#": self._root}[anchor]
+            for step in steps:
+                step = unquote(step).replace("~1", "/").replace("~0", "~")
+                node = node[int(step) if isinstance(node, list) else step]
+            return node
+        raise refusal(f"has a schema whose link {link!r:.60} leads nowhere", "tools")
+
+
+def types(branch: Schema) -> list[str]:
+    given = branch.get("type", TYPES)
+    names = given if isinstance(given, list | tuple) else [given]
+    if not names or any(name not in TYPES for name in names):
+        raise refusal(f"has a schema with the type {given!r:.60}", "tools")
+    return [*names, *["null"] * (branch.get("nullable") is True)]
+
+
+def constants(branch: Schema) -> list[Any] | None:
+    listed = [branch["const"]] if "const" in branch else branch.get("enum")
+    return listed if isinstance(listed, list) else None
+
+
+def properties(branch: Schema) -> tuple[dict[str, Any], dict[str, Any]]:
+    """An object's required properties, and its optional ones."""
+    listed, required = branch.get("properties", {}), branch.get("required", [])
+    if not isinstance(listed, dict) or not isinstance(required, list):
+        raise refusal("has a schema whose properties or required are malformed", "tools")
+    needed = {str(name): listed.get(str(name), True) for name in required}
+    return needed, {name: schema for name, schema in listed.items() if name not in needed}
+
+
+def is_map(branch: Schema) -> bool:
+    """Whether an object's keys are the writer's to choose."""
+    others = branch.get("additionalProperties", "properties" not in branch)
+    return others is not False and not any(properties(branch))
+
+
+def count(lark: Lark, branch: Schema, key: str) -> int | None:
+    value = branch.get(key)
+    if value is None or (type(value) is int and 0 <= value <= _MAX_COUNT):
+        return value
+    lark.unenforced[key] = None
+    return None
+
+
+def note_unenforced(lark: Lark, branch: Schema) -> None:
+    lark.unenforced |= {key: None for key in _UNENFORCED if branch.get(key, False) is not False}
+    lark.unenforced |= dict.fromkeys(branch.get(_CLASHES, ()))
+
+
+def unquoted_text(lark: Lark, branch: Schema) -> str:
+    """A terminal for a string that is written as it is, with no escapes."""
+    from llguidance import regex_to_lark
+
+    least, most = count(lark, branch, "minLength"), count(lark, branch, "maxLength")
+    limited = least or most is not None
+    terminals = [f"/(?s:.){{{least or 0},{'' if most is None else most}}}/"] if limited else []
+    for key in ("pattern", "format"):
+        if key in branch and branch[key] not in patterns.FREE_FORMATS:
+            pattern = patterns.of_string({key: branch[key]})
+            if whole := pattern and patterns.for_whole_text(pattern):
+                terminals.append(f"/{regex_to_lark(whole, 'dw')}/")
+            else:
+                lark.unenforced[key] = None
+    return " & ".join(terminals) or ANY_TEXT
+
+
+_CLASHES = "x-forerun-clashes"
+_CONSTRAINTS = {
+    "type",
+    "enum",
+    "const",
+    "items",
+    "$ref",
+    "anyOf",
+    "oneOf",
+    *NUMBER_KEYS,
+    *STRING_KEYS,
+}
+
+
+def _merged(inner: Any, outer: Schema) -> Any:
+    """A schema that asks what both do. Where they set one keyword, the inner one's is kept."""
+    if not isinstance(inner, dict):
+        return inner is not False and outer
+    merged = outer | inner
+    for key in inner.keys() & outer.keys():
+        both = outer[key], inner[key]
+        if key in ("required", "allOf", _CLASHES) and all(isinstance(v, list) for v in both):
+            merged[key] = both[0] + both[1]
+        elif key == "properties" and all(isinstance(value, dict) for value in both):
+            shared = {k: {"allOf": [both[1][k], v]} for k, v in both[0].items() if k in both[1]}
+            merged[key] = both[0] | both[1] | shared
+    clashes = [k for k in sorted(_CONSTRAINTS & inner.keys()) if outer.get(k, inner[k]) != inner[k]]
+    return merged | {_CLASHES: [f"a second {key}" for key in clashes]} if clashes else merged
+
+
+def _relinked(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_relinked, value))
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: f"#/$defs/root{item[1:]}"
+        if key == "$ref" and isinstance(item, str)
+        else _relinked(item)
+        for key, item in value.items()
+    }

@@ -1,0 +1,119 @@
+"""Arguments in tags of their own: <parameter=city>, a line break, Paris, another and </parameter>.
+
+A string stands as it is, and any other value as JSON, so only the schema tells 1 from "1".
+"""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from forerun.chat.lark import ANY_TEXT, Lark
+from forerun.chat.marks import Marks
+from forerun.chat.notations import shapes
+from forerun.chat.notations.literals import BARE_KEY, WORDS
+from forerun.sampling.schema import Schema
+
+_TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+
+
+@dataclass(frozen=True)
+class Tags:
+    before_key: str
+    after_key: str
+    closes: str
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return self.before_key, self.after_key, self.closes
+
+    def read(self, text: str, at: int, schema: Schema, marks: Marks) -> tuple[Any, int]:
+        before, after, closes = map(marks.mark, self.texts)
+        opening = re.compile(rf"\s*{re.escape(before)}(.+?){re.escape(after)}")
+        arguments, root = {}, shapes.Shapes(schema)
+        while match := opening.match(text, at):
+            end = text.index(closes, match.end())
+            written = text[match.end() : end].removeprefix("\n").removesuffix("\n")
+            arguments[match[1]] = _typed(written, _branches_of(match[1], root, schema))
+            at = end + len(closes)
+        return arguments, at
+
+    def write(self, arguments: dict[str, Any]) -> str:
+        return "\n".join(
+            f"{self.before_key}{key}{self.after_key}\n{_spellings(value)[0]}\n{self.closes}"
+            for key, value in arguments.items()
+        )
+
+    def rule(self, lark: Lark, schema: Schema) -> str:
+        root = shapes.Shapes(schema)
+        return lark.either(self._object(lark, root, branch) for branch in root.branches(schema))
+
+    def _object(self, lark: Lark, root: shapes.Shapes, branch: Schema) -> str:
+        shapes.note_unenforced(lark, branch)
+
+        def member(key: str | None, schema: Any) -> str:
+            name = f"/{BARE_KEY}/" if key is None else lark.text(key)
+            values = [v for each in root.branches(schema) for v in self._values(lark, root, each)]
+            before, after = lark.text(self.before_key), lark.text(self.after_key)
+            return lark.rule(f"{before} {name} {after} {lark.either(values)}")
+
+        if shapes.is_map(branch):
+            return lark.listed(member(None, branch.get("additionalProperties")), lark.gap("\n"))
+        required, optional = (
+            [member(*each) for each in group.items() if each[1] is not False]
+            for group in shapes.properties(branch)
+        )
+        return lark.members(required, optional, lark.gap("\n")) or '""'
+
+    def _values(self, lark: Lark, root: shapes.Shapes, branch: Schema) -> list[str]:
+        """Each with its closing tag."""
+
+        def enclosed(value: str) -> str:
+            return f'"\\n" {value} {lark.text(f"{chr(10)}{self.closes}")}'
+
+        if (constants := shapes.constants(branch)) is not None:
+            return [enclosed(lark.text(text)) for value in constants for text in _spellings(value)]
+        kinds = shapes.types(branch)
+        if "string" in kinds and (text := shapes.unquoted_text(lark, branch)) == ANY_TEXT:
+            return [lark.until(text, self.closes)]  # any text, so other types' too
+        choices = (
+            [f'"\\n" {lark.until(text, f"{chr(10)}{self.closes}")}'] if "string" in kinds else []
+        )
+        choices += [enclosed(f'"{word}"') for word, v in WORDS.items() if _type_name(v) in kinds]
+        if others := [kind for kind in kinds if kind not in ("string", "boolean", "null")]:
+            choices.append(enclosed(lark.json(root.with_definitions(branch | {"type": others}))))
+        return choices
+
+
+def _spellings(value: Any) -> list[str]:
+    if isinstance(value, str):
+        return [value]
+    return [json.dumps(value, ensure_ascii=False), *(w for w in WORDS if WORDS[w] is value)]
+
+
+def _branches_of(key: str, root: shapes.Shapes, schema: Schema) -> list[Schema]:
+    found = []
+    for branch in root.branches(schema):
+        required, optional = shapes.properties(branch)
+        found += root.branches((required | optional).get(key, branch.get("additionalProperties")))
+    return found
+
+
+def _type_name(value: Any) -> str:
+    return "null" if value is None else _TYPE_NAMES.get(type(value), "string")
+
+
+def _typed(text: str, branches: list[Schema]) -> Any:
+    """The text as a value of another type, if the schema allows that one."""
+    with suppress(ValueError):
+        value = WORDS[text] if text in WORDS else json.loads(text)
+        json.dumps(value, allow_nan=False)  # NaN and 1e999 are strings
+        kind = _type_name(value)
+        for branch in branches if kind != "string" else ():
+            if (constants := shapes.constants(branch)) is not None:
+                if any(value == each and _type_name(each) == kind for each in constants):
+                    return value
+            elif {kind, "number" if kind == "integer" else kind} & {*shapes.types(branch)}:
+                return value
+    return text

@@ -1,0 +1,121 @@
+"""From a reply's tokens to its text and its parts, with stop strings applied."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from forerun.chat.marks import unmarked
+from forerun.chat.parser import Kind, Parser, Piece, Place
+from forerun.chat.parts import Content, Part, Thought, ToolCall
+from forerun.text.stream import Stops, TextStream
+
+Released = tuple[str, list[Part]]  # some of the whole text, and the parts in it
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to split one request's replies."""
+
+    parser: Parser
+    start: Place  # where the prompt leaves off
+    apart: bool  # whether the caller takes the parts. If not, stops apply to the whole text
+
+
+class PartStream(Protocol):
+    @property
+    def stop_string(self) -> str | None:
+        """The one that has ended the reply."""
+
+    @property
+    def is_reasoning(self) -> bool: ...
+
+    def push(self, token: int) -> Released: ...
+
+    def flush(self) -> Released:
+        """Release what is held back, once the reply has ended."""
+
+
+class WholeText:
+    """Stops cut the text first, and the parts follow from what is left."""
+
+    def __init__(self, text: TextStream, reading: Reading | None) -> None:
+        self._text = text
+        self._parser = reading.parser if reading else None
+        self._place = reading.start if reading else Place()
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._text.stop_string
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._place.kind is Kind.REASONING
+
+    def push(self, token: int) -> Released:
+        return self._split(self._text.push(token), last=self._text.stopped)
+
+    def flush(self) -> Released:
+        return self._split(self._text.flush(), last=True)
+
+    def _split(self, text: str, *, last: bool) -> Released:
+        pieces = [Piece(Kind.CONTENT, text)]
+        if self._parser:
+            self._place, pieces = self._parser.feed(self._place, text)
+            pieces += self._parser.finish(self._place) if last else []
+        return text, [part for piece in pieces for part in _text_parts(piece.kind, piece.text)]
+
+
+class PartsFirst:
+    """Stops apply to the content alone, so none cuts the reasoning or a call."""
+
+    def __init__(self, reading: Reading, stop: Sequence[str], seed: Sequence[int]) -> None:
+        """The ids of calls follow from `seed` and the reply, so that they repeat as it does."""
+        self._parser, self._place = reading.parser, reading.start
+        self._stops = Stops(list(map(self._parser.marks.mark, stop)))
+        self._seed = seed
+        self._written = hashlib.blake2b(digest_size=12)
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.found and self._parser.marks.spell(self._stops.found)
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._place.kind is Kind.REASONING
+
+    def push(self, token: int) -> Released:
+        self._written.update(b"%d " % token)
+        self._place, pieces = self._parser.step(self._place, token)
+        return self._release(pieces)
+
+    def flush(self) -> Released:
+        return self._release([*self._parser.finish(self._place), Piece(Kind.MARKUP, "")])
+
+    def _release(self, pieces: Iterable[Piece]) -> Released:
+        text = ""
+        parts: list[Part] = []
+        for kind, marked, calls in pieces:
+            is_content = kind is Kind.CONTENT
+            content = unmarked(self._stops.extend(marked) if is_content else self._stops.flush())
+            text += content
+            parts += _text_parts(Kind.CONTENT, content)
+            if self._stops.found:
+                break
+            if not is_content:
+                text += unmarked(marked)
+                # An unfinished call shows its special tokens, or it could not be read.
+                shown = self._parser.marks.spell(marked) if kind is Kind.CALL else unmarked(marked)
+                parts += _text_parts(kind, shown)
+                parts += [ToolCall(self._next_id(), *call) for call in calls]
+        return text, parts
+
+    def _next_id(self) -> str:
+        self._written.update(repr(self._seed).encode())
+        return f"call_{self._written.hexdigest()}"
+
+
+def _text_parts(kind: Kind, text: str) -> list[Part]:
+    if not text or kind is Kind.MARKUP:
+        return []
+    return [Thought(text) if kind is Kind.REASONING else Content(text)]

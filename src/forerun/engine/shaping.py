@@ -1,0 +1,122 @@
+"""What a request's reply must look like, and how it is split into parts."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from forerun.chat.grammars import Demands, make_guide
+from forerun.chat.marks import Decoding
+from forerun.chat.parser import Kind, Parser, Place
+from forerun.chat.prompt import Rendered
+from forerun.chat.stream import Reading
+from forerun.chat.tools import Tools
+from forerun.engine.prompt import Encoded
+from forerun.engine.request import SEPARATE, Options
+from forerun.sampling.compiler import Compiler
+from forerun.sampling.grammar import Constraint, Grammar
+from forerun.sampling.response_format import compile_format, schema_of, unread_keys
+from forerun.text.codec import Codec
+
+
+class Shape(NamedTuple):
+    reading: Reading | None
+    grammar: Constraint | None
+    banned: Sequence[int]  # tokens
+    warnings: list[str]
+
+
+class Shaper:
+    """Safe to use from several threads."""
+
+    def __init__(self, codec: Codec, vocab_size: int) -> None:
+        self._codec = codec
+        self._compiler = Compiler(codec, vocab_size)
+
+    def shape(
+        self,
+        prompt: Encoded,
+        options: Options,
+        tools: Tools | None,
+        stop: Sequence[str],
+        eos_ids: frozenset[int],
+        check_cancelled: Callable[[], None],
+    ) -> Shape:
+        rendered, wanted = prompt.rendered, options.response_format
+        schema = None if wanted is None else schema_of(wanted)
+        reading = rendered and self._reading(
+            prompt, rendered, options, tools, stop, schema is not None
+        )
+        warnings, banned = [], self._banned(rendered) if options.reasoning_effort == "none" else []
+        if wanted and (unread := unread_keys(wanted)):
+            names = ", ".join(f"{key!a:.40}" for key in unread[:8])
+            warnings.append(f"A response_format of this type does not read {names}.")
+
+        grammar: Constraint | None = None
+        compiled: list[Grammar | None] = []
+        budget = options.reasoning_budget
+        if (
+            rendered
+            and reading
+            and reading.apart
+            and (tools or schema is not None or budget is not None)
+        ):
+            may_reason = not rendered.has_reasoned and options.reasoning_effort != "none"
+            demands = Demands(
+                tools=tools,
+                schema=schema,
+                may_reason=may_reason and reading.start.blank,
+                budget=budget,
+            )
+            grammar = guide = make_guide(
+                demands,
+                rendered.format,
+                reading,
+                eos_ids,
+                self._codec,
+                self._compiler,
+                check_cancelled,
+            )
+            compiled = [guide.opening, guide.call]
+        elif wanted:
+            compiled = [grammar := compile_format(self._compiler, wanted, eos_ids, check_cancelled)]
+        for each in compiled:
+            if each and each.unenforced:
+                names = ", ".join(each.unenforced[:8])
+                warnings.append(f"{each.field} does not enforce {names}. Validate the reply.")
+        return Shape(reading, grammar, banned, warnings)
+
+    def _reading(
+        self,
+        prompt: Encoded,
+        rendered: Rendered,
+        options: Options,
+        tools: Tools | None,
+        stop: Sequence[str],
+        has_schema: bool,
+    ) -> Reading | None:
+        """A chat that release 0.1.0 answered rightly has its reasoning apart only if it asks."""
+        if not tools and not rendered.format.reasoning:
+            return None
+        parser = Parser(rendered.format, self._codec, tools, stop)
+        apart = bool(
+            options.tools
+            or options.reasoning_effort
+            or options.reasoning_budget is not None
+            or options.reasoning_format in SEPARATE
+            or parser.has_special_tags
+            or (has_schema and rendered.is_reasoning)
+        )
+        chat = rendered.chat
+        start = Place(
+            Kind.REASONING if rendered.is_reasoning else Kind.CONTENT,
+            blank=not (chat.continue_final and chat.messages[-1]["content"]),
+            tagged=rendered.is_reasoning or rendered.has_reasoned,
+            decoding=Decoding(self._codec.last_text(prompt.ids) if chat.continue_final else None),
+        )
+        return Reading(parser, start, apart)
+
+    def _banned(self, rendered: Rendered | None) -> list[int]:
+        """The token that would open the reasoning, if one does nothing else."""
+        tags = rendered.format.reasoning if rendered and not rendered.format.next_message else None
+        starts = (tags.opens[:end] for end in range(len(tags.opens), 2, -1)) if tags else ()
+        ids = (self._codec.token_id(text) for text in starts if text.endswith((">", "]")))
+        return [i for i in ids if i is not None][:1]

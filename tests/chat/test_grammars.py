@@ -1,0 +1,197 @@
+"""Whatever a model would write, an opened call comes out as one that fits its tool."""
+
+import jsonschema
+import numpy as np
+import pytest
+
+from forerun.chat.calls import write_calls
+from forerun.chat.formats import recognise
+from forerun.chat.tools import MAX_CHARS, MAX_TOOLS
+from forerun.errors import RequestError
+from tests.chat.reading import EOS, Model
+from tests.chat.samples import ARGUMENTS, INTEGER, OSLO, PARIS, SAMPLES, STRING, TOOLS, tool
+
+NOTATIONS = ["json", "xml", "gemma 4", "lfm2"]
+SHORT = {"type": "string", "maxLength": 3}
+SMALL = {"type": "integer", "minimum": -9, "maximum": 99}
+NODE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}, "n": SMALL}}
+BOUNDED = [
+    tool(
+        "scalars",
+        {
+            "text": SHORT,
+            "digits": {"type": "string", "pattern": "^[0-9]{2}$"},
+            "count": SMALL,
+            "unit": {"enum": ["c", "it's", 3, None]},
+            "maybe": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
+        },
+        ["text", "digits", "count", "unit", "maybe"],
+    ),
+    tool(
+        "scalars.nested",
+        {
+            "list": {"type": "array", "items": SMALL, "minItems": 1, "maxItems": 2},
+            "node": {"$ref": "#/$defs/node"},
+            "odd key": {"const": "x"},
+        },
+        ["list"],
+        **{"$defs": {"node": NODE | {"additionalProperties": False}}},
+    ),
+    tool("nothing", {}),
+]
+
+
+def walk(request, rng):
+    """Random tokens among those allowed. White space and other bytes of a character are rare."""
+    state, ids = request.grammar.start(), []
+    while len(ids) < 3000:
+        allowed = state.allowed(())
+        assert allowed is not None and allowed is not True
+        tokens = np.flatnonzero(allowed)
+        weights = np.where((tokens > 32) & (tokens < 127) | (tokens > 255), 1, 0.01)
+        if (token := int(rng.choice(tokens, p=weights / weights.sum()))) in request.eos_ids:
+            return ids
+        state.push(token)
+        ids.append(token)
+    pytest.fail("the grammar never lets the reply end")
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_random_tokens_make_calls_that_fit(name):
+    model, rng = Model(name), np.random.default_rng(0)
+    request = model.request(tools=BOUNDED, tool_choice="required", reasoning_effort="none")
+    schemas = {each["function"]["name"]: each["function"]["parameters"] for each in BOUNDED}
+    called = set()
+    for _ in range(12):
+        _, content, calls = model.split(ids := walk(request, rng), request)
+        assert calls and not content, model.codec.decode(ids, with_special=True)
+        for function, arguments in calls:
+            jsonschema.validate(arguments, schemas[function])
+            called.add(function)
+    assert len(called) > 1
+
+
+def written(model, *calls):
+    return write_calls(recognise(model.codec)[0], calls)
+
+
+@pytest.mark.parametrize("name", NOTATIONS)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"city": "  two\n\nlines \"q\" 'q' \\n 🦙\n"},
+        {"city": ""},
+        {"code": "true"},
+        {"meals": []},
+    ],
+)
+def test_values_come_back_exactly(name, changes):
+    model, call = Model(name), ("book", ARGUMENTS | changes)
+    request = model.request(tools=TOOLS)
+    assert model.allows(written(model, call), request)
+    assert model.split(written(model, call), request) == ("", "", [call])
+
+
+@pytest.mark.parametrize("name", NOTATIONS)
+@pytest.mark.parametrize(
+    "call",
+    [
+        ("wealth", {"city": "a"}),
+        ("weather", {}),
+        ("weather", {"city": "a", "other": "b"}),
+        ("book", {"city": "a", "days": 0}),
+        ("book", {"city": "a", "days": "many"}),
+        ("book", {"city": "a", "days": 1, "meals": ["tea"]}),
+    ],
+    ids=str,
+)
+def test_a_call_that_does_not_fit_cannot_be_written(name, call):
+    model = Model(name)
+    assert not model.allows(written(model, call), model.request(tools=TOOLS))
+
+
+def test_json_may_escape_any_character():
+    model = Model()
+    reply = written(model, PARIS).replace("Paris", r"S\u00e3o \ud83e\udd99")
+    request = model.request(tools=TOOLS)
+    assert model.allows(reply, request)
+    assert not model.allows(reply.replace(r"\udd99", ""), request)
+    assert model.split(reply, request)[2] == [("weather", {"city": "São 🦙"})]
+
+
+@pytest.mark.parametrize("name", [*NOTATIONS, "mistral nemo"])
+@pytest.mark.parametrize(
+    ("options", "allowed"),
+    [
+        ({}, "text paris oslo both"),
+        ({"parallel_tool_calls": False}, "text paris oslo"),
+        ({"tool_choice": "required"}, "paris oslo both"),
+        ({"tool_choice": "weather"}, "paris"),
+        ({"tool_choice": {"type": "function", "function": {"name": "book"}}}, "oslo"),
+        ({"response_format": {"type": "json_object"}}, "json paris oslo both"),
+    ],
+    ids=str,
+)
+def test_the_choice_of_tools(name, options, allowed):
+    model = Model(name)
+    replies = {"text": "Hello.", "json": "{}", "both": written(model, PARIS, OSLO)}
+    replies |= {"paris": written(model, PARIS), "oslo": written(model, OSLO)}
+    request = model.request(tools=TOOLS, **options)
+    found = {key for key, reply in replies.items() if model.allows(reply, request)}
+    assert found == set(allowed.replace("text", "text json").split())
+
+
+@pytest.mark.parametrize("name", NOTATIONS)
+def test_a_keyword_that_is_not_enforced_is_named(name):
+    unique = tool("f", {"a": {"type": "array", "items": INTEGER, "uniqueItems": True}})
+    (warning,) = Model(name).request(tools=[unique]).warnings
+    assert "uniqueItems" in warning
+
+
+def nested(depth):
+    return STRING if depth == 0 else {"type": "array", "items": nested(depth - 1)}
+
+
+@pytest.mark.parametrize("name", NOTATIONS)
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"tools": "weather"}, "must be a list"),
+        ({"tools": [{"type": "web_search"}]}, "only functions"),
+        ({"tools": [{"name": "f"}]}, "must look like"),
+        ({"tools": [tool('a"b', {})]}, "ASCII letters"),
+        ({"tools": [tool("f", {})] * 2}, "Two tools"),
+        ({"tools": [tool(f"f{i}", {}) for i in range(MAX_TOOLS + 1)]}, f"limit is {MAX_TOOLS}"),
+        ({"tools": [tool("f", {}, title="x" * MAX_CHARS)]}, f"limit is {MAX_CHARS:,}"),
+        ({"tools": [tool("f", {}, type="string")]}, "type object"),
+        ({"tools": [tool("f", {"a": {"type": "word"}})]}, "word"),
+        ({"tools": [tool("f", {"a": {"$ref": "#/nowhere"}})]}, "nowhere"),
+        ({"tools": [tool("f", {"a": nested(200)})]}, "deep|recursion limit"),
+        ({"tools": TOOLS, "tool_choice": "wealth"}, "one of the tools"),
+        ({"tool_choice": "required"}, "no tools"),
+        ({"reasoning_effort": "much"}, "reasoning_effort"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals(name, options, cause):
+    with pytest.raises(RequestError, match=cause):
+        Model(name).request(**options)
+
+
+@pytest.mark.parametrize("name", NOTATIONS)
+def test_as_many_tools_as_the_limit_allows(name):
+    model = Model(name)
+    many = [tool(f"f{i}", {f"a{i}": STRING, "n": INTEGER}, [f"a{i}"]) for i in range(MAX_TOOLS)]
+    assert model.allows(written(model, ("f200", {"a200": "x"})), model.request(tools=many))
+
+
+def test_a_drafted_path_is_judged_as_if_it_had_been_written():
+    model = Model()
+    request = model.request(tools=TOOLS, tool_choice="required")
+    ids = model.ids(model.sample.reply.replace("On it.", ""))
+    ahead, state = request.grammar.start(), request.grammar.start()
+    for length, token in enumerate(ids):
+        assert np.array_equal(ahead.allowed(ids[:length]), state.allowed(()))
+        state.push(token)
+    assert state.allowed(())[EOS]

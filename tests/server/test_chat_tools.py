@@ -1,0 +1,80 @@
+"""Tools and reasoning on chat completions, through the official client."""
+
+import pytest
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from tests.chat import agent as script
+from tests.chat.samples import OSLO, PARIS, TOOLS, read
+from tests.server.harness import user
+
+
+def whole(server, messages, **fields):
+    raw = server.client.chat.completions.with_raw_response.create(
+        model="any", messages=messages, **fields
+    )
+    assert "x-forerun-warning" not in raw.headers
+    return ChatCompletion.model_validate_json(raw.content)
+
+
+def streamed(server, messages, **fields):
+    options = {"model": "any", "messages": messages, "stream_options": {"include_usage": True}}
+    with server.client.chat.completions.stream(**options, **fields) as stream:
+        for event in stream:
+            if event.type == "chunk":
+                ChatCompletionChunk.model_validate(event.chunk.to_dict())
+        return stream.get_final_completion()
+
+
+@pytest.mark.parametrize("ask", [whole, streamed])
+def test_a_round_trip(agent_server, ask):
+    messages = user(f"{ask.__name__} {script.TRIP}")
+    first = ask(agent_server, messages, tools=TOOLS)
+    message = first.choices[0].message
+    assert (message.reasoning_content, message.content) == ("Hm.", "On it.")
+    assert [(c.function.name, c.function.arguments) for c in message.tool_calls] == [
+        ("weather", '{"city": "Paris"}'),
+        ("book", r'{"city": " Oslo\n", "days": 2}'),
+    ]
+    assert first.choices[0].finish_reason == "tool_calls"
+    assert first.usage.completion_tokens_details.reasoning_tokens == 7
+
+    messages.append(message)
+    for call, result in zip(message.tool_calls, script.RESULTS, strict=True):
+        messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+    second = ask(agent_server, messages, tools=TOOLS)
+    message = second.choices[0].message
+    assert (message.content, message.tool_calls) == ("All set. END of story.", None)
+    assert second.choices[0].finish_reason == "stop"
+    assert second.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
+
+
+def test_streamed_calls_count_from_0_in_each_choice_and_have_ids_of_their_own(agent_server):
+    chunks = agent_server.chat(user(script.TRIP), tools=TOOLS, n=2, stream=True, max_tokens=None)
+    calls = [[], []]
+    for choice in (choice for chunk in chunks for choice in chunk.choices):
+        calls[choice.index] += [call.to_dict() for call in choice.delta.tool_calls or ()]
+    assert [[call["index"] for call in each] for each in calls] == [[0, 1], [0, 1]]
+    assert list(map(read, calls)) == [[PARIS, OSLO]] * 2
+    assert len({call["id"] for each in calls for call in each}) == 4
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_that_is_cut_comes_back_as_text(agent_server, stream):
+    answer = agent_server.chat(user(script.TRIP), tools=TOOLS, max_tokens=30, stream=stream)
+    choices = [c for chunk in (answer if stream else [answer]) for c in chunk.choices]
+    parts = [choice.delta if stream else choice.message for choice in choices]
+    assert "".join(part.content or "" for part in parts) == 'On it.\n<tool_call>\n{"name": "we'
+    assert not any(part.tool_calls for part in parts)
+    assert choices[-1].finish_reason == "length"
+
+
+def test_a_plain_chat_keeps_its_reasoning_in_the_content_unless_it_asks(agent_server):
+    def message(**fields):
+        return whole(agent_server, user(script.FACT), **fields).choices[0].message.to_dict()
+
+    inline = f"<think>\n{script.THOUGHT}\n</think>\n\n{script.JSON_ANSWER}"
+    assert message() == {"role": "assistant", "content": inline, "refusal": None}
+    apart = message() | {"content": script.JSON_ANSWER, "reasoning_content": script.THOUGHT}
+    assert message(reasoning_effort="high") == apart
+    assert message(extra_body={"reasoning_format": "deepseek"}) == apart
+    assert message(reasoning_effort="none")["content"] == "Rome, at once."
