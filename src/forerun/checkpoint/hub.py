@@ -59,19 +59,29 @@ class Repository:
         name: str,
         suffices: Callable[[Path, Collection[str]], bool],
         optional: Collection[str] = (),
+        *,
+        any_commit: bool = False,
     ) -> None:
         """`suffices` says whether a snapshot of these files needs no download.
 
-        `optional` are files that are used if the model has them.
+        `optional` are files that are used if the model has them. With `any_commit`, a snapshot
+        that suffices will do even if the cache calls another commit main.
         """
         self._name = name
         self._root = _storage_folder(name)
         self._suffices = suffices
         self._optional = optional
+        self._any_commit = any_commit
         self.online = False  # whether the hub has answered
         self._commit, files = self._choose_commit()
         self.folder = self._snapshot(self._commit)
         self.files = frozenset(files)
+
+    def move_to_newest(self) -> None:
+        """For a file that may have been added since. Without the hub, nothing changes."""
+        with suppress(ForerunError):
+            self._commit, files = self._list(None, self._name)
+            self.folder, self.files = self._snapshot(self._commit), frozenset(files)
 
     def fetch(self, filename: str) -> Path:
         path = self.folder / filename
@@ -103,6 +113,8 @@ class Repository:
         """The commit that the cache calls main or, if the hub cannot complete it, a whole one."""
         main = self._main_commit()
         whole = self._whole_commit(main)
+        if self._any_commit and whole and (files := self._cached_listing(whole)):
+            return whole, files
         if main and whole in (main, None) and (files := self._cached_listing(main)):
             return main, files
         if whole is None:

@@ -32,6 +32,8 @@ def open_checkpoint(name: str | os.PathLike[str], *, config_only: bool = False) 
             f"There is no file {text!r}. Check the path. For a file on the hub, write "
             "OWNER/REPO:QUANT, such as OWNER/REPO:Q4_K_M."
         )
+    if has_quant:
+        hub_id = hub_id.removeprefix("hf.co/")  # as Ollama spells it
     if not isinstance(name, str) or not is_hub_id(hub_id):
         raise ForerunError(
             f"{text!r} is neither a folder nor a hub id, and no file has that name. Check the "

@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 
 from forerun import atomic
 
+_told: set[Path] = set()
 _log = logging.getLogger("forerun")
 VARIABLE = "FORERUN_CACHE"
 VERSION = 2  # of the layouts in csrc/formats, and of the quantisers
@@ -87,7 +88,8 @@ def write(path: Path, data: NDArray[np.uint8], threads: int = 1, notice: str = "
         if len(data) > _DISK_SHARE * shutil.disk_usage(path.parent).free:
             return
         _evict(path.parent, MAX_BYTES - len(data))
-        if notice:
+        if notice and path.parent not in _told:  # a draft's copy comes straight after its target's
+            _told.add(path.parent)
             _log.info(notice)
         with (
             _locked(path.parent, fcntl.LOCK_SH),

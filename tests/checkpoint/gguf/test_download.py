@@ -22,7 +22,11 @@ FILES = [
     "Model-2B-Q8_0.gguf",
     "mmproj-Model-1B-F16.gguf",
     "mtp-Model-1B-Q4_K_M.gguf",
+    "dflash-Model-1B-Q4_K_M.gguf",
     "Model-1B.imatrix.gguf",
+    "Model-1B-fp32.gguf",
+    "Model-1B-Q5_K_M-Q8_1.gguf",
+    "Model-1B-Q5_K_S_imat.gguf",
 ]
 
 
@@ -49,6 +53,10 @@ def hub(hub, tiny_target):
         ("BF16", ["model-1b-bf16.gguf"]),
         ("IQ4_XS", ["Model-1B.i1-IQ4_XS.gguf"]),
         ("Q5_0", ["Model-1B_q5_0.gguf"]),
+        ("F32", ["Model-1B-fp32.gguf"]),
+        ("fp32", ["Model-1B-fp32.gguf"]),
+        ("Q5_K_M", ["Model-1B-Q5_K_M-Q8_1.gguf"]),
+        ("Q5_K_S", ["Model-1B-Q5_K_S_imat.gguf"]),
         ("Model-2B-Q8_0.gguf", ["Model-2B-Q8_0.gguf"]),
         ("Q6_K", [f"Model-1B-Q6_K-0000{i}-of-00002.gguf" for i in (1, 2)]),
     ],
@@ -65,6 +73,7 @@ def test_only_that_model_is_downloaded_and_only_once(hub, quant, files):
     ("quant", "cause"),
     [
         ("Q2_K", "no GGUF file for 'Q2_K'. Choose one of 'F16', 'Q4_K_M', .*'Q6_K'"),
+        ("Q5_K", "no GGUF file for 'Q5_K'"),
         ("", "no GGUF file for ''. Choose"),
         ("Q8_0", "several.*'Model-1B-Q8_0.gguf', 'Model-2B-Q8_0.gguf'"),
         ("Q6_K", "lacks 'Q6_K/Model-1B-Q6_K-00002-of-00002.gguf'"),
@@ -82,3 +91,15 @@ def test_a_cache_that_another_program_filled_serves_without_the_hub(hub, tmp_pat
     shutil.rmtree(own)
     hub.refusal = 503, {}
     assert len(open_checkpoint(f"{NAME}:Q6_K").weights()) == 21
+
+
+def test_a_file_that_was_added_after_the_first_download_is_found(hub, tiny_target):
+    open_checkpoint(f"{NAME}:Q4_K_M")
+    convert(tiny_target, hub.folder / "Model-1B-Q4_1.gguf")
+    hub.commit = "b" * 40
+    open_checkpoint(f"hf.co/{NAME}:Q4_1")
+    assert hub.downloaded() == {"Model-1B-Q4_K_M.gguf", "Model-1B-Q4_1.gguf"}
+    hub.requests.clear()
+    for quant in ("Q4_K_M", "Q4_1"):
+        open_checkpoint(f"{NAME}:{quant}")
+    assert hub.requests == []

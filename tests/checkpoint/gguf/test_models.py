@@ -167,3 +167,18 @@ def test_keys_and_tensors_that_are_not_used_are_named(tmp_path, caplog):
     open_model(convert(make_original(tmp_path), tmp_path / "m.gguf", metadata=metadata, edit=add))
     assert "'llama.attention.max_alibi_bias', which Forerun does not apply" in caplog.text
     assert "'blk.0.extra.weight'" in caplog.text
+
+
+def test_gemma_3_as_ollama_stores_it(tmp_path, caplog):
+    settings = {"rms_norm_eps": 1e-6, "rope_theta": 1e6, "max_position_embeddings": 131_072}
+    folder = make_original(tmp_path, "gemma3_text", **settings)
+    absent = ("freq_base", "freq_base_swa", "scaling.type", "scaling.factor")
+    keys = {f"gemma3.rope.{key}": None for key in absent} | {
+        "gemma3.attention.layer_norm_rms_epsilon": None,
+        "gemma3.rope.local.freq_base": 300.0,
+        "gemma3.vision.block_count": 27,
+    }
+    vision = {"v.patch_embd.weight": (np.zeros((4, 4), np.float32), Type.F32)}
+    path = convert(folder, tmp_path / "blob", metadata=keys, edit=lambda t: t.update(vision))
+    assert_same_model(folder, path)
+    assert not caplog.text

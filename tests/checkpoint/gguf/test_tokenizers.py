@@ -8,9 +8,10 @@ import sentencepiece
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
+import forerun
 from forerun.checkpoint.gguf.splitting import SPLITTINGS
 from forerun.checkpoint.source import open_checkpoint
-from tests.tiny import make_checkpoint
+from tests.tiny import CHATML, make_checkpoint
 from tests.tiny_gguf import convert, make_original, vocabulary
 from tests.vocabularies import TEXTS
 
@@ -132,7 +133,7 @@ def test_what_goes_round_a_raw_prompt(tmp_path, keys, ids):
 
 def test_a_reply_ends_at_stated_ids_and_at_special_tokens_that_end_a_turn(tmp_path):
     keys = spaced("a", "b", "<eos>", eos_token_id=2, eot_token_id=5)
-    assert checkpoint_with(tmp_path, keys).eos_ids == {2, 3, 5}
+    assert checkpoint_with(tmp_path, keys).eos_ids == {2, 3, 5, 6}
 
 
 def test_padding_is_no_token(tmp_path):
@@ -178,3 +179,35 @@ def test_nfc_follows_the_file_or_else_the_family(tiny_target, tmp_path, pre, sta
     assert bytes(codec.encode("e\u0301", add_special=False)).decode() == (
         "é" if composed else "e\u0301"
     )
+
+
+@pytest.mark.parametrize("kind", [1, 4])
+def test_tokens_that_end_a_turn_are_special_whatever_their_type(tmp_path, tiny_target, kind):
+    keys = vocabulary(tiny_target) | {"tokenizer.ggml.eos_token_id": 257}
+    keys["tokenizer.ggml.token_type"][256:] = [kind] * 3
+    checkpoint = open_checkpoint(convert(tiny_target, tmp_path / "m.gguf", metadata=keys))
+    assert checkpoint.eos_ids == {256, 257, 258}
+    assert checkpoint.codec().encode("<|im_start|><|im_end|>", add_special=False) == [257, 258]
+
+
+def test_words_without_merges_are_refused(tmp_path, tiny_target):
+    keys = vocabulary(tiny_target)
+    keys["tokenizer.ggml.tokens"][256], keys["tokenizer.ggml.token_type"][256] = "ab", 1
+    with pytest.raises(forerun.ForerunError, match="merges"):
+        open_checkpoint(convert(tiny_target, tmp_path / "m.gguf", metadata=keys)).codec()
+
+
+@pytest.mark.parametrize("template", [None, "mistral-v7-tekken"])
+def test_a_missing_template_is_named_and_can_be_given(tmp_path, tiny_target, caplog, template):
+    path = convert(tiny_target, tmp_path / "m.gguf", metadata={"tokenizer.chat_template": template})
+
+    def prompt(**settings):
+        with forerun.load(path, draft=None, **settings) as engine:
+            return engine.generate("Hi", max_tokens=1).prompt_token_ids
+
+    assert prompt(chat_template=CHATML)[0] == 257
+    assert "--chat-template" not in caplog.text
+    assert prompt() == list(b"Hi")
+    assert "--chat-template" in caplog.text
+    with pytest.raises(forerun.ForerunError, match="Jinja template's text"):
+        prompt(chat_template="chatml.jinja")

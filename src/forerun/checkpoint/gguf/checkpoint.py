@@ -15,6 +15,7 @@ from forerun.models.spec import ModelSpec
 from forerun.text.codec import Codec
 
 _MAX_ROPE_FACTORS = 2**15
+_VISION = ("v.", "mm.")  # tensors that Ollama stores with the text model
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -33,6 +34,8 @@ _NOT_MODELS |= dict.fromkeys(("clip", "clip-vision", "projector"), _NOT_MODELS["
 class GgufCheckpoint(Checkpoint):
     """Opening checks the headers and describes the model. It reads no weights and no tokenizer."""
 
+    may_lose_template = True  # Ollama keeps its own, and Mistral's conversions only name one
+
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
         first = Header(path)
@@ -48,7 +51,8 @@ class GgufCheckpoint(Checkpoint):
             "Replace it with a good copy.",
         )
         factors = {n: _rope_factors(stored[n]) for n in config.ROPE_TENSORS if n in stored}
-        self._weights = stored.without(factors)
+        vision = [name for name in stored if name.startswith(_VISION)]
+        self._weights = stored = stored.without([*factors, *vision])
         self.quantized = any(tensor.quantized for tensor in stored.values())
         shapes = {name: tensor.shape for name, tensor in stored.items()}
         self.config, spec = config.translate(family, metadata, shapes, factors)

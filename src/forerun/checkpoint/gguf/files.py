@@ -8,9 +8,9 @@ from forerun.checkpoint.hub import Repository
 from forerun.errors import ForerunError
 
 _NAME = re.compile(r"(?P<stem>.+?)(-(?P<part>\d{5})-of-(?P<count>\d{5}))?\.gguf", re.IGNORECASE)
-_QUANT = re.compile(r"(?<![a-z0-9])((UD-)?([IT]?Q\d\w*|B?F16|F32|MXFP4\w*))(?![a-z0-9])", re.I)
+_QUANT = re.compile(r"(?<![a-z0-9])((UD-)?([IT]?Q\d\w*|B?FP?16|FP?32|MXFP4\w*))(?![a-z0-9])", re.I)
 # Files that are published beside a model, under the same quantisation's name.
-_COMPANION = re.compile(r"(^|/)mtp-|mmproj|(^|[/.])imatrix(_[a-z]+)?\.gguf", re.IGNORECASE)
+_COMPANION = re.compile(r"(^|/)(mtp|dflash|eagle3)-|mmproj|(^|[/.])imatrix(_[a-z]+)?\.gguf", re.I)
 
 
 def splits(first: str) -> list[str]:
@@ -40,7 +40,9 @@ def download(hub_id: str, quant: str) -> Path:
         found = _matching(files, quant)
         return len(found) == 1 and all((snapshot / name).is_file() for name in splits(found[0]))
 
-    repository = Repository(hub_id, is_whole)
+    repository = Repository(hub_id, is_whole, any_commit=True)
+    if not _matching(repository.files, quant):
+        repository.move_to_newest()
     found = _matching(repository.files, quant)
     if len(found) > 1:
         raise ForerunError(
@@ -62,10 +64,12 @@ def download(hub_id: str, quant: str) -> Path:
 def _matching(files: Collection[str], quant: str) -> list[str]:
     """By the file's name, or else by its quantisation, which may leave out a leading UD-."""
     wanted, names = quant.lower(), models(files)
+    inside = re.compile(rf"(?<![a-z0-9]){re.escape(wanted)}([-.]|_imat)")  # Q4_K_M-f16 and the like
     found = (
         [name for name in names if wanted in (name.lower(), name.lower().rpartition("/")[2])]
         or [name for name in names if _quant(name).lower() == wanted]
         or [name for name in names if _quant(name).lower() == f"ud-{wanted}"]
+        or [name for name in names if _QUANT.fullmatch(wanted) and inside.search(name.lower())]
     )
     # Some repositories hold a model both whole and split.
     return [name for name in found if len(splits(name)) == 1 or f"{_stem(name)}.gguf" not in found]
@@ -73,7 +77,7 @@ def _matching(files: Collection[str], quant: str) -> list[str]:
 
 def _quant(name: str) -> str:
     labels = _QUANT.findall(_stem(name))
-    return str(labels[-1][0]) if labels else name
+    return re.sub("(?i)^FP", "F", labels[-1][0]) if labels else name
 
 
 def _stem(name: str) -> str:

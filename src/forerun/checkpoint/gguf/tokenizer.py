@@ -3,19 +3,25 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from forerun.checkpoint.gguf.splitting import SPLITTINGS
 from forerun.errors import ForerunError
 from forerun.models.fields import Fields
+from forerun.models.gguf.dialect import Dialect
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # GGUF's types of token
 _SPACE = "▁"
 _PADDING = re.compile(r"\[PAD\d+\]")
 _MAX_TOKEN_LENGTH = 1024
 _KEY = "tokenizer.ggml."
+# The converter keeps only one of a model's EOS ids. As in llama.cpp, others are known by spelling.
+ENDS = (
+    *("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<｜end▁of▁sentence｜>"),
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<turn|>"),
+)
 _Json = dict[str, Any]
 
 
@@ -24,19 +30,22 @@ class _Tokens:
     metadata: Fields
     ids: dict[str, int]  # by spelling
     types: list[int]  # by id
+    dialect: Dialect
 
 
-def tokenizer_json(metadata: Fields, *, strips_after_special: bool) -> str:
+def tokenizer_json(metadata: Fields, dialect: Dialect, stated: Sequence[int]) -> str:
+    """`stated` are the ids that the header gives for starting and ending a text."""
     model = metadata.values.get(f"{_KEY}model")
     if not isinstance(model, str) or model not in _MODELS:
         raise ForerunError(
             f"{metadata.model_name} has the tokenizer model {model!r:.40}, and Forerun knows "
             f"{', '.join(_MODELS)}. Use the safetensors model that it was made from."
         )
-    tokens = _read_tokens(metadata)
+    tokens = _read_tokens(metadata, dialect)
+    _mend_types(tokens, stated)
     parts, adds_bos = _MODELS[model](tokens)
     parts["model"] |= {"type": "BPE", "vocab": tokens.ids}
-    strips = strips_after_special and model == "llama"
+    strips = dialect.strips_after_special and model == "llama"
     parts["added_tokens"] = list(_added_tokens(tokens, strips))
     parts["post_processor"] = _post_processor(tokens, adds_bos)
     return json.dumps(parts, ensure_ascii=False, separators=(",", ":"))
@@ -70,7 +79,8 @@ def _byte_level(tokens: _Tokens) -> tuple[_Json, bool]:
 
 
 def _sentencepiece(tokens: _Tokens) -> tuple[_Json, bool]:
-    return _with_byte_fallback(tokens, _derived_merges(tokens), space_first=True), True
+    space_first = tokens.dialect.space_first
+    return _with_byte_fallback(tokens, _derived_merges(tokens), space_first=space_first), True
 
 
 def _spaced(tokens: _Tokens) -> tuple[_Json, bool]:
@@ -104,7 +114,7 @@ def _with_byte_fallback(tokens: _Tokens, merges: list[list[str]], *, space_first
     }
 
 
-def _read_tokens(metadata: Fields) -> _Tokens:
+def _read_tokens(metadata: Fields, dialect: Dialect) -> _Tokens:
     texts = _array(metadata, "tokens", str)
     types = _array(metadata, "token_type", int, [_NORMAL] * len(texts))
     count = len(texts)
@@ -116,12 +126,22 @@ def _read_tokens(metadata: Fields) -> _Tokens:
         raise metadata.invalid(f"{_KEY}tokens", "a list of tokens that all differ")
     if max(map(len, ids)) > _MAX_TOKEN_LENGTH:
         raise metadata.invalid(f"{_KEY}tokens", f"at most {_MAX_TOKEN_LENGTH} characters each")
-    return _Tokens(metadata, ids, types)
+    return _Tokens(metadata, ids, types, dialect)
+
+
+def _mend_types(tokens: _Tokens, stated: Sequence[int]) -> None:
+    """Published files of Phi-3 and Gemma 3 give the tokens round a turn as text."""
+    known = {*ENDS, "<start_of_turn>"}
+    for text, i in tokens.ids.items():
+        is_text = text == "</s>" and tokens.types[i] == _NORMAL  # as it is for Qwen
+        if (text in known and not is_text) or (i in stated and text[0] + text[-1] == "<>"):
+            tokens.types[i] = _CONTROL
 
 
 def _stored_merges(tokens: _Tokens) -> list[list[str]]:
     metadata, ids = tokens.metadata, tokens.ids
-    stored = _array(metadata, "merges", str) if f"{_KEY}merges" in metadata.values else []
+    needs_some = any(len(text) > 1 and tokens.types[i] == _NORMAL for text, i in ids.items())
+    stored = _array(metadata, "merges", str) if needs_some else []
     merges = [merge.split(" ") for merge in stored]
     for pair in merges:
         if len(pair) != 2 or not (pair[0] in ids and pair[1] in ids and pair[0] + pair[1] in ids):

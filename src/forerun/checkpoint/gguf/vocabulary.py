@@ -5,18 +5,14 @@ from functools import cached_property
 from tokenizers import Tokenizer
 
 from forerun.checkpoint.gguf.header import Header
-from forerun.checkpoint.gguf.tokenizer import tokenizer_json
+from forerun.checkpoint.gguf.tokenizer import ENDS, tokenizer_json
 from forerun.models.fields import Fields
 from forerun.models.gguf.dialect import Dialect
 from forerun.text.codec import Codec
+from forerun.text.tokenizer_files import is_jinja
 
 # Templates call tokens by the names on the left.
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-# The converter keeps only one of a model's EOS ids. As in llama.cpp, others are known by spelling.
-_ENDS = (
-    *("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<｜end▁of▁sentence｜>"),
-    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<turn|>"),
-)
 _NO_TOKEN = 2**32 - 1  # -1, in files that have the key but no such token
 
 
@@ -39,14 +35,14 @@ class Vocabulary:
         ids = {name: i for name, kind in _NAMED.items() for i in self._ids(kind)}
         named = {name: text for name, i in ids.items() if (text := tokenizer.id_to_token(i))}
         name = self._metadata.model_name
-        return Codec(tokenizer, name, template if template.strip() else None, named)
+        return Codec(tokenizer, name, template if is_jinja(template) else None, named)
 
     @cached_property
     def eos_ids(self) -> frozenset[int]:
         stated = frozenset(i for kind in ("eos", "eot", "eom") for i in self._ids(kind))
         if not stated:
             return stated
-        return stated | self.codec.special_ids.intersection(map(self.codec.token_id, _ENDS))
+        return stated | self.codec.special_ids.intersection(map(self.codec.token_id, ENDS))
 
     def _ids(self, kind: str) -> list[int]:
         """One or none."""
@@ -59,4 +55,5 @@ class Vocabulary:
 
     def _json(self) -> str:
         metadata = self._metadata.holding(self._header.all_metadata())
-        return tokenizer_json(metadata, strips_after_special=self._dialect.strips_after_special)
+        stated = [i for kind in ("bos", "eos", "eot", "eom") for i in self._ids(kind)]
+        return tokenizer_json(metadata, self._dialect, stated)

@@ -103,6 +103,20 @@ def _from_gguf(header: Fields, config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _from_ollama(keys: dict[str, Any]) -> dict[str, Any]:
+    """Its files lack the epsilon, and often more. These are the values that Ollama assumes."""
+    if "attention.layer_norm_rms_epsilon" in keys:
+        return keys
+    usual: dict[str, Any] = {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6}
+    if keys.get("context_length") == 131_072:  # all sizes but the smallest
+        usual |= {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
+    names = {
+        "rope.global.freq_base": "rope.freq_base",
+        "rope.local.freq_base": "rope.freq_base_swa",
+    }
+    return usual | {names.get(key, key): value for key, value in keys.items()}
+
+
 GGUF = Dialect(
     "gemma3",
     _from_gguf,
@@ -111,4 +125,6 @@ GGUF = Dialect(
         "pre_feedforward_layernorm": "ffn_norm",
         "post_feedforward_layernorm": "post_ffw_norm",
     },
+    mended=_from_ollama,
+    space_first=False,
 )

@@ -37,7 +37,7 @@ class _Watched(dict[str, Any]):
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         super().__init__(values)
-        self.unread = set(values) - _REDUNDANT
+        self.unread = {key for key in values if not key.startswith(("vision.", "mm."))} - _REDUNDANT
 
     def get(self, key: str, default: Any = None, /) -> Any:
         self.unread.discard(key)
@@ -65,9 +65,8 @@ def translate(
 ) -> tuple[dict[str, Any], ModelSpec]:
     """The config, and what it describes. `rope_factors` has those of `ROPE_TENSORS` that exist."""
     name, prefix = metadata.model_name, f"{family.GGUF.architecture}."
-    own = _Watched(
-        {k.removeprefix(prefix): v for k, v in metadata.values.items() if k.startswith(prefix)}
-    )
+    keys = {k.removeprefix(prefix): v for k, v in metadata.values.items() if k.startswith(prefix)}
+    own = _Watched(family.GGUF.mended(keys))
     header = metadata.holding(own)
     if "token_embd.weight" not in shapes:
         raise ForerunError(f"{name} has no token_embd.weight. Give the file of a whole model.")
@@ -92,8 +91,8 @@ def translate(
     except UnsupportedError as error:
         raise ForerunError(f"Forerun cannot run {name}: {error.feature}. {_ORIGINAL}") from None
     if own.unread:
-        keys = ", ".join(repr(prefix + key) for key in sorted(own.unread))
-        _log.warning(f"{name} sets {keys:.300}, which Forerun does not apply.")
+        unread = ", ".join(repr(prefix + key) for key in sorted(own.unread))
+        _log.warning(f"{name} sets {unread:.300}, which Forerun does not apply.")
     return config, spec
 
 

@@ -14,5 +14,8 @@ class Dialect:
     settings: Callable[[Fields, dict[str, Any]], dict[str, Any]] = lambda header, config: {}
     # A layer's tensors that are not named as in Llama: transformers' name -> GGUF's.
     tensors: Mapping[str, str] = field(default_factory=dict)
+    # The same keys -> those that the usual converter writes, for files that others have made.
+    mended: Callable[[dict[str, Any]], dict[str, Any]] = lambda keys: keys
     interleaved: bool = False  # whether the converter reorders the rows of q and k
     strips_after_special: bool = False  # whether SentencePiece drops space after a special token
+    space_first: bool = True  # whether it puts one before a text, unless the file says
