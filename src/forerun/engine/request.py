@@ -27,9 +27,7 @@ class Options(SamplingParams):
     system: str | None = None
     raw: bool = False  # complete the text as it is, without the chat template
     add_special_tokens: bool | None = None  # such as BOS. None adds them to raw text, not to a chat
-    continue_final_message: bool = (
-        False  # extend the assistant's last message, in place of a new one
-    )
+    continue_final_message: bool = False  # extend the assistant's last message
     template_args: Mapping[str, Any] | None = None
     prediction: str | None = None
     response_format: Mapping[str, Any] | None = None  # in OpenAI's form, as are the next three
