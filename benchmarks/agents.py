@@ -24,13 +24,13 @@ called: list[str] = []
 def get_tracking_number(order_id: str) -> str:
     """Look up the tracking number of an order."""
     called.append(order_id)
-    return "ZX-77315" if order_id == "A-1042" else "There is no such order."
+    return json.dumps({"tracking_number": "ZX-77315" if order_id == "A-1042" else None})
 
 
 def locate_parcel(tracking_number: str) -> str:
     """Say where the parcel with this tracking number is."""
     called.append(tracking_number)
-    return "In Rotterdam" if tracking_number == "ZX-77315" else "There is no such parcel."
+    return json.dumps({"location": "Rotterdam" if tracking_number == "ZX-77315" else None})
 
 
 FUNCTIONS = {function.__name__: function for function in (get_tracking_number, locate_parcel)}

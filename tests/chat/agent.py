@@ -4,7 +4,7 @@ from tests.chat.samples import QWEN, SAMPLES
 from tests.scripted import make_scripted
 
 TRIP, FACT, BROKEN, BEGUN = "Plan a trip.", "Name a city.", "Break a call.", "The city is"
-TWICE = "Call twice."
+TWICE, LOOSE, MUSE = "Call twice.", "Call loosely.", "Only think."
 RESULTS = ("Sunny.", "Booked.")
 CALLS = SAMPLES["json"].reply
 ANSWER = "<think>\nBoth worked.\n</think>\n\nAll set. END of story."
@@ -23,6 +23,9 @@ def make_agent(folder, template=QWEN):
         f"{FACT}{_TURN}<think>\n\n</think>\n\n": "Rome, at once.",
         BROKEN + _TURN: NO_SUCH_TOOL,
         TWICE + _TURN: "A." + "".join(_SHORT % name for name in "ab"),
+        LOOSE
+        + _TURN: '<think>Hm.</think> Yes.\n\n<tool_call>{ "name":"a","arguments":{}}\n</tool_call>',
+        MUSE + _TURN: "<think>The answer",
         BEGUN: " Rome.",
     }
     return make_scripted(folder, script, template, SAMPLES["json"].tokenizer())

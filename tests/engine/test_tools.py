@@ -6,9 +6,9 @@ import pytest
 
 import forerun
 from tests.chat import agent as script
-from tests.chat.samples import OPENS_THINKING, OSLO, PARIS, STRING, TOOLS, read, tool
+from tests.chat.samples import DROPS_CALLS, OPENS_THINKING, OSLO, PARIS, STRING, TOOLS, read, tool
 from tests.drafting import Oracle, assert_all_origins, finish, outcome
-from tests.tiny import SPECIAL_TOKENS, byte_tokenizer, make_checkpoint
+from tests.tiny import CHATML, SPECIAL_TOKENS, byte_tokenizer, make_checkpoint
 
 CITY = {"type": "object", "properties": {"city": STRING}, "required": ["city"]}
 AS_CITY = {"type": "json_schema", "json_schema": {"schema": CITY}}
@@ -47,6 +47,35 @@ def test_a_round_trip(plain):
     second = plain.generate(messages, tools=TOOLS)
     assert parts(second) == ("Both worked.", "All set. END of story.", [], "stop")
     assert second.stats.cached_tokens == len(first.prompt_token_ids + first.token_ids) - 1
+
+
+@pytest.mark.parametrize("template", [DROPS_CALLS, CHATML])
+@pytest.mark.parametrize("prompt", [script.LOOSE, script.TWICE])
+def test_the_next_turn_reuses_a_reply_however_it_was_spaced(agent, template, prompt):
+    def answer(engine, **changes):
+        turn = {key: getattr(first, key) for key in ("content", "reasoning", "tool_calls")}
+        messages = [
+            {"role": "user", "content": prompt},
+            {"role": "assistant", **turn, **changes},
+            {"role": "tool", "content": "Done."},
+        ]
+        return engine.generate(messages, tools=tools, max_tokens=1)
+
+    tools = [tool("a", {}), tool("b", {})]
+    with forerun.load(agent, draft=None, chat_template=template) as engine:
+        first = engine.generate(prompt, tools=tools)
+        second = answer(engine)
+    assert second.stats.cached_tokens == len(first.prompt_token_ids + first.token_ids) - 1
+    with forerun.load(agent, draft=None, chat_template=template) as other:
+        assert answer(other).prompt_token_ids == second.prompt_token_ids
+        edited = answer(other, content="One two three four five six.").prompt_token_ids
+    assert b"One two three four five six." in bytes(token % 256 for token in edited)
+
+
+def test_a_reply_with_tools_cannot_end_with_nothing_but_reasoning(plain):
+    assert plain.generate(script.MUSE).text == "<think>The answer"
+    closed = plain.generate(script.MUSE, tools=TOOLS, logit_bias={260: 20}, max_tokens=14)
+    assert closed.reasoning.startswith("The answer") and closed.content
 
 
 def test_two_calls_in_one_accepted_run(agent, plain):

@@ -98,9 +98,10 @@ class GuideState:
                 state, first = self._entered[key], length
         if state:
             return state.allowed(path[first:])
-        if step.place.kind is Kind.REASONING and self._guide.after_reasoning:
+        place = step.place
+        if place.kind is Kind.REASONING or (place.changes and place.blank and not place.num_calls):
             mask = np.ones(self._guide.vocab_size, np.bool_)
-            mask[list(self._guide.eos_ids)] = False  # what is asked for is still to come
+            mask[list(self._guide.eos_ids)] = False  # or a reply could be all reasoning
             return mask
         return True
 

@@ -2,12 +2,16 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 from forerun.chat.calls import write_calls
 from forerun.chat.format import Format
+from forerun.chat.layout import as_written
+from forerun.chat.parts import Part, fields
 from forerun.text.messages import Message
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # clients and templates differ
@@ -60,6 +64,21 @@ def reasoning_in_content(messages: list[Message], format: Format) -> list[Messag
         return message | {"content": tags.around.join(pieces)}
 
     return messages[: last + 1] + list(map(written, messages[last + 1 :]))
+
+
+def usual_turn(parts: Sequence[Part], format: Format) -> str:
+    """What those two make of a reply."""
+    turn = normalised([{"role": "assistant", **fields(parts)}], replace(format, parallel=True))
+    return str(reasoning_in_content(calls_in_content(turn, format), format)[0]["content"])
+
+
+def with_own_layout(rewritten: list[Message], messages: list[Message]) -> list[Message]:
+    """The turns that those two have written, in the white space that the model gave them."""
+    ids = (str((message.get("tool_calls") or [{}])[-1].get("id")) for message in messages)
+    return [
+        message | {"content": as_written(call_id, message["content"])}
+        for message, call_id in zip(rewritten, ids, strict=True)
+    ]
 
 
 def with_generic_prompt(

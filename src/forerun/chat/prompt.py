@@ -29,6 +29,7 @@ class Rendered(NamedTuple):
     is_reasoning: bool  # whether the prompt leaves the reasoning open
     has_reasoned: bool  # or has closed it
     warnings: list[str]
+    writes_calls: bool = False  # whether we write past calls, since the template would not
 
 
 class _Shows(NamedTuple):
@@ -80,7 +81,8 @@ class Prompter:
                 check_cancelled=check_cancelled,
             )
             used = Chat(messages, chat.continue_final)
-            return _with_opening(text, used, format, effort, [*warnings, *notes])
+            rendered = _with_opening(text, used, format, effort, [*warnings, *notes])
+            return rendered._replace(writes_calls=bool(tools) and self._writes_calls(generic))
 
         for messages in preferred:
             with suppress(TemplateRefusal):
@@ -91,17 +93,22 @@ class Prompter:
         self, given: list[Message], format: Format, listed: Tools | None
     ) -> list[list[Message]]:
         """The chat in each form that the template might take, the best first."""
-        messages = history.normalised(given, format)
+        messages = normal = history.normalised(given, format)
         has_calls = any(message.get("tool_calls") for message in messages)
-        if has_calls and (listed or (self._is_known and not self._shows.calls)):
+        if rewrites := has_calls and self._writes_calls(listed is not None):
             messages = history.calls_in_content(messages, format)
         if history.without_reasoning(messages) != messages and not self._shows.reasoning:
             messages = history.reasoning_in_content(messages, format)
+        if rewrites:
+            messages = history.with_own_layout(messages, normal)
         if listed:
             roles = ("system",) if messages[0]["role"] == "system" else ("system", "user")
             return [history.with_generic_prompt(messages, listed.shown, role) for role in roles]
         forms = [messages, history.without_reasoning(messages), given]
         return [form for i, form in enumerate(forms) if form not in forms[:i]]
+
+    def _writes_calls(self, generic: bool) -> bool:
+        return generic or (self._is_known and not self._shows.calls)
 
     def _effort_variables(self, effort: str | None, warnings: list[str]) -> Any:
         if effort is None:

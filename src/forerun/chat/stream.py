@@ -2,9 +2,12 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
+from forerun.chat.format import Format
+from forerun.chat.history import usual_turn
+from forerun.chat.layout import with_layout
 from forerun.chat.marks import unmarked
 from forerun.chat.parser import Kind, Parser, Piece, Place
 from forerun.chat.parts import Content, Part, Thought, ToolCall
@@ -20,6 +23,9 @@ class Reading:
     parser: Parser
     start: Place  # where the prompt leaves off
     apart: bool  # whether the caller takes the parts. If not, stops apply to the whole text
+    rewritten_as: Format | None = (
+        None  # if we, not the template, will write it into the next prompt
+    )
 
 
 class PartStream(Protocol):
@@ -74,7 +80,10 @@ class PartsFirst:
         self._parser, self._place = reading.parser, reading.start
         self._stops = Stops(list(map(self._parser.marks.mark, stop)))
         self._seed = seed
-        self._written = hashlib.blake2b(digest_size=12)
+        self._format = reading.rewritten_as
+        self._texts: list[str] = []  # marked
+        self._parts: list[Part] = []
+        self._written = hashlib.blake2b(digest_size=8)
 
     @property
     def stop_string(self) -> str | None:
@@ -96,6 +105,7 @@ class PartsFirst:
         text = ""
         parts: list[Part] = []
         for kind, marked, calls in pieces:
+            self._texts.append(marked)
             is_content = kind is Kind.CONTENT
             content = unmarked(self._stops.extend(marked) if is_content else self._stops.flush())
             text += content
@@ -108,7 +118,15 @@ class PartsFirst:
                 shown = self._parser.marks.spell(marked) if kind is Kind.CALL else unmarked(marked)
                 parts += _text_parts(kind, shown)
                 parts += [ToolCall(self._next_id(), *call) for call in calls]
+                if calls and self._format:
+                    parts[-1] = self._with_layout(self._parts + parts, self._format)
+        self._parts += parts
         return text, parts
+
+    def _with_layout(self, parts: list[Part], format: Format) -> ToolCall:
+        call, written = parts[-1], self._parser.marks.spell("".join(self._texts))
+        assert isinstance(call, ToolCall)
+        return replace(call, id=with_layout(call.id, usual_turn(parts, format), written))
 
     def _next_id(self) -> str:
         self._written.update(repr(self._seed).encode())

@@ -112,7 +112,7 @@ class Shaper:
             tagged=rendered.is_reasoning or rendered.has_reasoned,
             decoding=Decoding(self._codec.last_text(prompt.ids) if chat.continue_final else None),
         )
-        return Reading(parser, start, apart)
+        return Reading(parser, start, apart, rendered.format if rendered.writes_calls else None)
 
     def _banned(self, rendered: Rendered | None) -> list[int]:
         """The token that would open the reasoning, if one does nothing else."""

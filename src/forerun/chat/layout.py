@@ -1,0 +1,43 @@
+"""Carries a reply's white space to the next turn, in the id of its last call.
+
+Where the template drops past calls, we write them, and a model such as SmolLM3 spaces its tags
+freely. One other space would make the next turn read the whole reply again. Clients send ids back,
+so the prompt stays a function of the request alone, as it would not if the server remembered.
+"""
+
+import re
+import zlib
+
+MAX_ID = 64  # characters, as at OpenAI
+_SIGNS = re.compile(r"(\s*)(\S)")
+_TO_LETTERS, _TO_SPACE = str.maketrans(" \n\t", "snt"), str.maketrans("snt", " \n\t")
+# An edit is how many signs lie since the last one, and the white space before that sign.
+_EDIT = re.compile(r"([0-9]{1,6})([snt]*)x")
+_SUFFIX = re.compile(r"_((?:[0-9]{1,6}[snt]*x)+)[0-9a-f]{4}\Z")
+
+
+def with_layout(call_id: str, usual: str, written: str) -> str:
+    """The id is unchanged unless the two texts differ only in white space, and not too much."""
+    edits, last = "", 0
+    pairs = zip(_SIGNS.findall(usual), _SIGNS.findall(written), strict=False)
+    for index, ((expected, _), (found, _)) in enumerate(pairs):
+        if found != expected:
+            edits, last = f"{edits}{index - last}{found.translate(_TO_LETTERS)}x", index
+    longer = f"{call_id}_{edits}{_check(written)}"
+    return longer if usual != written == as_written(longer, usual) else call_id
+
+
+def as_written(call_id: str, usual: str) -> str:
+    """The text is unchanged if the id has no layout, or the client has edited the turn."""
+    if len(call_id) > MAX_ID or not (match := _SUFFIX.search(call_id)):
+        return usual
+    spaces, index = {}, 0
+    for step, letters in _EDIT.findall(match[1]):
+        spaces[index := index + int(step)] = letters.translate(_TO_SPACE)
+    signs = enumerate(_SIGNS.findall(usual.rstrip()))
+    text = "".join(spaces.get(i, space) + sign for i, (space, sign) in signs)
+    return text if call_id.endswith(_check(text)) else usual
+
+
+def _check(text: str) -> str:
+    return f"{zlib.crc32(ascii(text).encode()) & 0xFFFF:04x}"
