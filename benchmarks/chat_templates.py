@@ -4,17 +4,18 @@
 
 Each template renders a turn with reasoning and a tool call, which is what its model learnt to
 write. The parser must read that call back, and the grammar must allow each of its tokens. The
-status is 1 if that fails for any template whose format is known.
+status is 1 if that fails for any template.
 """
 
 import re
 import sys
+from itertools import takewhile
 from pathlib import Path
 
-from forerun.chat.formats import recognise
+from forerun.chat.parser import Kind
 from forerun.chat.parts import ToolCall
 from forerun.engine.prepare import Preparer
-from forerun.engine.request import Options
+from forerun.engine.request import Options, Request
 from forerun.engine.writer import open_stream
 from forerun.errors import ForerunError
 from forerun.text.codec import Codec
@@ -22,67 +23,58 @@ from tests.chat.samples import ARGUMENTS, TOOLS, call
 from tests.tiny import byte_tokenizer
 
 SPECIAL = re.compile(r"<\|[^<>\s]*>|<[^<>\s]*\|>|\[/?[A-Z_]{3,}\]")
-QUESTION = {"role": "user", "content": "Book the trip."}
-TURN = {
-    "role": "assistant",
-    "reasoning_content": "I will book it.",
-    "tool_calls": [call("book", ARGUMENTS)],
-}
-RESULT = {"role": "tool", "tool_call_id": "call_0", "content": "Booked."}
+CHAT = [
+    {"role": "user", "content": "Book the trip."},
+    {"role": "assistant", "reasoning": "I will book it.", "tool_calls": [call("book", ARGUMENTS)]},
+    {"role": "tool", "tool_call_id": "call_0", "content": "Booked."},
+]
 
 
-def check(source: str) -> tuple[bool, str]:
+def check(source: str) -> tuple[str, str]:
+    """A verdict, and a note."""
     specials = ["</s>", *dict.fromkeys(SPECIAL.findall(source.replace("\\", "")))]
-    codec = Codec(
-        byte_tokenizer(specials), "the model", source, {"bos_token": "", "eos_token": "</s>"}
+    named = {"bos_token": "", "eos_token": "</s>"}
+    codec = Codec(byte_tokenizer(specials), "the model", source, named)
+    preparer = Preparer(codec, codec.size, 10**5, {}, frozenset())
+    first, second = (
+        preparer.prepare(chat, Options(tools=TOOLS), lambda: False) for chat in (CHAT[:1], CHAT)
     )
-    preparer, options = Preparer(codec, codec.size, 10**5, {}, frozenset()), Options(tools=TOOLS)
-    first = preparer.prepare([QUESTION], options, lambda: False)
-    second = preparer.prepare([QUESTION, TURN, RESULT], options, lambda: False)
-    kind = "a generic prompt" if "plain prompt" in str(first.warnings) else "its own format"
-    opening = recognise(codec)[0].triggers[0] if kind == "its own format" else "<tool_call>"
-    shared = next(
-        (
-            i
-            for i, (a, b) in enumerate(zip(first.prompt_ids, second.prompt_ids, strict=False))
-            if a != b
-        ),
-        len(first.prompt_ids),
-    )
-    if shared < len(
-        first.prompt_ids
-    ):  # the past turn lacks the opening or closing of the reasoning
-        kind += ", and a past turn starts otherwise"
-        if first.reading and first.reading.start.kind.name == "REASONING":
-            return True, f"{kind} (not checked)"
-    assert first.grammar
-    stream, state = open_stream(first, codec), first.grammar.start()
-    for token in second.prompt_ids[shared:]:
+    kind = "a plain prompt" if "plain prompt" in str(first.warnings) else "its own format"
+    shared = sum(takewhile(bool, map(int.__eq__, first.prompt_ids, second.prompt_ids)))
+    assert first.reading
+    if shared < len(first.prompt_ids) and first.reading.start.kind is Kind.REASONING:
+        return "unknown", f"{kind}, but a past turn does not open its reasoning as a new one does"
+    turn = second.prompt_ids[shared:]
+    if fault := read_back(first, turn, codec):
+        return "FAILED", f"{kind}: {fault} in {codec.decode(turn, with_special=True)!r:.300}"
+    return "ok", kind
+
+
+def read_back(request: Request, turn: tuple[int, ...], codec: Codec) -> str | None:
+    """What goes wrong, if anything."""
+    assert request.grammar
+    stream, state = open_stream(request, codec), request.grammar.start()
+    for token in turn:
         if (allowed := state.allowed(())) is not True and (allowed is None or not allowed[token]):
-            return (
-                False,
-                f"{kind}: the grammar refuses {codec.decode(second.prompt_ids[shared:])!r:.300}",
-            )
+            return "the grammar refuses a token"
         state.push(token)
         for part in stream.push(token)[1]:
             if isinstance(part, ToolCall):
-                same = call(part.name, part.arguments, read=True) == call(
-                    "book", ARGUMENTS, read=True
-                )
-                return same, f"{kind}, {opening}" + ("" if same else f": read as {part}")
-    return False, f"{kind}: no call is found in {codec.decode(second.prompt_ids[shared:])!r:.300}"
+                same = call(part.name, part.arguments, read=True) == ("book", ARGUMENTS)
+                return None if same else f"{part} is found"
+    return "no call is found"
 
 
 def main() -> None:
-    results = []
+    verdicts = []
     for path in map(Path, sys.argv[1:]):
         try:
-            passed, note = check(path.read_text(encoding="utf-8"))
+            verdict, note = check(path.read_text(encoding="utf-8"))
         except ForerunError as error:
-            passed, note = False, str(error)
-        results.append(passed)
-        print(f"{'ok' if passed else 'FAILED':7}{path.stem:52}{note}")
-    sys.exit(not results or not all(results))
+            verdict, note = "FAILED", str(error)
+        verdicts.append(verdict)
+        print(f"{verdict:8}{path.stem:52}{note}")
+    sys.exit(not verdicts or "FAILED" in verdicts)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ class Model:
         stream, found = open_stream(request, self.codec), []
         for token in self.ids(reply) if isinstance(reply, str) else reply:
             found += [] if stream.stop_string else stream.push(token)[1]
-        fields = parts.fields(found + ([] if stream.stop_string else stream.flush()[1]))
+        fields = parts.fields(found + ([] if stream.stop_string else stream.flush(cut=True)[1]))
         return fields["reasoning"], fields["content"], read(fields["tool_calls"])
 
     def allows(self, reply, request):

@@ -1,8 +1,12 @@
 """Whatever a model would write, an opened call comes out as one that fits its tool."""
 
+import re
+from typing import Literal
+
 import jsonschema
 import numpy as np
 import pytest
+from pydantic import BaseModel, Field
 
 from forerun.chat.calls import write_calls
 from forerun.chat.formats import recognise
@@ -144,9 +148,9 @@ def test_the_choice_of_tools(name, options, allowed):
 
 @pytest.mark.parametrize("name", NOTATIONS)
 def test_a_keyword_that_is_not_enforced_is_named(name):
-    unique = tool("f", {"a": {"type": "array", "items": INTEGER, "uniqueItems": True}})
-    (warning,) = Model(name).request(tools=[unique]).warnings
-    assert "uniqueItems" in warning
+    array = {"type": "array", "items": INTEGER, "uniqueItems": True, "contains": {"const": 1}}
+    (warning,) = Model(name).request(tools=[tool("f", {"a": array})]).warnings
+    assert re.search(r"enforce (uniqueItems, contains|contains, uniqueItems)\. ", warning)
 
 
 def nested(depth):
@@ -195,3 +199,51 @@ def test_a_drafted_path_is_judged_as_if_it_had_been_written():
         assert np.array_equal(ahead.allowed(ids[:length]), state.allowed(()))
         state.push(token)
     assert state.allowed(())[EOS]
+
+
+@pytest.mark.parametrize("name", NOTATIONS)
+@pytest.mark.parametrize(
+    ("properties", "arguments"),
+    [
+        (
+            {"path": STRING, "offset": INTEGER, "limit": INTEGER},
+            {"limit": 1, "offset": 2, "path": "x"},
+        ),
+        ({"a": INTEGER, "b": {"type": "array", "items": {"$ref": "#/properties/a"}}}, {"b": [1]}),
+        ({"a": INTEGER | {"nullable": True}}, {"a": None}),
+        ({"map": {"type": "object", "properties": {}}}, {"map": {"k": "v", "a b?": 1}}),
+    ],
+    ids=["another order", "a link as zod writes it", "nullable", "a map"],
+)
+def test_what_a_schema_allows_can_be_written(name, properties, arguments):
+    model, call = Model(name), ("f", arguments)
+    request = model.request(tools=[tool("f", properties)])
+    assert model.allows(written(model, call), request)
+    assert model.split(written(model, call), request)[2] == [call]
+
+
+class Cat(BaseModel, extra="forbid"):
+    kind: Literal["cat"] = "cat"
+    lives: int = Field(ge=1, le=9)
+
+
+class Dog(BaseModel, extra="forbid"):
+    kind: Literal["dog"] = "dog"
+    friend: Cat | None = None
+
+
+class Adoption(BaseModel):
+    pet: Cat | Dog = Field(discriminator="kind")
+    others: list[Cat] = Field(default=[], max_length=1)
+
+
+@pytest.mark.parametrize("name", NOTATIONS)
+def test_pydantic_reads_every_call_to_its_own_schema(name):
+    model, rng = Model(name), np.random.default_rng(0)
+    function = {"name": "adopt", "parameters": Adoption.model_json_schema()}
+    request = model.request(
+        tools=[{"function": function}], tool_choice="adopt", reasoning_effort="none"
+    )
+    assert not request.warnings
+    calls = (model.split(walk(request, rng), request)[2] for _ in range(12))
+    assert {Adoption(**arguments).pet.kind for ((_, arguments),) in calls} == {"cat", "dog"}

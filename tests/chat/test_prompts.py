@@ -5,7 +5,19 @@ import re
 import pytest
 
 from tests.chat.reading import QUESTION, Model
-from tests.chat.samples import DROPS_CALLS, OPENS_THINKING, OSLO, PARIS, QWEN, TOOLS, call, chatml
+from tests.chat.samples import (
+    DROPS_CALLS,
+    INTEGER,
+    JSON_CALLS,
+    OPENS_THINKING,
+    OSLO,
+    PARIS,
+    QWEN,
+    TOOLS,
+    call,
+    chatml,
+    tool,
+)
 from tests.tiny import CHATML
 
 RESULT = {"role": "tool", "tool_call_id": "call_0", "content": "Sunny."}
@@ -41,6 +53,12 @@ def test_a_template_that_ignores_tools_gets_a_plain_prompt_and_a_notice():
     assert prompt.startswith("<|im_start|>system\nBe brief.\n\nYou can call these tools")
     assert "user\n<tool_response>\nSunny.\n</tool_response>" in prompt
     assert model.split(WRITTEN, request)[2] == [PARIS]
+
+
+@pytest.mark.parametrize(("template", "tags"), [(DROPS_CALLS, 1), (QWEN, 0)])
+def test_results_get_tags_where_the_template_has_no_form_for_a_call(template, tags):
+    prompt = Model(template=template).prompt(history(), tools=TOOLS)
+    assert prompt.count("<tool_response>\nSunny.\n</tool_response>") == tags
 
 
 def test_with_no_choice_of_a_tool_none_is_shown_or_read():
@@ -79,3 +97,47 @@ def test_no_effort_closes_the_reasoning(template):
 
 def test_an_effort_that_the_template_cannot_take_is_named():
     assert "effort" in Model(template=CHATML).request(reasoning_effort="high").warnings[0]
+
+
+def test_a_strict_template_gets_an_agents_messages_joined():
+    strict = (
+        "{% for m in messages %}{% if m.role == 'system' and not loop.first or m.role == 'user' "
+        "and not loop.first and loop.previtem.role in ('user', 'tool') %}"
+        "{{ raise_exception('turns must alternate') }}{% endif %}"
+        "{% for t in m.tool_calls or [] %}{{ t.function.arguments | items | list and '' }}"
+        "{% endfor %}{% endfor %}"
+    )
+    messages = [
+        {"role": "system", "content": "One."},
+        {"role": "user", "content": "Context."},
+        *history(call("weather", '{"city": "a')),
+        {"role": "user", "content": "A reminder."},
+        {"role": "developer", "content": "Two."},
+    ]
+    model = Model(template=strict + QWEN)
+    prompt = model.prompt(messages, tools=TOOLS)
+    for text in ("One.\n\nTwo.", "Context.\n\nGo.", "Sunny.\n\nA reminder.", r"{\"city\": \"a"):
+        assert text in prompt
+    assert "joined" in model.request(messages, tools=TOOLS).warnings[0]
+
+
+@pytest.mark.parametrize(
+    "shown",
+    [
+        "{% for p in t.function.parameters.properties.values() %}{{ p | tojson }}{% endfor %}",
+        "{{ t | tojson }}{{ raise_exception('no unions') if 'anyOf' in t | tojson }}",
+    ],
+    ids=["hides links", "fails"],
+)
+def test_a_template_that_cannot_show_a_schema_gets_a_simpler_one(shown):
+    node = {"type": "object", "properties": {"age": INTEGER, "next": {"$ref": "#/$defs/node"}}}
+    either = {"anyOf": [{"type": "null"}, {"$ref": "#/$defs/node"}], "description": "Who."}
+    listing = f"{{% for t in tools %}}{{{{ t.function.name }}}}{shown}{{% endfor %}}"
+    template = listing + chatml(JSON_CALLS).replace("if tools", "if false")
+    tools = [tool("f", {"guest": either}, **{"$defs": {"node": node}})]
+    prompt = Model(template=template).prompt(tools=tools)
+    assert '{"type": "object", "description": "Who.", "properties": {"age": {"type": "int' in prompt
+
+
+def test_reasoning_that_cannot_be_inline_is_named():
+    assert "apart" in Model().request(tools=TOOLS, reasoning_format="none").warnings[0]

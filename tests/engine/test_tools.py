@@ -72,10 +72,16 @@ def test_the_next_turn_reuses_a_reply_however_it_was_spaced(agent, template, pro
     assert b"One two three four five six." in bytes(token % 256 for token in edited)
 
 
-def test_a_reply_with_tools_cannot_end_with_nothing_but_reasoning(plain):
-    assert plain.generate(script.MUSE).text == "<think>The answer"
-    closed = plain.generate(script.MUSE, tools=TOOLS, logit_bias={260: 20}, max_tokens=14)
-    assert closed.reasoning.startswith("The answer") and closed.content
+def test_with_tools_an_answer_that_is_all_reasoning_is_the_content_too(plain):
+    thought = "The answer"
+    assert parts(plain.generate(script.MUSE, tools=TOOLS)) == (thought, thought, [], "stop")
+    assert parts(plain.generate(script.MUSE, tools=TOOLS, max_tokens=4)) == (
+        "The",
+        "",
+        [],
+        "length",
+    )
+    assert parts(plain.generate(script.MUSE, **APART)) == (thought, "", [], "stop")
 
 
 def test_two_calls_in_one_accepted_run(agent, plain):

@@ -87,6 +87,16 @@ def test_a_format_and_an_effort(agent_server):
     assert [item.content[0].text for item in quick.output] == ["Rome, at once."]
 
 
+def test_verbosity_is_asked_for_in_the_instructions(agent_server):
+    def prompt_tokens(**fields):
+        return whole(agent_server, input="Hi", max_output_tokens=1, **fields).usage.input_tokens
+
+    assert prompt_tokens(text={"verbosity": "medium"}) == prompt_tokens()
+    assert prompt_tokens(text={"verbosity": "low"}, instructions="A.") == prompt_tokens(
+        instructions="A.\n\nKeep your answers short."
+    )
+
+
 def test_one_named_tool(agent_server):
     choice = {"type": "function", "name": "weather_map"}
     response = whole(agent_server, input=script.TRIP, tools=FLAT_TOOLS, tool_choice=choice)

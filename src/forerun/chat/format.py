@@ -46,6 +46,7 @@ class Format:
     ends: tuple[str, ...] = ()  # tokens that end a turn with a call, if the model's EOS ids do not
     short_ids: bool = False  # whether the template takes only ids of nine characters
     reasoning: Reasoning | None = None
+    result_tags: tuple[str, str] | None = None  # round a tool's result, if the template has none
 
     # For formats that put each part of a reply into a message of its own:
     next_message: str = ""  # starts each message but the first

@@ -98,10 +98,9 @@ class GuideState:
                 state, first = self._entered[key], length
         if state:
             return state.allowed(path[first:])
-        place = step.place
-        if place.kind is Kind.REASONING or (place.changes and place.blank and not place.num_calls):
+        if step.place.kind is Kind.REASONING and self._guide.after_reasoning:
             mask = np.ones(self._guide.vocab_size, np.bool_)
-            mask[list(self._guide.eos_ids)] = False  # or a reply could be all reasoning
+            mask[list(self._guide.eos_ids)] = False  # what is asked for is still to come
             return mask
         return True
 

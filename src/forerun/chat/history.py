@@ -81,24 +81,28 @@ def with_own_layout(rewritten: list[Message], messages: list[Message]) -> list[M
     ]
 
 
-def with_generic_prompt(
-    messages: list[Message], tools: list[dict[str, Any]], role: str
-) -> list[Message]:
-    """For a template that knows nothing of tools: their list, and their results as the user's.
+def with_tagged_results(messages: list[Message], tags: tuple[str, str]) -> list[Message]:
+    """For a template that would show them as the user's words, so that the model calls again."""
+    return [
+        message | {"content": f"\n{message['content']}\n".join(tags)}
+        if message["role"] == "tool" and not message["content"].startswith(tags[0])
+        else message
+        for message in messages
+    ]
 
-    The list joins the first message if that has the `role`, and else comes before it.
-    """
+
+def with_generic_prompt(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+    """For a template that knows nothing of tools: their list, and their results as the user's."""
     result: list[Message] = []
     for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
         turns = list(run)
-        tagged = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in turns)
-        result += [{"role": "user", "content": "\n".join(tagged)}] if is_result else turns
+        texts = (turn["content"] for turn in turns)
+        result += [{"role": "user", "content": "\n".join(texts)}] if is_result else turns
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     prompt = _GENERIC_PROMPT.format(tools=listed)
-    if result[0]["role"] != role:
-        return [{"role": role, "content": prompt}, *result]
-    texts = (result[0]["content"], prompt) if role == "system" else (prompt, result[0]["content"])
-    return [result[0] | {"content": "\n\n".join(texts)}, *result[1:]]
+    if result[0]["role"] == "system":
+        return [result[0] | {"content": f"{result[0]['content']}\n\n{prompt}"}, *result[1:]]
+    return [{"role": "system", "content": prompt}, *result]
 
 
 def _normalised(message: Message, *, short_ids: bool) -> Message:

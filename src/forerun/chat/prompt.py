@@ -1,16 +1,17 @@
 """From a chat, its tools and an effort to the prompt's text, and to how its reply will begin."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from forerun.chat import history
+from forerun.chat import history, strict
 from forerun.chat.format import Format
 from forerun.chat.formats import GENERIC, recognise
 from forerun.chat.tools import Tools
 from forerun.errors import RequestError
+from forerun.sampling.schema import Schema
 from forerun.text.codec import Codec
 from forerun.text.messages import Chat, Message
 from forerun.text.recast import TemplateRefusal
@@ -38,6 +39,7 @@ class _Shows(NamedTuple):
     tools: bool
     calls: bool
     reasoning: bool
+    links: bool  # what a `$ref` in a tool's schema leads to
 
 
 class Prompter:
@@ -62,55 +64,69 @@ class Prompter:
                 "lists them. The model may use them poorly."
             )
         variables = self._effort_variables(effort, warnings)
-        if tools and not generic:
-            variables["tools"] = tools.shown
         if template_args is not None and not isinstance(template_args, Mapping):
-            variables = template_args  # which the template refuses
-        elif template_args:
-            if tools and "tools" in template_args:
-                raise RequestError("tools is given twice. Leave it out of template_args.", "tools")
-            variables |= template_args
+            raise RequestError("template_args must map names to values.", "template_args")
+        if tools and "tools" in (template_args or ()):
+            raise RequestError("tools is given twice. Leave it out of template_args.", "tools")
+        variables |= template_args or {}
 
-        *preferred, last = self._forms(list(chat.messages), format, tools if generic else None)
+        refusals = []
+        for shown in self._tool_variables(None if generic else tools):
+            for messages, reshaped in self._forms(list(chat.messages), format, tools, generic):
+                try:
+                    text, notes = self._codec.template.render_whole(
+                        messages,
+                        variables | shown,
+                        continue_final=chat.continue_final,
+                        check_cancelled=check_cancelled,
+                    )
+                except TemplateRefusal as refusal:
+                    refusals.append(refusal)
+                    continue
+                used = Chat(messages, chat.continue_final)
+                rendered = _with_opening(text, used, format, effort, [*warnings, *reshaped, *notes])
+                return rendered._replace(writes_calls=bool(tools) and self._writes_calls(generic))
+        raise refusals[0]
 
-        def attempt(messages: list[Message]) -> Rendered:
-            text, notes = self._codec.template.render_whole(
-                messages,
-                variables,
-                continue_final=chat.continue_final,
-                check_cancelled=check_cancelled,
-            )
-            used = Chat(messages, chat.continue_final)
-            rendered = _with_opening(text, used, format, effort, [*warnings, *notes])
-            return rendered._replace(writes_calls=bool(tools) and self._writes_calls(generic))
-
-        for messages in preferred:
-            with suppress(TemplateRefusal):
-                return attempt(messages)
-        return attempt(last)
+    def _tool_variables(self, tools: Tools | None) -> Iterator[dict[str, Any]]:
+        """Some templates fail on a union or a default, and some show nothing of a linked schema."""
+        if tools is None or self._shows.links:
+            yield {"tools": tools.shown} if tools else {}
+        if tools:
+            yield {"tools": tools.plainly_shown()}
 
     def _forms(
-        self, given: list[Message], format: Format, listed: Tools | None
-    ) -> list[list[Message]]:
-        """The chat in each form that the template might take, the best first."""
+        self, given: list[Message], format: Format, tools: Tools | None, generic: bool
+    ) -> list[tuple[list[Message], list[str]]]:
+        """The chat in each form that the template might take, the best first, with warnings."""
         messages = normal = history.normalised(given, format)
         has_calls = any(message.get("tool_calls") for message in messages)
-        if rewrites := has_calls and self._writes_calls(listed is not None):
+        if rewrites := has_calls and self._writes_calls(generic):
             messages = history.calls_in_content(messages, format)
         if history.without_reasoning(messages) != messages and not self._shows.reasoning:
             messages = history.reasoning_in_content(messages, format)
         if rewrites:
             messages = history.with_own_layout(messages, normal)
-        if listed:
-            roles = ("system",) if messages[0]["role"] == "system" else ("system", "user")
-            return [history.with_generic_prompt(messages, listed.shown, role) for role in roles]
+        if tools and (tags := format.result_tags) and self._writes_calls(generic):
+            template_has_them = not generic and tags[0] in self._codec.template.source
+            messages = (
+                messages if template_has_them else history.with_tagged_results(messages, tags)
+            )
+        if tools and generic:
+            messages = given = history.with_generic_prompt(messages, tools.shown)
         forms = [messages, history.without_reasoning(messages), given]
-        return [form for i, form in enumerate(forms) if form not in forms[:i]]
+        if tools:
+            forms += [joined := strict.alternating(messages), strict.without_system(joined)]
+        return [
+            (form, [strict.NOTICE] if len(form) < len(messages) and form is not given else [])
+            for i, form in enumerate(forms)
+            if form not in forms[:i]
+        ]
 
     def _writes_calls(self, generic: bool) -> bool:
         return generic or (self._is_known and not self._shows.calls)
 
-    def _effort_variables(self, effort: str | None, warnings: list[str]) -> Any:
+    def _effort_variables(self, effort: str | None, warnings: list[str]) -> dict[str, object]:
         if effort is None:
             return {}
         wanted: dict[str, object] = dict.fromkeys(SWITCHES, effort != "none")
@@ -122,8 +138,12 @@ class Prompter:
 
     @cached_property
     def _shows(self) -> _Shows:
-        tool, call, thought = markers = "Qx7301", "Qx7302", "Qx7303"
-        parameters = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
+        tool, call, thought, linked = markers = "Qx7301", "Qx7302", "Qx7303", "Qx7304"
+        parameters: Schema = {
+            "type": "object",
+            "properties": {"a": {"type": "string"}},
+            "required": ["a"],
+        }
         function = {"name": tool, "description": "A tool.", "parameters": parameters}
         made = {
             "id": "0" * 9,
@@ -134,11 +154,14 @@ class Prompter:
         question = {"role": "user", "content": "A question."}
         result = {"role": "tool", "content": "A result.", "tool_call_id": made["id"]}
         reasoned = turn | dict.fromkeys(history.REASONING_KEYS, thought)
-        text = ""
+        text, tools = "", [{"type": "function", "function": function}]
         for messages in ([question], [question, turn, result], [question, reasoned, result]):
             with suppress(TemplateRefusal):
-                tools = [{"type": "function", "function": function}]
                 text += self._codec.template.render(messages, {"tools": tools})
+        parameters["properties"] = {"a": {"$ref": "#/$defs/a"}}
+        parameters["$defs"] = {"a": {"type": "object", "properties": {linked: {"type": "string"}}}}
+        with suppress(TemplateRefusal):
+            text += self._codec.template.render([question], {"tools": tools})
         return _Shows(*(marker in text for marker in markers))
 
 

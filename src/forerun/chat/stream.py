@@ -10,7 +10,7 @@ from forerun.chat.history import usual_turn
 from forerun.chat.layout import with_layout
 from forerun.chat.marks import unmarked
 from forerun.chat.parser import Kind, Parser, Piece, Place
-from forerun.chat.parts import Content, Part, Thought, ToolCall
+from forerun.chat.parts import Content, Part, Thought, ToolCall, joined
 from forerun.text.stream import Stops, TextStream
 
 Released = tuple[str, list[Part]]  # some of the whole text, and the parts in it
@@ -38,8 +38,8 @@ class PartStream(Protocol):
 
     def push(self, token: int) -> Released: ...
 
-    def flush(self) -> Released:
-        """Release what is held back, once the reply has ended."""
+    def flush(self, *, cut: bool) -> Released:
+        """Release what is held back, once the reply has ended or the limit has `cut` it."""
 
 
 class WholeText:
@@ -61,7 +61,7 @@ class WholeText:
     def push(self, token: int) -> Released:
         return self._split(self._text.push(token), last=self._text.stopped)
 
-    def flush(self) -> Released:
+    def flush(self, *, cut: bool) -> Released:
         return self._split(self._text.flush(), last=True)
 
     def _split(self, text: str, *, last: bool) -> Released:
@@ -98,8 +98,14 @@ class PartsFirst:
         self._place, pieces = self._parser.step(self._place, token)
         return self._release(pieces)
 
-    def flush(self) -> Released:
-        return self._release([*self._parser.finish(self._place), Piece(Kind.MARKUP, "")])
+    def flush(self, *, cut: bool) -> Released:
+        text, parts = self._release([*self._parser.finish(self._place), Piece(Kind.MARKUP, "")])
+        # With tools, SmolLM3 often answers inside its reasoning, and agents read only content.
+        if self._parser.syntax and not (cut or self._stops.found):
+            whole = joined(self._parts)
+            if len(whole) == 1 and isinstance(whole[0], Thought):
+                parts.append(Content(whole[0].text))
+        return text, parts
 
     def _release(self, pieces: Iterable[Piece]) -> Released:
         text = ""

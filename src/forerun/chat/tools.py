@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from forerun.chat.schemas import simplified, with_nulls
 from forerun.errors import RequestError
-from forerun.sampling.response_format import checked_schema
+from forerun.sampling.response_format import checked_schema, require_discriminators
 from forerun.text.messages import check_unicode
 
 MAX_TOOLS = 256
@@ -23,6 +24,14 @@ class Tools:
     required: bool
     parallel: bool
 
+    def plainly_shown(self) -> list[dict[str, Any]]:
+        functions = (tool["function"] for tool in self.shown)
+        try:
+            plain = [each | {"parameters": simplified(each["parameters"])} for each in functions]
+        except RecursionError:
+            raise _refusal("tools has a schema that nests too deeply.") from None
+        return [{"type": "function", "function": function} for function in plain]
+
 
 def read_tools(tools: object, choice: object, parallel: bool | None) -> Tools | None:
     """All three are in OpenAI's form. None if nothing may be called."""
@@ -34,10 +43,18 @@ def read_tools(tools: object, choice: object, parallel: bool | None) -> Tools | 
         raise RequestError("tool_choice asks for a call, but there are no tools.", "tool_choice")
     return Tools(
         [{"type": "function", "function": function} for function in functions.values()],
-        {name: checked_schema(functions[name]["parameters"], "tools") for name in names},
+        {name: _schema(functions[name]["parameters"]) for name in names},
         required=mode != "auto",
         parallel=parallel is not False and mode != "one",
     )
+
+
+def _schema(parameters: Mapping[str, Any]) -> Any:
+    try:
+        require_discriminators(schema := checked_schema(parameters, "tools"))
+        return with_nulls(schema)
+    except RecursionError:
+        raise _refusal("tools has a schema that nests too deeply.") from None
 
 
 def _functions(tools: object) -> dict[str, dict[str, Any]]:

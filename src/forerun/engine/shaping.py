@@ -10,7 +10,7 @@ from forerun.chat.prompt import Rendered
 from forerun.chat.stream import Reading
 from forerun.chat.tools import Tools
 from forerun.engine.prompt import Encoded
-from forerun.engine.request import SEPARATE, Options
+from forerun.engine.request import INLINE, SEPARATE, Options
 from forerun.sampling.compiler import Compiler
 from forerun.sampling.grammar import Constraint, Grammar
 from forerun.sampling.response_format import compile_format, schema_of, unread_keys
@@ -46,6 +46,8 @@ class Shaper:
             prompt, rendered, options, tools, stop, schema is not None
         )
         warnings, banned = [], self._banned(rendered) if options.reasoning_effort == "none" else []
+        if reading and reading.apart and options.reasoning_format in INLINE:
+            warnings.append("This request's reasoning cannot be inline, so it is apart.")
         if wanted and (unread := unread_keys(wanted)):
             names = ", ".join(f"{key!a:.40}" for key in unread[:8])
             warnings.append(f"A response_format of this type does not read {names}.")

@@ -28,7 +28,7 @@ class ReplyWriter:
         is_eos, was_reasoning = token_id in request.eos_ids, stream.is_reasoning
         text, released = ("", []) if is_eos else stream.push(token_id)
         if not stream.stop_string and (is_eos or len(self._tokens) + 1 == request.max_tokens):
-            more_text, more = stream.flush()
+            more_text, more = stream.flush(cut=not is_eos)
             text, released = text + more_text, released + more
             self.finish_reason = "length"
         self._has_calls |= any(isinstance(part, parts.ToolCall) for part in released)

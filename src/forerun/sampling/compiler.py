@@ -64,7 +64,7 @@ class Compiler:
             cause = summary(matcher.get_error())
             raise refusal(f"has a schema that cannot be enforced: {cause}", field)
         # llguidance warns of what it skips when it is told to be lenient.
-        skipped = map(summary, matcher.get_grammar_warnings())
+        skipped = (name for text in matcher.get_grammar_warnings() for name in _keywords(text))
         grammar = Grammar(matcher, self.vocab_size, ends, (*unenforced, *skipped), field)
         grammar.start().allowed(())  # a grammar with no first token fails here, not in the engine
         return grammar
@@ -103,3 +103,8 @@ class Compiler:
             self._affordable[key] = None
             if len(self._affordable) > _REMEMBERED_TRIALS:
                 del self._affordable[next(iter(self._affordable))]
+
+
+def _keywords(warning: str) -> list[str]:
+    """Those that it names, or else its own words."""
+    return re.findall(r'(?<=")[\w$]{1,40}(?=")|^oneOf', warning) or [summary(warning)]

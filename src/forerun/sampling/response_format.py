@@ -56,7 +56,7 @@ def unread_keys(response_format: Mapping[str, Any]) -> list[str]:
 
 def restate(schema: Schema, field: str) -> Restater:
     try:
-        _require_discriminators(schema)
+        require_discriminators(schema)
         return Restater(schema)
     except (ValueError, RecursionError) as error:
         raise refusal(f"has a schema that cannot be read: {summary(str(error))}", field) from None
@@ -115,7 +115,7 @@ def _objects(value: object) -> Iterator[Schema]:
             stack.extend(value)
 
 
-def _require_discriminators(schema: Schema) -> None:
+def require_discriminators(schema: Schema) -> None:
     """pydantic leaves a union's tag optional if it has a default, yet reads no value without it."""
     for node in _objects(schema):
         hint = node.get("discriminator")

@@ -2,7 +2,7 @@
 
 from forerun.chat.format import Format, Frame, Reasoning
 
-_TYPES = (" <|constrain|>json", " json", "")
+_TYPES = (" <|constrain|>~json", " json", "")
 _CHANNELS = ("<|channel|>commentary", "<|channel|>analysis")
 
 FORMATS = [

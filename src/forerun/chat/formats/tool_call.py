@@ -10,5 +10,6 @@ TOOL_CALL = Format(
         Frame("<tool_call>\n", JSON_CALL, "\n</tool_call>"),
         Frame("<tool_call>~[~", JSON_CALL, "~]~</tool_call>", "~, "),  # as SmolLM2 learnt it
     ),
+    result_tags=("<tool_response>", "</tool_response>"),
 )
 FORMATS = [TOOL_CALL]

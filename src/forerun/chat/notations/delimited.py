@@ -34,5 +34,6 @@ class Delimited(Literals):
         return f"{key if re.fullmatch(BARE_KEY, key) else self.write_string(key)}:"
 
     def key_rule(self, lark: Lark, key: str | None, *, top: bool) -> str:
-        named = f'/{BARE_KEY}/ ":"' if key is None else lark.text(self.write_key(key, top=top))
-        return f"{named} {lark.gap()}"
+        if key is None:
+            return f'(/{BARE_KEY}/ | {self.string_rule(lark, {})}) ":" {lark.gap()}'
+        return f"{lark.text(self.write_key(key, top=top))} {lark.gap()}"

@@ -3,12 +3,21 @@
 import json
 from typing import Any
 
-from forerun.chat.lark import Lark
+from forerun.chat.lark import MAX_MEMBERS, Lark, literal
 from forerun.chat.marks import Marks
+from forerun.chat.notations import shapes
 from forerun.sampling.schema import Schema
 
 _DECODER = json.JSONDecoder()
 _OTHER_KEYS = ("patternProperties", "propertyNames", "allOf", "anyOf", "oneOf", "$ref")
+_JOINT_KEYS = (
+    "minProperties",
+    "maxProperties",
+    "dependentRequired",
+    "dependentSchemas",
+    "if",
+    "not",
+)
 
 
 class _Json:
@@ -29,7 +38,28 @@ class _Json:
             and all(isinstance(name, str) and name in properties for name in required)
             and schema.keys().isdisjoint(_OTHER_KEYS)
         )
-        return lark.json({"type": "object", "additionalProperties": not closed, **schema})
+        schema = {"type": "object", "additionalProperties": not closed, **schema}
+        is_plain = schema["additionalProperties"] is False and schema.keys().isdisjoint(_JOINT_KEYS)
+        if closed and is_plain and len(schema["properties"]) <= MAX_MEMBERS and not lark.usual:
+            return _in_any_order(lark, schema)
+        return lark.json(schema)
+
+
+def _in_any_order(lark: Lark, schema: Schema) -> str:
+    """llguidance keeps to the schema's order, so a model that skipped one could not come back."""
+    root, gap = shapes.Shapes(schema), lark.gap()
+
+    def member(key: str, value: Any) -> str:
+        name = literal(json.dumps(key, ensure_ascii=False))
+        own = root.with_definitions(value if isinstance(value, dict) else {})
+        return lark.rule(f'{name} {gap} ":" {gap} {lark.json(own)} {gap}')
+
+    required, optional = (
+        [member(*each) for each in group.items() if each[1] is not False]
+        for group in shapes.properties(schema)
+    )
+    members = lark.members(required, optional, f'"," {gap}')
+    return f'"{{" {gap} {members} "}}"'
 
 
 JSON = _Json()

@@ -184,7 +184,7 @@ class _Rules:
         def member(key: str | None, schema: Any) -> str:
             return lark.rule(f"{self._notation.key_rule(lark, key, top=top)} {self._value(schema)}")
 
-        if shapes.is_map(branch):
+        if shapes.is_map(branch, top=top):
             inside = lark.listed(member(None, branch.get("additionalProperties")), self._comma)
         else:
             required, optional = (

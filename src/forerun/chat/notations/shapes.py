@@ -1,5 +1,6 @@
 """What a schema asks of a value, for the notations whose grammars llguidance cannot make itself."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,7 @@ NUMBER_KEYS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "mu
 STRING_KEYS = ("minLength", "maxLength", "pattern", "format")
 _MAX_BRANCHES = 2000  # of one value, since links and unions multiply
 _MAX_COUNT = 10_000  # a length beyond this is not enforced
+_DEFINITION = re.compile(r"#/(\$defs|definitions)/([\w.-]+)")
 _UNENFORCED = (
     *("not", "if", "contains", "uniqueItems", "patternProperties", "propertyNames"),
     *("minProperties", "maxProperties", "dependentRequired", "dependentSchemas"),
@@ -45,10 +47,18 @@ class Shapes:
 
     def with_definitions(self, schema: Schema) -> Schema:
         """The schema in a form that stands alone."""
-        if "$ref" not in str(schema):
-            return schema
-        moved: Schema = _relinked({"allOf": [schema], "$defs": {"root": self._root}})
-        return moved
+        needed: Schema = {}
+        waiting, seen = _links(schema), set[str]()
+        while waiting:
+            if (link := waiting.pop()) in seen:
+                continue
+            seen.add(link)
+            if not (match := _DEFINITION.fullmatch(link)):  # it may lead anywhere in the root
+                moved: Schema = _relinked({"allOf": [schema], "$defs": {"root": self._root}})
+                return moved
+            target = needed.setdefault(match[1], {})[match[2]] = self._target(link)
+            waiting += _links(target)
+        return schema | needed
 
     def _expanded(self, key: str, value: Any, rest: Schema) -> Iterator[Any]:
         if key == "$ref":
@@ -77,7 +87,7 @@ def types(branch: Schema) -> list[str]:
     names = given if isinstance(given, list | tuple) else [given]
     if not names or any(name not in TYPES for name in names):
         raise refusal(f"has a schema with the type {given!r:.60}", "tools")
-    return [*names, *["null"] * (branch.get("nullable") is True)]
+    return list(names)
 
 
 def constants(branch: Schema) -> list[Any] | None:
@@ -94,9 +104,9 @@ def properties(branch: Schema) -> tuple[dict[str, Any], dict[str, Any]]:
     return needed, {name: schema for name, schema in listed.items() if name not in needed}
 
 
-def is_map(branch: Schema) -> bool:
-    """Whether an object's keys are the writer's to choose."""
-    others = branch.get("additionalProperties", "properties" not in branch)
+def is_map(branch: Schema, *, top: bool) -> bool:
+    """Whether an object's keys are the writer's to choose. A tool may take no arguments at all."""
+    others = branch.get("additionalProperties", not top or "properties" not in branch)
     return others is not False and not any(properties(branch))
 
 
@@ -158,6 +168,13 @@ def _merged(inner: Any, outer: Schema) -> Any:
             merged[key] = both[0] | both[1] | shared
     clashes = [k for k in sorted(_CONSTRAINTS & inner.keys()) if outer.get(k, inner[k]) != inner[k]]
     return merged | {_CLASHES: [f"a second {key}" for key in clashes]} if clashes else merged
+
+
+def _links(value: Any) -> list[str]:
+    items = value.items() if isinstance(value, dict) else ()
+    own = [item for key, item in items if key == "$ref" and isinstance(item, str)]
+    inner = value if isinstance(value, list) else [item for _, item in items]
+    return own + [link for item in inner for link in _links(item)]
 
 
 def _relinked(value: Any) -> Any:

@@ -58,7 +58,7 @@ class Tags:
             before, after = lark.text(self.before_key), lark.text(self.after_key)
             return lark.rule(f"{before} {name} {after} {lark.either(values)}")
 
-        if shapes.is_map(branch):
+        if shapes.is_map(branch, top=True):
             return lark.listed(member(None, branch.get("additionalProperties")), lark.gap("\n"))
         required, optional = (
             [member(*each) for each in group.items() if each[1] is not False]

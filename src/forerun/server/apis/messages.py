@@ -35,7 +35,9 @@ from forerun.server.fields import (
 _LACKING = {
     **openai.LACKING,
     "mcp_servers": ([],),
-    **dict.fromkeys(("container", "compaction", "thread", "prefill"), ()),
+    **dict.fromkeys(
+        ("container", "compaction", "thread", "prefill", "response_format", "stop"), ()
+    ),
 }
 _TEXTS = {"text": "text"}
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, Literal
 
 from forerun.chat.parts import Content, Part, Thought, ToolCall
 from forerun.engine.request import Options, Request
@@ -39,9 +39,11 @@ _LACKING = {
     "context_management": ([],),
     "top_logprobs": (0,),
     "stop": ([],),
+    **dict.fromkeys(("max_tokens", "max_completion_tokens", "response_format"), ()),
 }
 _TEXTS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 _THOUGHTS = {"reasoning_text": "text", "summary_text": "text"}
+_VERBOSITY = {"low": "Keep your answers short.", "high": "Give full and detailed answers."}
 _IN_TOOL = ("name", "description", "parameters")
 
 
@@ -51,7 +53,7 @@ class _Reasoning(Fields):
 
 class _Text(Fields):
     format: dict[str, Any] | None = None
-    verbosity: str | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
 
 
 class _Request(Fields):
@@ -75,8 +77,6 @@ def _read(body: Mapping[str, Any], service: Service) -> Call:
         raise refusal(name, f"is not supported, since {_STATEFUL[name]}")
     given = validate(_Request, body, _LACKING)
     text, effort = given.text or _Text(), given.reasoning and given.reasoning.effort
-    if text.verbosity not in (None, "medium"):
-        raise refusal("text.verbosity", "is not supported; ask for that length in instructions")
     if "message.output_text.logprobs" in given.include:
         raise refusal("include", "asks for log-probabilities, which only chat completions give")
     options = Options(
@@ -99,10 +99,10 @@ def _read(body: Mapping[str, Any], service: Service) -> Call:
         "metadata",
     }
     settings = given.model_dump(include=echoed) | {"reasoning": {"effort": effort, "summary": None}}
-    settings["text"] = {"format": text.format or {"type": "text"}}
+    settings["text"] = {"format": text.format or {"type": "text"}, "verbosity": text.verbosity}
     known = (*SAMPLING_OPTIONS, *_LACKING, *(["store"] if body.get("store") is False else ()))
     return Call(
-        prompts=[_messages(given)],
+        prompts=[_with_verbosity(_messages(given), text.verbosity, service.defaults.system)],
         options=options,
         writer=partial(_Writer, service.name, settings, given.stream),
         ignored=unknown(given, known),
@@ -142,6 +142,17 @@ def _messages(given: _Request) -> list[Json]:
     if not turns.messages:
         raise RequestError("input is empty; send a message", "input")
     return turns.messages
+
+
+def _with_verbosity(
+    messages: list[Json], verbosity: str | None, default_system: str | None
+) -> list[Json]:
+    """Open models have no such setting, so they are asked. The Agents SDK sends it by default."""
+    if verbosity not in _VERBOSITY:
+        return messages
+    has_system = messages[0]["role"] == "system"
+    texts = messages[0]["content"] if has_system else default_system, _VERBOSITY[verbosity]
+    return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *messages[has_system:]]
 
 
 def _tool(tool: Json, where: str) -> Json:

@@ -22,6 +22,8 @@ class Turns:
             )
         elif role == "assistant":
             self._extend(self._assistant(), "content", text)
+        elif role == "user" and self.messages and self.messages[-1]["role"] == "user":
+            self._extend(self.messages[-1], "content", text, "\n\n")  # some templates want turns
         else:
             self._start(role)["content"] = text
 

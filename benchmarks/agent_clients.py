@@ -2,7 +2,7 @@
 
     pip install openai anthropic langchain langchain-openai "pydantic-ai-slim[openai]" openai-agents
     forerun serve --model HuggingFaceTB/SmolLM3-3B --dtype q8
-    python benchmarks/agents.py
+    python benchmarks/agent_clients.py
 
 Only the first tool knows the parcel's number, and only the second where that parcel is. For the
 official packages it also prints how much of each turn's prompt the server had to read.
@@ -16,7 +16,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-TASK = "Find the tracking number of order A-1042, then use it to tell me where the parcel is now."
+# Without the second sentence, SmolLM3 makes both calls at once, and invents the number.
+TASK = (
+    "Find the tracking number of order A-1042, then use it to tell me where the parcel is now. "
+    "Call only one tool at a time, and wait for its result."
+)
 MODEL, KEY, MAX_TURNS = "any", "unused", 5
 called: list[str] = []
 
