@@ -131,6 +131,15 @@ def test_reasoning_in_special_tokens_is_apart_without_being_asked(name):
     assert (reasoning, content[:6]) == ("Hm.", "On it.")
 
 
+def test_reasoning_that_is_closed_twice():
+    model, request = with_tools("json")
+    assert model.split("<think>Hm.</think>\n</think>No </think>", request) == (
+        "Hm.",
+        "No </think>",
+        [],
+    )
+
+
 def test_reasoning_that_the_prompt_opened():
     model = Model(template=OPENS_THINKING)
     request = model.request(tools=TOOLS)

@@ -69,6 +69,8 @@ class Parser:
             # An answer may speak of <think>, but it cannot spell a special token.
             opens, closes = map(marks.mark, reasoning)
             tags.append(_Tag(opens, Kind.REASONING, leading=not self.has_special_tags))
+            if tools:  # SmolLM3 then sometimes closes its reasoning twice
+                tags.append(_Tag(closes, Kind.CONTENT, leading=True))
             self._tags[Kind.REASONING].append(_Tag(closes, Kind.CONTENT))
 
     def step(self, place: Place, token: int) -> tuple[Place, list[Piece]]:
