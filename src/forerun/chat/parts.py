@@ -40,11 +40,8 @@ def joined(parts: Iterable[Part]) -> list[Part]:
     for kind, group in groupby(parts, type):
         run = list(group)
         texts = [part.text for part in run if not isinstance(part, ToolCall)]
-        result += (
-            [Content("".join(texts)) if kind is Content else Thought("".join(texts))]
-            if texts
-            else run
-        )
+        whole = (Content if kind is Content else Thought)("".join(texts))
+        result += [whole] if texts else run
     return result
 
 

@@ -1,7 +1,6 @@
 """From a chat, its tools and an effort to the prompt's text, and to how its reply will begin."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,9 +8,9 @@ from typing import Any, NamedTuple
 from forerun.chat import history, strict
 from forerun.chat.format import Format
 from forerun.chat.formats import GENERIC, recognise
+from forerun.chat.probe import Shows, probe
 from forerun.chat.tools import Tools
 from forerun.errors import RequestError
-from forerun.sampling.schema import Schema
 from forerun.text.codec import Codec
 from forerun.text.messages import Chat, Message
 from forerun.text.recast import TemplateRefusal
@@ -31,15 +30,6 @@ class Rendered(NamedTuple):
     has_reasoned: bool  # or has closed it
     warnings: list[str]
     writes_calls: bool = False  # whether we write past calls, since the template would not
-
-
-class _Shows(NamedTuple):
-    """What a template passes on to the model."""
-
-    tools: bool
-    calls: bool
-    reasoning: bool
-    links: bool  # what a `$ref` in a tool's schema leads to
 
 
 class Prompter:
@@ -90,7 +80,7 @@ class Prompter:
 
     def _tool_variables(self, tools: Tools | None) -> Iterator[dict[str, Any]]:
         """Some templates fail on a union or a default, and some show nothing of a linked schema."""
-        if tools is None or self._shows.links:
+        if tools is None or self._shows.links or not tools.has_links:
             yield {"tools": tools.shown} if tools else {}
         if tools:
             yield {"tools": tools.plainly_shown()}
@@ -107,11 +97,9 @@ class Prompter:
             messages = history.reasoning_in_content(messages, format)
         if rewrites:
             messages = history.with_own_layout(messages, normal)
-        if tools and (tags := format.result_tags) and self._writes_calls(generic):
-            template_has_them = not generic and tags[0] in self._codec.template.source
-            messages = (
-                messages if template_has_them else history.with_tagged_results(messages, tags)
-            )
+        tags = format.result_tags if tools and self._writes_calls(generic) else None
+        if tags and (generic or tags[0] not in self._codec.template.source):
+            messages = history.with_tagged_results(messages, tags)
         if tools and generic:
             messages = given = history.with_generic_prompt(messages, tools.shown)
         forms = [messages, history.without_reasoning(messages), given]
@@ -137,32 +125,8 @@ class Prompter:
         return read
 
     @cached_property
-    def _shows(self) -> _Shows:
-        tool, call, thought, linked = markers = "Qx7301", "Qx7302", "Qx7303", "Qx7304"
-        parameters: Schema = {
-            "type": "object",
-            "properties": {"a": {"type": "string"}},
-            "required": ["a"],
-        }
-        function = {"name": tool, "description": "A tool.", "parameters": parameters}
-        made = {
-            "id": "0" * 9,
-            "type": "function",
-            "function": {"name": call, "arguments": {"a": "b"}},
-        }
-        turn = {"role": "assistant", "tool_calls": [made]}
-        question = {"role": "user", "content": "A question."}
-        result = {"role": "tool", "content": "A result.", "tool_call_id": made["id"]}
-        reasoned = turn | dict.fromkeys(history.REASONING_KEYS, thought)
-        text, tools = "", [{"type": "function", "function": function}]
-        for messages in ([question], [question, turn, result], [question, reasoned, result]):
-            with suppress(TemplateRefusal):
-                text += self._codec.template.render(messages, {"tools": tools})
-        parameters["properties"] = {"a": {"$ref": "#/$defs/a"}}
-        parameters["$defs"] = {"a": {"type": "object", "properties": {linked: {"type": "string"}}}}
-        with suppress(TemplateRefusal):
-            text += self._codec.template.render([question], {"tools": tools})
-        return _Shows(*(marker in text for marker in markers))
+    def _shows(self) -> Shows:
+        return probe(self._codec.template)
 
 
 def _with_opening(

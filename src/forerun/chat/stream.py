@@ -23,9 +23,7 @@ class Reading:
     parser: Parser
     start: Place  # where the prompt leaves off
     apart: bool  # whether the caller takes the parts. If not, stops apply to the whole text
-    rewritten_as: Format | None = (
-        None  # if we, not the template, will write it into the next prompt
-    )
+    rewritten_as: Format | None = None  # if we will write it into the next prompt ourselves
 
 
 class PartStream(Protocol):

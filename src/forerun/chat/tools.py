@@ -24,6 +24,11 @@ class Tools:
     required: bool
     parallel: bool
 
+    @property
+    def has_links(self) -> bool:
+        """Or unions, which the same templates cannot show."""
+        return bool(re.search(r'"(\$ref|anyOf|oneOf|allOf)":', json.dumps(self.shown)))
+
     def plainly_shown(self) -> list[dict[str, Any]]:
         functions = (tool["function"] for tool in self.shown)
         try:

@@ -57,13 +57,8 @@ class _Args(BaseModel):
 # These are arguments too, and `Options` checks them.
 _DEFAULTS = (*SAMPLING_OPTIONS, "max_tokens", "stop", "system")
 _OF_THE_SERVER = {
-    "draft",
-    "api_key",
-    "cors_origin",
-    "alias",
-    "chat_template",
-    "reasoning",
-    "template_arg",
+    *("draft", "api_key", "cors_origin", "alias"),
+    *("chat_template", "reasoning", "template_arg"),
 }
 
 

@@ -11,12 +11,8 @@ from forerun.sampling.schema import Schema
 _DECODER = json.JSONDecoder()
 _OTHER_KEYS = ("patternProperties", "propertyNames", "allOf", "anyOf", "oneOf", "$ref")
 _JOINT_KEYS = (
-    "minProperties",
-    "maxProperties",
-    "dependentRequired",
-    "dependentSchemas",
-    "if",
-    "not",
+    *("minProperties", "maxProperties", "dependentRequired", "dependentSchemas"),
+    *("if", "not"),
 )
 
 

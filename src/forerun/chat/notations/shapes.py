@@ -142,15 +142,8 @@ def unquoted_text(lark: Lark, branch: Schema) -> str:
 
 _CLASHES = "x-forerun-clashes"
 _CONSTRAINTS = {
-    "type",
-    "enum",
-    "const",
-    "items",
-    "$ref",
-    "anyOf",
-    "oneOf",
-    *NUMBER_KEYS,
-    *STRING_KEYS,
+    *("type", "enum", "const", "items", "$ref", "anyOf", "oneOf"),
+    *(NUMBER_KEYS + STRING_KEYS),
 }
 
 

@@ -44,6 +44,10 @@ _LACKING = {
 _TEXTS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 _THOUGHTS = {"reasoning_text": "text", "summary_text": "text"}
 _VERBOSITY = {"low": "Keep your answers short.", "high": "Give full and detailed answers."}
+_ECHOED = {
+    *("instructions", "max_output_tokens", "metadata"),
+    *("tools", "tool_choice", "parallel_tool_calls"),
+}
 _IN_TOOL = ("name", "description", "parameters")
 
 
@@ -90,15 +94,9 @@ def _read(body: Mapping[str, Any], service: Service) -> Call:
         response_format=_response_format(text.format),
         template_args=given.chat_template_kwargs,
     )
-    echoed = {
-        "instructions",
-        "max_output_tokens",
-        "tools",
-        "tool_choice",
-        "parallel_tool_calls",
-        "metadata",
+    settings = given.model_dump(include=_ECHOED) | {
+        "reasoning": {"effort": effort, "summary": None}
     }
-    settings = given.model_dump(include=echoed) | {"reasoning": {"effort": effort, "summary": None}}
     settings["text"] = {"format": text.format or {"type": "text"}, "verbosity": text.verbosity}
     known = (*SAMPLING_OPTIONS, *_LACKING, *(["store"] if body.get("store") is False else ()))
     return Call(

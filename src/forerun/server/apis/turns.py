@@ -14,12 +14,8 @@ class Turns:
     def say(self, role: str, text: str) -> None:
         is_first = all(message["role"] == "system" for message in self.messages)
         if role in ("system", "developer") and is_first:  # many templates take only one
-            self._extend(
-                self.messages[0] if self.messages else self._start("system"),
-                "content",
-                text,
-                "\n\n",
-            )
+            system = self.messages[0] if self.messages else self._start("system")
+            self._extend(system, "content", text, "\n\n")
         elif role == "assistant":
             self._extend(self._assistant(), "content", text)
         elif role == "user" and self.messages and self.messages[-1]["role"] == "user":
@@ -30,11 +26,8 @@ class Turns:
     def think(self, text: str) -> None:
         if text:
             message = self._assistant()
-            message = (
-                self._start("assistant")
-                if message["content"] or "tool_calls" in message
-                else message
-            )
+            if message["content"] or "tool_calls" in message:
+                message = self._start("assistant")
             self._extend(message, "reasoning_content", text)
 
     def call(self, call_id: str, name: str, arguments: Any) -> None:
