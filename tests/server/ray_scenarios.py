@@ -129,6 +129,7 @@ def test_each_api_calls_a_tool_and_the_defaults_hold(cluster):
         messages=HELLO,
         tools=[{"type": "function", "function": function}],
         tool_choice="required",
+        parallel_tool_calls=False,
         max_tokens=99,
         **usual,
     )
@@ -136,6 +137,7 @@ def test_each_api_calls_a_tool_and_the_defaults_hold(cluster):
         input="Hello",
         tools=[{"type": "function", **function}],
         tool_choice="required",
+        parallel_tool_calls=False,
         max_output_tokens=99,
         **usual,
     ) as stream:
@@ -143,7 +145,7 @@ def test_each_api_calls_a_tool_and_the_defaults_hold(cluster):
     with cluster.anthropic.messages.stream(
         messages=HELLO,
         tools=[{"name": "f", "input_schema": function["parameters"]}],
-        tool_choice={"type": "any"},
+        tool_choice={"type": "any", "disable_parallel_tool_use": True},
         max_tokens=99,
         **usual,
     ) as stream:

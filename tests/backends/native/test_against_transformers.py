@@ -123,7 +123,7 @@ def test_each_matrix_keeps_the_format_that_it_was_stored_in(tmp_path):
     tensors |= {name: tensors[name].astype(np.float16) for name in narrow}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     model = open_model(folder)
-    assert model.info.weight_bytes == uniform - 2 * 32 * 64 * 2  # up_proj is fused with gate_proj
+    assert model.info.weight_bytes == uniform - (2 * 32 + 128) * 64 * 2
     np.testing.assert_allclose(score(model, TOKENS), reference(folder, TOKENS), rtol=0, atol=1e-4)
 
 

@@ -141,7 +141,8 @@ def _mend_types(tokens: _Tokens, stated: Sequence[int]) -> None:
 def _stored_merges(tokens: _Tokens) -> list[list[str]]:
     metadata, ids = tokens.metadata, tokens.ids
     needs_some = any(len(text) > 1 and tokens.types[i] == _NORMAL for text, i in ids.items())
-    stored = _array(metadata, "merges", str) if needs_some else []
+    has_some = f"{_KEY}merges" in metadata.values
+    stored = _array(metadata, "merges", str) if needs_some or has_some else []
     merges = [merge.split(" ") for merge in stored]
     for pair in merges:
         if len(pair) != 2 or not (pair[0] in ids and pair[1] in ids and pair[0] + pair[1] in ids):
