@@ -11,8 +11,9 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
 
 add_library(core STATIC
-  csrc/runtime/batch.cpp csrc/runtime/cache.cpp csrc/runtime/dispatch.cpp csrc/runtime/matrix.cpp
-  csrc/runtime/memory.cpp csrc/runtime/pool.cpp csrc/runtime/program.cpp
+  csrc/runtime/attention.cpp csrc/runtime/batch.cpp csrc/runtime/cache.cpp csrc/runtime/cache_shape.cpp
+  csrc/runtime/dispatch.cpp csrc/runtime/experts.cpp csrc/runtime/matrix.cpp csrc/runtime/memory.cpp
+  csrc/runtime/pages.cpp csrc/runtime/pool.cpp csrc/runtime/program.cpp csrc/runtime/recurrent.cpp
   csrc/sampling.cpp csrc/isa/portable.cpp)
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)

@@ -15,6 +15,7 @@ constexpr int kStride = kChunk + 16;
 // A cache page holds kPage slots. For each layer and head it has the keys as two panels
 // [dimension][slot], then the values as panels [slot][dimension].
 constexpr int kPage = 64;
+enum PageKind { kWhole, kSliding, kPageKinds };  // layers with a window have pages of their own
 constexpr int kMaxQueries = 24;  // per attention task, so that their scores stay in L2
 
 static constexpr size_t staged_floats(int rows, int inputs) {
@@ -23,21 +24,26 @@ static constexpr size_t staged_floats(int rows, int inputs) {
 
 enum class Epilogue {
   store,
-  add,     // to what the output holds: a residual connection
-  swiglu,  // each panel is 16 gates, then the 16 values that their SiLU scales
-  geglu,   // the same with GELU
-  // For gates and values in different formats: the sums are gates, and the output holds the values.
-  silu_times,
-  gelu_times,
+  add,          // to what the output holds: a residual connection
+  gated,        // each panel is 16 gates, then the 16 values that they scale
+  gate_output,  // the sums are gates, and the output holds the values
 };
-static constexpr bool is_gated(Epilogue e) { return e == Epilogue::swiglu || e == Epilogue::geglu; }
-static constexpr bool reads_output(Epilogue e) { return e != Epilogue::store && !is_gated(e); }
+static constexpr bool reads_output(Epilogue e) { return e == Epilogue::add || e == Epilogue::gate_output; }
+
+// What a gate goes through before it scales its value. The last clamps both, and adds 1 to the value.
+enum class Activation { identity, sigmoid, silu, gelu_tanh, clamped_silu };
+
+struct Gate {
+  Activation activation = Activation::identity;
+  float slope = 1, limit = 0;  // of clamped_silu
+};
 
 // What becomes of each sum of a product once it has its bias, in this order.
 struct Finish {
   float scale = 1;
   float softcap = 0;  // 0 for none
   Epilogue epilogue = Epilogue::store;
+  Gate gate = {};
 };
 
 struct NormView {
@@ -59,7 +65,8 @@ struct Product {
 // Where one token of a pass sits. Its first `direct` positions are in the slots of the same
 // number; the rest, up to its own, are in `tail`.
 struct Place {
-  uint8_t* const* pages;
+  uint8_t* const* pages[kPageKinds];
+  int row;  // among all of the pass
   int position, slot, direct;
   const int* tail;
 };
@@ -69,19 +76,80 @@ static constexpr size_t attention_floats(int head_dim, int slots) {
   return staged_floats(kMaxQueries, head_dim) + staged_floats(kMaxQueries, slots);
 }
 
+// What a layer adds to the cache, numbered by the projections that follow its queries. With nothing,
+// it reads another layer's. With keys, they also serve as the values, before their norm and RoPE.
+enum class Stores { nothing, keys, keys_and_values };
+
 struct Attention {
   int heads, kv_heads, head_dim;
   int window;     // 0 for none
   float scale;    // of each query
   float softcap;  // of each score; 0 for none
+  Stores stores;
   Dtype cache_dtype;
+  PageKind kind;
   size_t layer_offset, key_bytes, head_bytes;
-  NormView query_norm, key_norm;
+  NormView query_norm, key_norm, value_norm;
+  const float* sinks;  // for each head, a score that takes weight and has no value; may be null
   const Place* places;
   int pairs;               // RoPE turns dimension i with i + pairs, for each i below this
   const float* rotations;  // (rows, 2 * pairs + 1): cosines, sines, and a factor for the queries
   float* qkv;              // queries, keys and values, each part padded
   size_t qkv_stride;
+  float* out;
+  size_t out_stride;
+};
+
+// A recurrent layer has a part of the cache's state, and of each pending token's record. The
+// fields that end in `_at` count floats from the start of those.
+struct ConvolutionShape {
+  bool operator==(const ConvolutionShape&) const = default;
+
+  int channels, taps;
+  size_t state_at = 0, record_at = 0;
+};
+
+struct DeltaShape {
+  bool operator==(const DeltaShape&) const = default;
+
+  int key_heads, heads, key_dim, value_dim;
+  bool tiled;           // head h has the key head h % key_heads; otherwise neighbours share one
+  size_t state_at = 0;  // [head][panel of values][key dimension][kPanel]
+  size_t keys_at = 0, updates_at = 0, decays_at = 0;
+};
+
+// One token of a walk through a tree: the places in scratch of the states before and after it.
+constexpr int kNoPlace = -1;  // before, the cache's own state; after, none is needed
+struct Step {
+  int node, from, to;
+};
+
+// The pending tokens of one cache, as recurrent layers see them.
+struct Tree {
+  const float* state;  // after the committed tokens
+  float* const* records;
+  const int* parents;
+  int nodes;
+  int first_node, first_row;  // of those that this pass adds
+  const Step* steps;
+  int num_steps, places;
+};
+
+struct Convolution {
+  ConvolutionShape shape;
+  const float *weights, *bias;  // the bias may be null
+  bool silu;
+  const float* in;
+  float* out;
+};
+
+struct Delta {
+  DeltaShape shape;
+  NormView query_norm, key_norm, out_norm;
+  const float *rates, *step_bias;  // a head's decay is exp(rate * softplus(step + bias))
+  float* qkv;                      // queries, keys and values, with nothing between them
+  size_t qkv_stride;
+  float* gates;  // each head's strength before its sigmoid, and then its step, each part padded
   float* out;
   size_t out_stride;
 };
@@ -101,6 +169,13 @@ struct Kernels {
   void (*remember)(const Attention&, int kv_head, int row, float* scratch);
   // Queries are numbered row * group + head within the group, and must share a cache.
   void (*attend)(const Attention&, int kv_head, int first_query, int queries, float* scratch);
+  // The channels from `begin` to `end`, which are whole panels.
+  void (*convolve)(const Convolution&, const Tree&, int begin, int end);
+  // Normalises one token's queries and keys, and works out its gates.
+  void (*prepare_delta)(const Delta&, const Tree&, int node, float* scratch);
+  void (*run_delta)(const Delta&, const Tree&, int head, float* scratch);
+  // Brings one head of a cache's state past some tokens. `from` and `to` may be the same.
+  void (*replay_delta)(const DeltaShape&, int head, float* const* records, int count, const float* from, float* to);
   // False if the scores hold NaN or +inf, or nothing but -inf.
   bool (*softmax)(const float* scores, int size, float scale, float* probs);
   uint32_t (*read)(const uint8_t* data, size_t bytes, int streams);

@@ -27,6 +27,9 @@ template <class T, int dimensions>
 using Array = nb::ndarray<T, nb::ndim<dimensions>, nb::c_contig, nb::device::cpu>;
 using Floats = Array<const float, 1>;
 using Ints = std::vector<int>;
+using MaybeNorm = std::optional<Norm>;
+
+Norm or_none(const MaybeNorm& norm) { return norm.value_or(Norm{}); }
 
 std::span<const float> view(const Floats& values) {
   require(values.size() <= kMaxSize, "the vector is too long");
@@ -70,20 +73,27 @@ void multiply(const Matrix& matrix, Array<const float, 2> x, Array<float, 2> out
   for (int r = 0; r < count; r++) std::copy_n(outputs[r], out.shape(1), out.data() + r * out.shape(1));
 }
 
-void run(Program& program, const std::vector<std::tuple<Pages*, int, Ints, Ints, Ints>>& segments,
-         const std::vector<std::pair<int, Array<float, 2>>>& arrays, int threads) {
-  Batch batch;
-  for (const auto& [pages, committed, parents, tokens, logit_rows] : segments) {
-    require(pages, "a segment needs a cache");
-    batch.add(*pages, committed, parents, tokens, logit_rows);
-  }
-  std::vector<Program::Result> results;
+using Arrays = std::vector<std::pair<int, Array<float, 2>>>;
+
+std::vector<Program::Array> views(const Arrays& arrays) {
+  std::vector<Program::Array> views;
   for (const auto& [buffer, array] : arrays) {
-    require(array.is_valid(), "a result needs an array");
-    results.push_back({buffer, array.data(), array.shape(0), array.shape(1)});
+    require(array.is_valid(), "a buffer needs an array");
+    views.push_back({buffer, array.data(), array.shape(0), array.shape(1)});
   }
+  return views;
+}
+
+void run(Program& program, const std::vector<std::tuple<Cache*, Ints, Ints, Ints>>& segments, const Arrays& results,
+         int threads, const Arrays& inputs) {
+  Batch batch;
+  for (const auto& [cache, parents, tokens, logit_rows] : segments) {
+    require(cache, "a segment needs a cache");
+    batch.add(*cache, parents, tokens, logit_rows);
+  }
+  const auto given = views(inputs), wanted = views(results);
   nb::gil_scoped_release released;
-  program.run(batch, results, threads);
+  program.run(batch, given, wanted, threads);
 }
 
 nb::ndarray<nb::numpy, float, nb::ndim<1>> softmax(const Floats& scores, double temperature) {
@@ -123,8 +133,15 @@ NB_MODULE(_kernels, m) {
       .def_prop_ro("dtype", [](Quant quant) { return kQuants[int(quant)].dtype; });
   nb::enum_<Epilogue>(m, "Epilogue")
       .value("store", Epilogue::store).value("add", Epilogue::add)
-      .value("swiglu", Epilogue::swiglu).value("geglu", Epilogue::geglu)
-      .value("silu_times", Epilogue::silu_times).value("gelu_times", Epilogue::gelu_times);
+      .value("gated", Epilogue::gated).value("gate_output", Epilogue::gate_output);
+  nb::enum_<Activation>(m, "Activation")
+      .value("identity", Activation::identity).value("sigmoid", Activation::sigmoid).value("silu", Activation::silu)
+      .value("gelu_tanh", Activation::gelu_tanh).value("clamped_silu", Activation::clamped_silu);
+  nb::enum_<Stores>(m, "Stores")
+      .value("nothing", Stores::nothing).value("keys", Stores::keys).value("keys_and_values", Stores::keys_and_values);
+  nb::enum_<Weighting>(m, "Weighting")
+      .value("softmax_of_all", Weighting::softmax_of_all).value("softmax_of_chosen", Weighting::softmax_of_chosen)
+      .value("sigmoid", Weighting::sigmoid);
 
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
@@ -149,37 +166,65 @@ NB_MODULE(_kernels, m) {
       .def("fill", fill<Quant>)
       .def("multiply", multiply, "x"_a, "out"_a.noconvert(), "threads"_a);
 
+  nb::class_<KeysAndValues>(m, "KeysAndValues").def(nb::init<int, int, int>());
+  nb::class_<ConvolutionShape>(m, "ConvolutionShape").def(nb::init<int, int>());
+  nb::class_<DeltaShape>(m, "DeltaShape").def(nb::init<int, int, int, int, bool>());
   nb::class_<CacheShape>(m, "CacheShape")
-      .def(nb::init<const std::vector<std::pair<int, int>>&, Dtype>())
-      .def_ro("page_bytes", &CacheShape::page_bytes);
-  nb::class_<Pages>(m, "Pages")
+      .def(nb::init<std::vector<KeysAndValues>, std::vector<ConvolutionShape>, std::vector<DeltaShape>, Dtype>())
+      .def_prop_ro("whole_page_bytes", [](const CacheShape& shape) { return shape.page_bytes[kWhole]; })
+      .def_prop_ro("sliding_page_bytes", [](const CacheShape& shape) { return shape.page_bytes[kSliding]; })
+      .def_ro("window", &CacheShape::window)
+      .def_prop_ro("state_bytes", [](const CacheShape& shape) { return shape.state_floats * sizeof(float); })
+      .def_prop_ro("record_bytes", [](const CacheShape& shape) { return shape.record_floats * sizeof(float); });
+  nb::class_<Cache>(m, "Cache")
       .def(nb::init<const CacheShape&>())
-      .def("fork", &Pages::fork)
-      .def("shrink", &Pages::shrink)
-      .def("gather", &Pages::gather);
+      .def_prop_ro("length", &Cache::length)
+      .def_prop_ro("earliest", &Cache::earliest)
+      .def("copy", [](const Cache& cache) { return cache; })
+      .def("empty", &Cache::empty)
+      .def("fork", &Cache::fork)
+      .def("commit", &Cache::commit);
 
+  nb::class_<Gate>(m, "Gate").def(nb::init<Activation, float, float>(), "activation"_a, "slope"_a = 1.f, "limit"_a = 0.f);
   nb::class_<Norm>(m, "Norm").def("__init__", [](Norm* norm, Floats weight, float eps) { new (norm) Norm{copy(weight), eps}; });
   nb::class_<Rope>(m, "Rope").def(nb::init<Vector, float, float, int>(), "frequencies"_a, "scale"_a = 1.f,
                                   "query_growth"_a = 0.f, "growth_period"_a = 1);
   nb::class_<Program>(m, "Program")
       .def(nb::init<const CacheShape&>())
-      .def("buffer", &Program::buffer)
+      .def("buffer", &Program::buffer, "width"_a, "rows_per_token"_a = 1)
       .def("embed", &Program::embed, "table"_a, "out"_a, "scale"_a = 1.f)
-      .def("linear", [](Program& program, Program::Weights matrix, int in, int out, Epilogue epilogue,
-                        std::optional<Norm> norm, Floats bias, float scale, float softcap, int first_column) {
-             program.linear(matrix, in, out, {norm.value_or(Norm{}), copy(bias), {scale, softcap, epilogue}, first_column});
+      .def("linear", [](Program& program, Program::Weights matrix, int in, int out, Epilogue epilogue, MaybeNorm norm,
+                        Floats bias, float scale, float softcap, int first_column, std::optional<Gate> gate, int experts) {
+             const Finish finish{scale, softcap, epilogue, gate.value_or(Gate{})};
+             program.linear(matrix, in, out, {or_none(norm), copy(bias), finish, first_column, experts});
            }, "matrix"_a, "source"_a, "out"_a, "epilogue"_a, "norm"_a = nb::none(), "bias"_a = nb::none(),
-           "scale"_a = 1.f, "softcap"_a = 0.f, "first_column"_a = 0)
-      .def("attention", [](Program& program, int qkv, int out, int layer, int heads, float scale, const Rope& rope, int window,
-                           float softcap, std::optional<Norm> query_norm, std::optional<Norm> key_norm) {
-             program.attention(qkv, out, {layer, heads, scale, rope, window, softcap, query_norm.value_or(Norm{}),
-                                          key_norm.value_or(Norm{})});
-           }, "qkv"_a, "out"_a, "layer"_a, "heads"_a, "scale"_a, "rope"_a, "window"_a = 0, "softcap"_a = 0.f,
-           "query_norm"_a = nb::none(), "key_norm"_a = nb::none())
+           "scale"_a = 1.f, "softcap"_a = 0.f, "first_column"_a = 0, "gate"_a = nb::none(), "experts"_a = 0)
+      .def("attention", [](Program& program, int qkv, int out, int layer, int heads, float scale, const Rope& rope,
+                           float softcap, MaybeNorm query_norm, MaybeNorm key_norm, MaybeNorm value_norm, Floats sinks,
+                           Stores stores) {
+             program.attention(qkv, out, {layer, heads, scale, rope, softcap, or_none(query_norm), or_none(key_norm),
+                                          or_none(value_norm), copy(sinks), stores});
+           }, "qkv"_a, "out"_a, "layer"_a, "heads"_a, "scale"_a, "rope"_a, "softcap"_a = 0.f, "query_norm"_a = nb::none(),
+           "key_norm"_a = nb::none(), "value_norm"_a = nb::none(), "sinks"_a = nb::none(),
+           "stores"_a = Stores::keys_and_values)
+      .def("convolve", [](Program& program, int in, int out, int layer, Floats weights, Floats bias, bool silu) {
+             program.convolve(in, out, layer, copy(weights), copy(bias), silu);
+           }, "source"_a, "out"_a, "layer"_a, "weights"_a, "bias"_a.none(), "silu"_a)
+      .def("delta", [](Program& program, int qkv, int gates, int out, int layer, Floats rates, Floats step_bias,
+                       Norm query_norm, Norm key_norm, Norm out_norm) {
+             program.delta(qkv, gates, out, {layer, copy(rates), copy(step_bias), query_norm, key_norm, out_norm});
+           })
+      .def("route", [](Program& program, int scores, int in, int out, int top_k, Weighting weighting, Floats scales) {
+             program.route(scores, in, out, top_k, weighting, copy(scales));
+           }, "scores"_a, "source"_a, "out"_a, "top_k"_a, "weighting"_a, "scales"_a = nb::none())
+      .def("mix", &Program::mix)
       .def("normalize", &Program::normalize)
       .def("add_normalized", &Program::add_normalized)
+      .def("add", &Program::add)
+      .def("copy", &Program::copy)
+      .def("zeros", &Program::zeros)
       .def("select", &Program::select)
-      .def("run", run, "segments"_a, "results"_a.noconvert(), "threads"_a);
+      .def("run", run, "segments"_a, "results"_a.noconvert(), "threads"_a, "inputs"_a.noconvert() = nb::list());
 
   m.def("softmax", softmax);
   m.def("truncate", [](Array<float, 1> probs, int64_t top_k, double top_p, double min_p) {

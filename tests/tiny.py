@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tests.tiny_shapes import ALIKE, shapes_in_transformers
+
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")  # ids 256, 257 and 258
 VOCAB_SIZE = 256 + len(SPECIAL_TOKENS)
 DRAFT_NOISE = 0.07  # a draft with this noise guesses about 70% of the target's greedy tokens
@@ -17,6 +19,33 @@ CHATML = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
+_DELTA = {
+    "head_dim": 24,
+    "partial_rotary_factor": 0.5,
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 40,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+_GEMMA_4 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 8,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "final_logit_softcapping": 9.0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.25,
+            "rope_theta": 5000.0,
+        },
+    },
+}
 # For each family of the native back end, a config that turns on what is particular to it.
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
@@ -65,6 +94,44 @@ FAMILIES = {
             "llama_4_scaling_beta": 0.3,
         },
     },
+    "qwen3_moe": _EXPERTS | {"head_dim": 24, "norm_topk_prob": True},
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 72},
+    "lfm2": {
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "full_attention", "conv"],
+        "conv_L_cache": 3,
+        "norm_eps": 1e-4,
+        "block_auto_adjust_ff_dim": True,
+        "block_ffn_dim_multiplier": 1.5,
+        "block_multiple_of": 32,
+    },
+    "gpt_oss": {
+        "head_dim": 24,
+        "sliding_window": 8,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.5,
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": 16.0,
+            "truncate": False,
+            "original_max_position_embeddings": 32,
+        },
+    },
+    "gemma4_text": _GEMMA_4
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 24,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 40,
+    },
+    "gemma4_unified_text": _GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
 }
 
 
@@ -125,11 +192,19 @@ def make_checkpoint(
     }
     if model_type in ("qwen3", "gemma3_text", "ministral3"):  # whose default ignores the width
         config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    if model_type == "gemma4_text":
+        config.setdefault("vocab_size_per_layer_input", vocab_size)
     write_json(folder / "config.json", config)
     if generation_config is not None:
         write_json(folder / "generation_config.json", generation_config)
 
-    tensors = {name: _values(name, shape, seed, noise) for name, shape in _shapes(config).items()}
+    shapes = _shapes(config) if model_type in ALIKE else shapes_in_transformers(config)
+    tensors = {name: _values(name, shape, seed, noise) for name, shape in shapes.items()}
+    for name in tensors if model_type.startswith(("qwen3_5", "gemma4")) else ():
+        if model_type.startswith("gemma4"):  # whose attention has no scale but its norms
+            tensors[name] *= 0.3 if ".post_" in name or "q_norm" in name else 1
+        elif name.endswith("norm.weight") and "linear_attn" not in name:
+            tensors[name] -= 1
     if model_type == "gemma3_text":  # its norms are offsets from 1, and some set a sublayer's size
         for name in (name for name in tensors if name.endswith("norm.weight")):
             tensors[name] = tensors[name] * (0.3 if ".post_" in name else 1) - 1
@@ -175,12 +250,13 @@ def save_tensors(path, tensors, dtype="f32"):
     """Write a safetensors file. The safetensors package cannot write bf16 from NumPy."""
     header, body = {"__metadata__": {"format": "pt"}}, bytearray()
     for name, values in tensors.items():
-        values = np.asarray(values, "<f2" if dtype == "f16" else "<f4")
-        if dtype == "bf16":
+        kind = "u8" if np.asarray(values).dtype == np.uint8 else dtype
+        values = np.asarray(values, {"u8": "u1", "f16": "<f2"}.get(kind, "<f4"))
+        if kind == "bf16":
             bits = values.view("<u4")
             values = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2")  # ties to even
         offsets = [len(body), len(body) + values.nbytes]
-        header[name] = {"dtype": dtype.upper(), "shape": values.shape, "data_offsets": offsets}
+        header[name] = {"dtype": kind.upper(), "shape": values.shape, "data_offsets": offsets}
         body += values.tobytes()
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)
@@ -240,15 +316,19 @@ def _values(name, shape, seed, noise):
         return rng.standard_normal(shape, np.float32)
 
     values = normal(0) + noise * normal(1)
-    if name == "model.norm.weight":
+    if name in ("model.norm.weight", "model.embedding_norm.weight"):
         # Mixed signs, or a tied model would score its own input highest and repeat it.
         return (1 + 0.2 * values) * np.resize(np.float32([1, -1]), shape)
-    if name.endswith("norm.weight"):
+    if "norm" in name or name.endswith(("scale", "layer_scalar")):
         return 1 + 0.2 * values
+    if name.endswith("A_log"):
+        return values - 2  # a head forgets within some tokens or some tens
+    if name.endswith(("sinks", "dt_bias", "conv1d.weight", "conv.conv.weight")):
+        return 0.6 * values
     if name.endswith("bias"):
         return 0.1 * values
     if name.endswith(("embed_tokens.weight", "lm_head.weight")):
         return values * (2 / shape[1] ** 0.5)  # logits with a deviation near 2
-    if name.endswith(("o_proj.weight", "down_proj.weight")):
-        return values * (0.3 / shape[1] ** 0.5)  # the input token still matters at the last layer
-    return values * (1.2 / shape[1] ** 0.5)
+    if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight", "down_proj")):
+        return values * (0.3 / shape[-1] ** 0.5)  # the input token still matters at the last layer
+    return values * (1.2 / shape[-1] ** 0.5)

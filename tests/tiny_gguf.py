@@ -11,16 +11,28 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.numpy import load_file
 
 from forerun._kernels import Quant
+from tests.gguf_changes import CHANGES
 from tests.tiny import FAMILIES, make_checkpoint, save_tensors
 
 QUANTS = [quant.name.upper() for quant in Quant]
-ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "ministral3": "mistral3"}
+ARCHITECTURES = {
+    "mistral": "llama",
+    "gemma3_text": "gemma3",
+    "ministral3": "mistral3",
+    "qwen3_moe": "qwen3moe",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "gpt_oss": "gpt-oss",
+    "gemma4_text": "gemma4",
+    "gemma4_unified_text": "gemma4",
+}
 INTERLEAVED = ("llama", "smollm3", "granite", "mistral3")
 # What the converter leaves out of the file cannot differ from its usual value.
 UNSTORED = {
     "mistral": {"sliding_window": None},
     "qwen2": {"use_sliding_window": False},
     "gemma3_text": {"query_pre_attn_scalar": 24},
+    "gpt_oss": {"swiglu_limit": 7.0},
 }
 WIDE = {"hidden_size": 256, "intermediate_size": 512}  # whole blocks of every type
 # For the types that the package cannot quantise to: where a block's f16 factors are, and a size for
@@ -49,7 +61,7 @@ def quantize(values, kind, seed=0):
     spread = rng.uniform(0.5, 1, (len(blocks), 1)) * values.std()
     for at, factor in _FACTORS[kind].items():
         blocks[:, at : at + 2] = (spread * factor).astype("<f2").view(np.uint8)
-    return blocks.reshape(len(values), -1)
+    return blocks.reshape(*values.shape[:-1], -1)
 
 
 def convert(folder, path, kind="F32", *, metadata=(), edit=None, dequantized=None, **options):
@@ -65,10 +77,15 @@ def convert(folder, path, kind="F32", *, metadata=(), edit=None, dequantized=Non
     names = gguf.get_tensor_name_map(arch, config["num_hidden_layers"])
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     keys, tensors = _rope(config, head_dim)
-    held = {}
-    for name, values in load_file(folder / "model.safetensors").items():
-        stored = names.get_name(name, (".weight", ".bias"))
-        its = "F32" if values.ndim == 1 else kind(stored) if callable(kind) else kind
+    held, originals = {}, load_file(folder / "model.safetensors")
+    if architecture in CHANGES:
+        keys |= CHANGES[architecture](config, originals)
+    for name, values in originals.items():
+        stored = names.get_name(name, (".weight", ".bias")) or name
+        its = kind(stored) if callable(kind) else kind
+        small = values.ndim == 1 or any(word in stored for word in ("conv1d", ".conv.", "bias"))
+        if small or values.shape[-1] % gguf.GGML_QUANT_SIZES[Type[its]][0]:
+            its = "F32"
         data = quantize(values, its, zlib.crc32(name.encode()))
         held[name] = gguf.dequantize(data, Type[its])
         if architecture in INTERLEAVED and ("q_proj" in name or "k_proj" in name):

@@ -43,7 +43,16 @@ FORERUN_INLINE F exp(F x) {
   return x < -69.f ? F{} : series * power;
 }
 
+FORERUN_INLINE F sigmoid(F x) { return 1.f / (1.f + exp(-x)); }
 FORERUN_INLINE F silu(F x) { return x / (1.f + exp(-x)); }
+
+// ln(1 + e^x) as max(x, 0) + ln(1 + t) with t = e^-|x|, by the series of 2 atanh(t / (2 + t)).
+FORERUN_INLINE F softplus(F x) {
+  const F t = exp(-magnitude(x)), s = t / (2.f + t), square = s * s;
+  F series = {};
+  FORERUN_UNROLL for (int n = 15; n > 0; n -= 2) series = fma(series, square, splat(2.f / float(n)));
+  return fma(series, s, greater(x, F{}));
+}
 
 // GELU in its tanh form, x/2 (1 + tanh(u)) with u = sqrt(2/pi) (x + 0.044715 x^3), as x sigmoid(2u).
 FORERUN_INLINE F gelu(F x) { return x / (1.f + exp(x * (1.f + 0.044715f * x * x) * -1.59576912f)); }
@@ -103,6 +112,20 @@ void normalize(const float* x, const float* weight, int size, float eps, float* 
   float scale = 1.f / __builtin_sqrtf(squares.total() / float(size) + eps);
   for (int i = 0; i < padded(size); i += kLanes)
     store(out + i, load<F>(x + i) * scale * load<F>(weight + i));
+}
+
+// A copy of one head, with zeros up to a whole panel.
+FORERUN_INLINE float* pad(const float* head, int size, float* copy) {
+  memcpy(copy, head, size * sizeof(float));
+  for (int i = size; i < padded(size); i++) copy[i] = 0.f;
+  return copy;
+}
+
+// In place, if there is a norm.
+FORERUN_INLINE void normalize_head(float* head, int size, NormView norm, float* scratch) {
+  if (!norm.weight) return;
+  normalize(pad(head, size, scratch), norm.weight, size, norm.eps, scratch);
+  memcpy(head, scratch, size * sizeof(float));
 }
 
 // Replaces 16 scores with e^((score - peak) * scale), and adds those to the sum.

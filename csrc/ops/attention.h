@@ -6,22 +6,12 @@ namespace forerun {
 namespace {
 
 FORERUN_INLINE const float* rotation(const Attention& a, int row) {
-  return a.rotations + size_t(row) * (2 * a.pairs + 1);
-}
-
-// A copy of one head, with zeros up to a whole panel.
-FORERUN_INLINE float* pad(const float* head, int size, float* copy) {
-  memcpy(copy, head, size * sizeof(float));
-  for (int i = size; i < padded(size); i++) copy[i] = 0.f;
-  return copy;
+  return a.rotations + size_t(a.places[row].row) * (2 * a.pairs + 1);
 }
 
 // One head of a row, normalised if the model says so, and rotated.
 FORERUN_INLINE void rotate(const Attention& a, int row, float* head, NormView norm, float* scratch) {
-  if (norm.weight) {
-    normalize(pad(head, a.head_dim, scratch), norm.weight, a.head_dim, norm.eps, scratch);
-    memcpy(head, scratch, a.head_dim * sizeof(float));
-  }
+  normalize_head(head, a.head_dim, norm, scratch);
   const int pairs = a.pairs;
   const float *cos = rotation(a, row), *sin = cos + pairs;
   for (int i = 0; i < pairs; i++) {
@@ -41,21 +31,24 @@ template <class Stored>
 void remember_as(const Attention& a, int kv_head, int row, float* scratch) {
   const int size = a.head_dim, group = a.heads / a.kv_heads;
   float* queries = a.qkv + row * a.qkv_stride;
-  float* key = queries + padded(a.heads * size) + kv_head * size;
-  const float* value = key + padded(a.kv_heads * size);
   for (int g = 0; g < group; g++)
     rotate(a, row, queries + (kv_head * group + g) * size, a.query_norm, scratch);
-  rotate(a, row, key, a.key_norm, scratch);
+  if (a.stores == Stores::nothing) return;
 
-  const int slot = a.places[row].slot % kPage;
-  uint8_t* head = a.places[row].pages[a.places[row].slot / kPage] + a.layer_offset + kv_head * a.head_bytes;
+  const Place& place = a.places[row];
+  const int slot = place.slot % kPage;
+  uint8_t* head = place.pages[a.kind][place.slot / kPage] + a.layer_offset + kv_head * a.head_bytes;
+  float* key = queries + padded(a.heads * size) + kv_head * size;
+  pad(a.stores == Stores::keys ? key : key + padded(a.kv_heads * size), size, scratch);
+  if (a.value_norm.weight) normalize(scratch, a.value_norm.weight, size, a.value_norm.eps, scratch);
+  for (int i = 0; i < size; i += kPanel)
+    narrow(scratch + i, kPanel, (Stored*)(head + a.key_bytes) + i * kPage + slot * kPanel);
+
+  rotate(a, row, key, a.key_norm, scratch);
   Stored* rounded = (Stored*)(scratch + padded(size));
   narrow(pad(key, size, scratch), padded(size), rounded);
   Stored* keys = (Stored*)head + slot / kPanel * size * kPanel + slot % kPanel;
   for (int i = 0; i < size; i++) keys[i * kPanel] = rounded[i];
-  pad(value, size, scratch);
-  for (int i = 0; i < size; i += kPanel)
-    narrow(scratch + i, kPanel, (Stored*)(head + a.key_bytes) + i * kPage + slot * kPanel);
 }
 
 void remember(const Attention& a, int kv_head, int row, float* scratch) {
@@ -68,7 +61,7 @@ class AttentionTask {
  public:
   AttentionTask(const Attention& a, int kv_head, int first, int count, float* scratch)
       : a_(a), kv_head_(kv_head), first_(first), count_(count), group_(a.heads / a.kv_heads),
-        pages_(place(0).pages), tiling_(count), vectors_(scratch),
+        pages_(place(0).pages[a.kind]), tiling_(count), vectors_(scratch),
         scores_(scratch + staged_floats(kMaxQueries, a.head_dim)) {
     for (int q = 0; q < count; q++) {
       begin_ = lesser(begin_, start(q) / kPage * kPage);
@@ -143,12 +136,13 @@ class AttentionTask {
       for (int i = begin_; i < to; i += kLanes) store(score(q, i), softcap(load<F>(score(q, i)), a_.softcap));
     for (int i = begin_; i < from; i++) *score(q, i) = -kInfinity;
     for (int i = p.position + 1; i < to; i++) *score(q, i) = -kInfinity;
-    F peak = splat(-kInfinity);
+    const F sink = splat(a_.sinks ? a_.sinks[head(q)] : -kInfinity);
+    F peak = sink;
     for (int i = begin_; i < to; i += kLanes) peak = greater(peak, load<F>(score(q, i)));
     peak = greatest(peak);
     RowSum sum;
     for (int i = begin_; i < to; i += kSumLanes) exponentiate(score(q, i), peak, 1.f, sum);
-    return sum.total();
+    return sum.total() + exp(sink - peak)[0];
   }
 
   // The positions that are in the same slots for all queries. Outside a window the weight is 0.

@@ -17,6 +17,18 @@ constexpr int spread_rows([[maybe_unused]] Dtype dtype) {
 #endif
 }
 
+FORERUN_INLINE F scale_by_gate(const Gate& g, F gate, F value) {
+  switch (g.activation) {
+    case Activation::identity: return gate * value;
+    case Activation::sigmoid: return sigmoid(gate) * value;
+    case Activation::silu: return silu(gate) * value;
+    case Activation::gelu_tanh: return gelu(gate) * value;
+    case Activation::clamped_silu: break;
+  }
+  gate = lesser(gate, splat(g.limit));
+  return gate * sigmoid(gate * g.slope) * (clamp(value, -g.limit, g.limit) + 1.f);
+}
+
 FORERUN_INLINE void finish(const Product& product, int panel, const float* sums, float* out) {
   const Finish& f = product.finish;
   auto value = [&](int i) {
@@ -24,11 +36,9 @@ FORERUN_INLINE void finish(const Product& product, int panel, const float* sums,
     sum = (product.bias ? sum + load<F>(product.bias + panel * kPanel + i) : sum) * f.scale;
     return f.softcap ? softcap(sum, f.softcap) : sum;
   };
-  if (is_gated(f.epilogue)) {
-    for (int i = 0; i < kHalfPanel; i += kLanes) {
-      const F gate = f.epilogue == Epilogue::swiglu ? silu(value(i)) : gelu(value(i));
-      store(out + panel * kHalfPanel + i, gate * value(kHalfPanel + i));
-    }
+  if (f.epilogue == Epilogue::gated) {
+    for (int i = 0; i < kHalfPanel; i += kLanes)
+      store(out + panel * kHalfPanel + i, scale_by_gate(f.gate, value(i), value(kHalfPanel + i)));
     return;
   }
   out += panel * kPanel;
@@ -36,7 +46,7 @@ FORERUN_INLINE void finish(const Product& product, int panel, const float* sums,
     const F sum = value(i);
     if (f.epilogue == Epilogue::store) store(out + i, sum);
     else if (f.epilogue == Epilogue::add) store(out + i, load<F>(out + i) + sum);
-    else store(out + i, (f.epilogue == Epilogue::silu_times ? silu(sum) : gelu(sum)) * load<F>(out + i));
+    else store(out + i, scale_by_gate(f.gate, sum, load<F>(out + i)));
   }
 }
 

@@ -9,12 +9,15 @@
 #include "ops/tiles.h"
 #include "ops/multiply.h"
 #include "ops/attention.h"
+#include "ops/convolution.h"
+#include "ops/delta.h"
 
 namespace forerun {
 namespace {
 
 constexpr Kernels table(const char* name) {
-  return {name, pack, repack, unpack, normalize, stage, multiply, remember, attend, softmax, read};
+  return {name, pack, repack, unpack, normalize, stage, multiply, remember, attend,
+          convolve, prepare_delta, run_delta, replay_delta, softmax, read};
 }
 
 }  // namespace

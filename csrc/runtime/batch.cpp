@@ -6,23 +6,21 @@
 
 namespace forerun {
 
-void Batch::add(Pages& pages, int committed, const std::vector<int>& parents,
-                const std::vector<int>& tokens, const std::vector<int>& logit_rows) {
-  require(committed >= 0 && committed + parents.size() <= kMaxSize &&
-              tokens_.size() + tokens.size() <= kMaxSize, "the cache has no such slot");
+void Batch::add(Cache& cache, const std::vector<int>& parents, const std::vector<int>& tokens,
+                const std::vector<int>& logit_rows) {
+  require(parents.size() <= kMaxSize && tokens_.size() + tokens.size() <= kMaxSize, "the pass has too many rows");
   require(!tokens.empty() && tokens.size() <= parents.size(), "every token needs a parent");
-  const int pending = int(parents.size()), first = pending - int(tokens.size());
+  const int committed = cache.length(), pending = int(parents.size()), first = pending - int(tokens.size());
   for (int node = 0; node < pending; node++)
     require(parents[node] >= -1 && parents[node] < node, "a token's parent must come before it");
   for (int least = 0; int row : logit_rows) {
     require(row >= least && size_t(row) < tokens.size(), "logit rows must ascend within the segment");
     least = row + 1;
   }
-  pages.claim(committed + first, committed + pending);
+  cache.claim(first, pending);
 
-  Segment& segment = *segments_.emplace_back(
-      new Segment{pages, {}, std::vector<std::vector<int>>(tokens.size()), int(tokens_.size()), int(tokens.size())});
-  for (const Memory& page : pages.pages()) segment.table.push_back(page.get());
+  const int first_row = int(tokens_.size());
+  Segment& segment = *segments_.emplace_back(std::make_unique<Segment>(cache, parents, first, first_row));
   int chain = 0;  // the pending tokens whose slot is their position
   while (chain < pending && parents[chain] == chain - 1) chain++;
   for (int node = first; node < pending; node++) {
@@ -31,11 +29,37 @@ void Batch::add(Pages& pages, int committed, const std::vector<int>& parents,
     for (; ancestor >= chain; ancestor = parents[ancestor]) tail.push_back(committed + ancestor);
     std::reverse(tail.begin(), tail.end());
     const int direct = committed + ancestor + 1;
-    places_.push_back({segment.table.data(), direct + int(tail.size()) - 1, committed + node, direct, tail.data()});
+    all_.places.push_back({{segment.tables[kWhole].data(), segment.tables[kSliding].data()}, first_row + node - first,
+                           direct + int(tail.size()) - 1, committed + node, direct, tail.data()});
   }
   tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
-  for (int row : logit_rows) selected_.push_back(segment.first_row + row);
+  for (int row : logit_rows) with_logits_.places.push_back(all_.places[first_row + row]);
+  all_.counts.push_back(int(tokens.size()));
+  with_logits_.counts.push_back(int(logit_rows.size()));
   slots_ = std::max(slots_, committed + pending);
+}
+
+Batch::Segment::Segment(const Cache& shared, const std::vector<int>& all_parents, int first_node, int first_row)
+    : cache(shared), parents(all_parents), tables{cache.pages(kWhole).table(), cache.pages(kSliding).table()},
+      tails(parents.size() - first_node), records(cache.records()),
+      tree{cache.state(), records.data(), parents.data(), int(parents.size()), first_node, first_row, nullptr, 0, 0} {
+  if (!cache.shape().deltas.empty()) plan_steps();
+}
+
+// The new tokens and their ancestors, in order. The last child of a token takes over its place.
+void Batch::Segment::plan_steps() {
+  std::vector<int> last_child(tree.nodes, -1), places(tree.nodes);
+  auto is_needed = [&](int node) { return node >= tree.first_node || last_child[node] >= 0; };
+  for (int node = tree.nodes - 1; node >= 0; node--)
+    if (const int parent = parents[node]; is_needed(node) && parent >= 0 && last_child[parent] < 0) last_child[parent] = node;
+  for (int node = 0; node < tree.nodes; node++) {
+    if (!is_needed(node)) continue;
+    const int parent = parents[node], from = parent < 0 ? kNoPlace : places[parent];
+    const bool inherits = parent >= 0 && last_child[parent] == node;
+    places[node] = last_child[node] < 0 ? kNoPlace : inherits ? from : tree.places++;
+    steps.push_back({node, from, places[node]});
+  }
+  tree.steps = steps.data(), tree.num_steps = int(steps.size());
 }
 
 }  // namespace forerun

@@ -11,21 +11,32 @@ namespace forerun {
 class Batch {
  public:
   // `parents` covers all pending tokens of the cache; `tokens` are the last of them.
-  void add(Pages& pages, int committed, const std::vector<int>& parents,
-           const std::vector<int>& tokens, const std::vector<int>& logit_rows);
-  size_t logit_rows() const { return selected_.size(); }
+  void add(Cache& cache, const std::vector<int>& parents, const std::vector<int>& tokens,
+           const std::vector<int>& logit_rows);
 
  private:
   friend class Program;
   struct Segment {
-    Pages pages;  // a share in them, so that they outlive the pass whatever Python does meanwhile
-    std::vector<uint8_t*> table;
+    Segment(const Cache& cache, const std::vector<int>& parents, int first_node, int first_row);
+    void plan_steps();
+
+    Cache cache;  // a share in its memory, which so outlives the pass whatever Python does meanwhile
+    std::vector<int> parents;
+    std::array<std::vector<uint8_t*>, kPageKinds> tables;
     std::vector<std::vector<int>> tails;
-    int first_row, rows;
+    std::vector<float*> records;
+    std::vector<Step> steps;
+    Tree tree;
   };
+  // Some of the rows: all, or those whose logits are wanted.
+  struct Selection {
+    std::vector<Place> places;
+    std::vector<int> counts;  // for each segment
+  };
+
   std::vector<std::unique_ptr<Segment>> segments_;
-  std::vector<int> tokens_, selected_;
-  std::vector<Place> places_;
+  std::vector<int> tokens_;
+  Selection all_, with_logits_;
   int slots_ = 0;  // the most that a cache uses
 };
 

@@ -1,79 +1,102 @@
 #include "runtime/cache.h"
 
+#include <algorithm>
 #include <cstring>
 
+#include "runtime/dispatch.h"
+#include "runtime/pool.h"
 #include "runtime/require.h"
 
 namespace forerun {
 
-CacheShape::CacheShape(const std::vector<std::pair<int, int>>& heads_and_sizes, Dtype dtype) : dtype(dtype) {
-  require(!heads_and_sizes.empty() && heads_and_sizes.size() <= 4096, "a cache needs from 1 to 4096 layers");
-  require(dtype == Dtype::f32 || dtype == Dtype::f16, "a cache is f32 or f16");
-  const size_t slots_bytes = kPage * (dtype == Dtype::f32 ? 4 : 2);
-  for (const auto& [kv_heads, head_dim] : heads_and_sizes) {
-    require(kv_heads > 0 && head_dim > 0 && int64_t(kv_heads) * head_dim <= kMaxSize,
-            "a layer needs from 1 to 2^24 values in the keys of a token");
-    const size_t key_bytes = head_dim * slots_bytes, head_bytes = key_bytes + padded(head_dim) * slots_bytes;
-    layers.push_back({kv_heads, head_dim, page_bytes, key_bytes, head_bytes});
-    page_bytes += kv_heads * head_bytes;
+namespace {
+
+// A convolution's state is its last inputs, the newest first.
+void shift(const ConvolutionShape& layer, const float* from, float* to, const std::vector<float*>& records) {
+  const size_t size = padded(layer.channels), count = records.size();
+  for (size_t age = layer.taps - 1; age-- > 0;) {
+    const float* input = age < count ? records[count - 1 - age] + layer.record_at : from + layer.state_at + (age - count) * size;
+    memcpy(to + layer.state_at + age * size, input, size * sizeof(float));
   }
 }
 
-Pages Pages::fork(int slots) const {
-  Pages copy(*this);
-  copy.shrink(slots);
+}  // namespace
+
+Cache::Cache(const CacheShape& shape)
+    : shape_(std::make_shared<CacheShape>(shape)),
+      recycler_(std::make_shared<Recycler>(shape.record_floats * sizeof(float))),
+      pages_{Pages(shape, kWhole), Pages(shape, kSliding)} {}
+
+int Cache::earliest() const {
+  if (shape_->record_floats) return length_;
+  const int first = pages_[kSliding].first_slot();
+  return first ? first + shape_->window - 1 : 0;
+}
+
+Cache Cache::fork(int length) const {
+  require(length >= earliest() && length <= length_, "the cache cannot go back to that length");
+  Cache copy(*this);
+  copy.length_ = length, copy.pending_ = 0;
+  copy.records_.clear();
+  for (Pages& pages : copy.pages_) pages.drop_from(length);
   return copy;
 }
 
-void Pages::shrink(int slots) {
-  require(slots >= 0 && size_t(slots) <= pages_.size() * kPage, "the cache has no such slot");
-  pages_.resize(ceil_div(slots, kPage));
+Cache Cache::empty() const {
+  Cache fresh(*shape_);
+  fresh.recycler_ = recycler_;
+  return fresh;
 }
 
-void Pages::claim(int begin, int end) {
-  require(begin >= 0 && begin <= end && end <= kMaxSize && size_t(begin) <= pages_.size() * kPage,
-          "the cache has no such slot");
-  for (size_t page = begin / kPage; page < size_t(ceil_div(end, kPage)); page++) {
-    if (page == pages_.size()) {
-      pages_.push_back(allocate(shape_.page_bytes));
-    } else if (pages_[page].use_count() > 1) {
-      Memory own = allocate(shape_.page_bytes);
-      memcpy(own.get(), pages_[page].get(), shape_.page_bytes);
-      pages_[page] = own;
-    }
+void Cache::claim(int first, int count) {
+  require(first >= 0 && first <= pending_ && count <= kMaxSize - length_, "the cache has no such slot");
+  for (Pages& pages : pages_) pages.claim(length_ + first, length_ + count);
+  if (shape_->record_floats) {
+    if (!state_) state_ = allocate(shape_->state_floats * sizeof(float));
+    while (records_.size() < size_t(count)) records_.push_back(recycler_->take());
   }
+  pending_ = count;
 }
 
-template <class Stored>
-void Pages::copy_slot(int from, int to) {
-  const int a = from % kPage, b = to % kPage;
-  const auto* source = (const Stored*)pages_[from / kPage].get();
-  auto* target = (Stored*)pages_[to / kPage].get();
-  for (const LayerShape& layer : shape_.layers) {
-    const size_t size = layer.head_dim, values = layer.key_bytes / sizeof(Stored);
-    const size_t step = layer.head_bytes / sizeof(Stored);
-    auto key = [&](int slot, size_t i) { return (slot / kPanel * size + i) * kPanel + slot % kPanel; };
-    for (int head = 0; head < layer.kv_heads; head++, source += step, target += step) {
-      for (size_t i = 0; i < size; i++) target[key(b, i)] = source[key(a, i)];
-      for (size_t i = 0; i < size; i += kPanel)
-        memcpy(target + values + i * kPage + b * kPanel, source + values + i * kPage + a * kPanel,
-               kPanel * sizeof(Stored));
-    }
+void Cache::commit(const std::vector<int>& path, int threads) {
+  for (int least = 0; int node : path) {
+    require(node >= least && node < pending_, "a path must ascend within the pending tokens");
+    least = node + 1;
   }
+  const int count = int(path.size());
+  int in_place = 0;
+  while (in_place < count && path[in_place] == in_place) in_place++;
+  for (Pages& pages : pages_) pages.claim(length_ + in_place, length_ + count);
+  if (count && shape_->record_floats) replay(path, threads);
+  for (Pages& pages : pages_)
+    for (int i = in_place; i < count; i++) pages.move(length_ + path[i], length_ + i);
+  length_ += count, pending_ = 0;
+  records_.clear();
+  // A page more than the window needs lets the cache go back a little.
+  pages_[kSliding].drop_before(length_ + 1 - shape_->window - kPage);
 }
 
-void Pages::gather(const std::vector<int>& slots, int first) {
-  require(first >= 0, "the cache has no such slot");
-  int least = first;
-  for (int slot : slots) {
-    require(slot >= least && size_t(slot) < pages_.size() * kPage, "slots must ascend within the cache");
-    least = slot + 1;
-  }
-  claim(first, first + int(slots.size()));
-  for (int to = first; int from : slots) {
-    if (from != to) shape_.dtype == Dtype::f32 ? copy_slot<float>(from, to) : copy_slot<uint16_t>(from, to);
-    to++;
-  }
+std::vector<float*> Cache::records() const {
+  std::vector<float*> records;
+  for (const Memory& record : records_) records.push_back((float*)record.get());
+  return records;
+}
+
+void Cache::replay(const std::vector<int>& path, int threads) {
+  const Memory next = state_.use_count() > 1 ? allocate(shape_->state_floats * sizeof(float)) : state_;
+  auto* to = (float*)next.get();
+  std::vector<float*> kept;
+  for (int node : path) kept.push_back((float*)records_[node].get());
+  std::vector<std::pair<const DeltaShape*, int>> heads;
+  for (const DeltaShape& layer : shape_->deltas)
+    for (int head = 0; head < layer.heads; head++) heads.emplace_back(&layer, head);
+
+  Team team(threads);
+  team.for_each(int(shape_->convolutions.size()), [&](int i, int) { shift(shape_->convolutions[i], state(), to, kept); });
+  team.for_each(int(heads.size()), [&](int i, int) {
+    kernels().replay_delta(*heads[i].first, heads[i].second, kept.data(), int(kept.size()), state(), to);
+  });
+  state_ = next;
 }
 
 }  // namespace forerun

@@ -1,51 +1,44 @@
-// The storage of a KV cache: pages that copies share until one of them writes.
+// What a model remembers of one sequence. Copies share their memory until one of them writes.
+//
+// Pending token i has the slot `length + i` in the pages. Recurrent layers leave their state as it
+// is during a pass, and write a record for each token, from which `commit` brings the state forward.
 #pragma once
 
-#include <utility>
+#include <memory>
 #include <vector>
 
-#include "kernels.h"
-#include "runtime/memory.h"
+#include "runtime/pages.h"
 
 namespace forerun {
 
-// One layer's part of a page.
-struct LayerShape {
-  bool operator==(const LayerShape&) const = default;
-
-  int kv_heads, head_dim;
-  size_t offset, key_bytes, head_bytes;
-};
-
-struct CacheShape {
-  CacheShape(const std::vector<std::pair<int, int>>& heads_and_sizes, Dtype dtype);
-  bool operator==(const CacheShape&) const = default;
-
-  std::vector<LayerShape> layers;
-  Dtype dtype;
-  size_t page_bytes = 0;
-};
-
-class Pages {
+class Cache {
  public:
-  explicit Pages(const CacheShape& shape) : shape_(shape) {}
+  explicit Cache(const CacheShape& shape);
 
-  Pages fork(int slots) const;
-  void shrink(int slots);
-  // Makes slots up to `end` exist, and those from `begin` this cache's own to write.
-  void claim(int begin, int end);
-  // Moves these ascending slots down to `first`, `first + 1`, ...
-  void gather(const std::vector<int>& slots, int first);
+  int length() const { return length_; }
+  int earliest() const;          // the least length that `fork` takes
+  Cache fork(int length) const;  // with nothing pending
+  Cache empty() const;           // one that reuses the same records
 
-  const CacheShape& shape() const { return shape_; }
-  const std::vector<Memory>& pages() const { return pages_; }
+  // Makes room for `count` pending tokens, of which those from `first` are about to be written.
+  void claim(int first, int count);
+  // Keeps these pending tokens, and drops the others. If it throws, nothing has changed.
+  void commit(const std::vector<int>& path, int threads);
+
+  const CacheShape& shape() const { return *shape_; }
+  const Pages& pages(PageKind kind) const { return pages_[kind]; }
+  const float* state() const { return (const float*)state_.get(); }
+  std::vector<float*> records() const;
 
  private:
-  template <class Stored>
-  void copy_slot(int from, int to);
+  void replay(const std::vector<int>& path, int threads);
 
-  CacheShape shape_;
-  std::vector<Memory> pages_;
+  std::shared_ptr<const CacheShape> shape_;
+  std::shared_ptr<Recycler> recycler_;
+  std::array<Pages, kPageKinds> pages_;
+  Memory state_;
+  std::vector<Memory> records_;
+  int length_ = 0, pending_ = 0;
 };
 
 }  // namespace forerun

@@ -50,7 +50,10 @@ void Matrix::fill(const uint8_t* source, size_t bytes, Quant quant, int first_ha
 void Matrix::multiply(Team& team, const Rows& x, const Linear& linear, const Rows& out) const {
   if (x.count == 0) return;
   const Kernels& k = kernels();
-  auto* staged = (uint8_t*)team.staging().floats(staged_floats(x.count, inputs()));
+  const Group all{0, 0, x.count};
+  const std::span<const Group> groups = linear.groups.empty() ? std::span(&all, 1) : linear.groups;
+  float* const staging = team.staging().floats(staged_floats(x.count, inputs()));
+  auto staged = [&](const Group& group) { return (uint8_t*)(staging + staged_floats(group.first_row, inputs())); };
   for (int w = 0; w < team.workers(); w++) team.scratch(w).floats(x.stride());
   team.for_each(x.count, [&](int row, int worker) {
     const float* values = x[row];
@@ -59,12 +62,21 @@ void Matrix::multiply(Team& team, const Rows& x, const Linear& linear, const Row
       k.normalize(values, linear.norm.weight, inputs(), linear.norm.eps, normalized);
       values = normalized;
     }
-    k.stage(packed_, values, row, x.count, staged);
+    const Group& group =
+        *std::partition_point(groups.begin(), groups.end(), [&](const Group& g) { return g.first_row + g.rows <= row; });
+    k.stage(packed_, values, row - group.first_row, group.rows, staged(group));
   });
-  const bool long_shares = panels() * packed_.panel_bytes / team.threads() >= kLongShare;
-  const Product product{packed_, staged, x.count, linear.bias, linear.finish,
-                        out.data + linear.first_column, out.stride(), long_shares};
-  team.for_each(panels(), [&](int panel, int) { k.multiply(product, panel); });
+
+  const int each = panels() / linear.experts, tasks = int(groups.size()) * each;
+  const bool long_shares = std::min(each, tasks / team.threads()) * packed_.panel_bytes >= kLongShare;
+  team.for_each(tasks, [&](int task, int) {
+    const Group& group = groups[task / each];
+    const size_t first = size_t(group.expert) * each;
+    Packed weights = packed_;
+    weights.data += first * packed_.panel_bytes;
+    k.multiply({weights, staged(group), group.rows, linear.bias ? linear.bias + first * kPanel : nullptr, linear.finish,
+                out[group.first_row] + linear.first_column, out.stride(), long_shares}, task % each);
+  });
 }
 
 double memory_bandwidth(size_t bytes, int threads) {

@@ -1,6 +1,8 @@
 // A packed weight matrix, and its threaded product with rows of activations.
 #pragma once
 
+#include <span>
+
 #include "kernels.h"
 #include "runtime/memory.h"
 #include "runtime/pool.h"
@@ -16,11 +18,19 @@ struct Rows {
   float* operator[](int row) const { return data + row * stride(); }
 };
 
+// A run of rows that one expert multiplies.
+struct Group {
+  int expert, first_row, rows;
+};
+
 struct Linear {
   NormView norm;  // of the input
   const float* bias = nullptr;
   Finish finish;
   int first_column = 0;  // of the output
+  // The matrix may be that of several experts, one after another and each of whole panels.
+  int experts = 1;
+  std::span<const Group> groups = {};  // by default, all rows are the first expert's
 };
 
 class Matrix {

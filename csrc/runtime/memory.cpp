@@ -45,4 +45,21 @@ float* Scratch::floats(size_t count) {
   return (float*)memory_.get();
 }
 
+Memory Recycler::take() {
+  Memory block;
+  {
+    std::lock_guard lock(mutex_);
+    if (spare_.empty()) {
+      spare_.reserve(made_ + 1);  // so that giving one back cannot fail
+      spare_.push_back(allocate(bytes_)), made_++;
+    }
+    block = std::move(spare_.back());
+    spare_.pop_back();
+  }
+  return Memory(block.get(), [block, self = shared_from_this()](uint8_t*) {
+    std::lock_guard lock(self->mutex_);
+    self->spare_.push_back(block);
+  });
+}
+
 }  // namespace forerun

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <mutex>
+#include <vector>
 
 namespace forerun {
 
@@ -19,6 +21,20 @@ class Scratch {
  private:
   Memory memory_;
   size_t count_ = 0;
+};
+
+// Blocks of one size that come back when they are dropped, since touching fresh memory takes longer
+// than filling it. They hold whatever was last written to them.
+class Recycler : public std::enable_shared_from_this<Recycler> {
+ public:
+  explicit Recycler(size_t bytes) : bytes_(bytes) {}
+  Memory take();
+
+ private:
+  const size_t bytes_;
+  std::mutex mutex_;
+  std::vector<Memory> spare_;
+  size_t made_ = 0;
 };
 
 }  // namespace forerun

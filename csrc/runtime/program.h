@@ -1,5 +1,6 @@
 // A list of fused ops over numbered buffers. Python records a model's ops once, and each pass
 // replays them without returning to the interpreter. Shapes are checked as ops are recorded.
+// The ops for attention, recurrent layers and experts are in the files of those names.
 #pragma once
 
 #include <functional>
@@ -14,10 +15,16 @@ namespace forerun {
 
 using Vector = std::vector<float>;  // empty for none
 
+// Checks the size of optional weights, and pads them as the kernels read them.
+void pad(Vector& values, int size);
+inline const float* data_or_null(const Vector& values) { return values.empty() ? nullptr : values.data(); }
+
 // RMS normalisation. One without weights stands for no norm.
 struct Norm {
   Vector weight;
   float eps = 0;
+
+  NormView view() const { return {data_or_null(weight), eps}; }
 };
 
 // How positions reach attention. Without frequencies, nothing is rotated.
@@ -36,21 +43,33 @@ struct LinearOptions {
   Vector bias;
   Finish finish;
   int first_column = 0;  // matrices in several formats may each fill some panels of one buffer
+  int experts = 0;       // if not 0, the matrix is that many, and the rows are those of the last `route`
 };
 
 struct AttentionOptions {
-  int layer, heads;  // the cache's shape gives that layer's KV heads and their size
+  int layer, heads;  // the cache's shape gives that layer's KV heads, their size and its window
   float scale;
   Rope rope;
-  int window = 0;
   float softcap = 0;
-  Norm query_norm, key_norm;
+  Norm query_norm, key_norm, value_norm;
+  Vector sinks;
+  Stores stores = Stores::keys_and_values;
 };
+
+struct DeltaOptions {
+  int layer;
+  Vector rates, step_bias;
+  Norm query_norm, key_norm, out_norm;
+};
+
+// How a row's scores become the weights of the experts that it chose.
+enum class Weighting { softmax_of_all, softmax_of_chosen, sigmoid };
 
 class Program {
  public:
   using Weights = std::shared_ptr<Matrix>;
-  struct Result {
+  // The caller's array for a buffer: an input before the pass, or a result after it.
+  struct Array {
     int buffer;
     float* data;
     size_t rows, width;
@@ -58,36 +77,64 @@ class Program {
 
   explicit Program(const CacheShape& cache) : cache_(cache) {}
 
-  int buffer(int width);
+  int buffer(int width, int rows_per_token = 1);
   void embed(Weights table, int out, float scale);
   void linear(Weights matrix, int in, int out, LinearOptions options);
-  void attention(int qkv, int out, AttentionOptions options);
   void normalize(int in, int out, Norm norm);
   void add_normalized(int in, int out, Norm norm);  // a residual connection, after a norm
-  void select(int buffer);  // keeps only the rows whose logits are wanted
+  void add(int in, int out);
+  void copy(int in, int out, int first_column, float scale);  // as many columns as `out` has
+  void zeros(int like, int out);                              // as many rows as `like` has
+  void select(int buffer);                                    // keeps only the rows whose logits are wanted
 
-  void run(const Batch& batch, const std::vector<Result>& results, int threads);
+  void attention(int qkv, int out, AttentionOptions options);
+
+  // `weights` has all channels for each tap, the oldest first.
+  void convolve(int in, int out, int layer, Vector weights, Vector bias, bool silu);
+  void delta(int qkv, int gates, int out, DeltaOptions options);
+
+  // Each row chooses the experts with the highest scores, and `out` gets a copy of it for each,
+  // grouped by expert. `mix` then adds their weighted answers to the row that they came from.
+  void route(int scores, int in, int out, int top_k, Weighting weighting, Vector scales);
+  void mix(int in, int out, float scale);
+
+  void run(const Batch& batch, const std::vector<Array>& inputs, const std::vector<Array>& results, int threads);
 
  private:
+  struct Routing {
+    int experts = 0, top_k = 0;
+    std::vector<Group> groups;
+    std::vector<int> copies;  // for each row and choice, its row among the grouped ones
+    Vector weights;           // and its weight
+  };
   struct Pass {
     const Batch& batch;
     Team& team;
     std::vector<Rows> buffers;
-    std::vector<Vector> rotations;  // for each of ropes_
-    Rows& write(int buffer, int rows);
+    std::vector<size_t> capacities;  // in rows
+    std::vector<Vector> rotations;   // for each of ropes_
+    Routing routing;
+
+    const Rows& write(int buffer, size_t rows);
+    const Rows& whole(int buffer) const;  // one that must have a row for every token
+    void reserve_scratch(size_t floats) const;
+    float* scratch(int worker) const { return team.scratch(worker).floats(0); }
+  };
+  struct Buffer {
+    int width, rows_per_token;
+    Scratch storage;
   };
 
   int width(int buffer) const;
   size_t rope_index(const Rope& rope);
   static Vector rotations(const Rope& rope, const Batch& batch);
-  void attend(Pass& pass, const Attention& attention) const;
+  static void attend(Pass& pass, const Attention& attention, const Batch::Selection& rows);
   void record(std::function<void(Pass&)> op);
 
   const CacheShape cache_;
   std::mutex mutex_;
   std::vector<Rope> ropes_;  // the distinct ones, so that layers share their tables
-  std::vector<int> widths_;
-  std::vector<Scratch> storage_;
+  std::vector<Buffer> buffers_;
   std::vector<std::function<void(Pass&)>> ops_;
 };
 

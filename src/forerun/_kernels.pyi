@@ -47,10 +47,25 @@ class Quant(enum.Enum):
 class Epilogue(enum.Enum):
     store = 0
     add = 1
-    swiglu = 2
-    geglu = 3
-    silu_times = 4
-    gelu_times = 5
+    gated = 2
+    gate_output = 3
+
+class Activation(enum.Enum):
+    identity = 0
+    sigmoid = 1
+    silu = 2
+    gelu_tanh = 3
+    clamped_silu = 4
+
+class Stores(enum.Enum):
+    nothing = 0
+    keys = 1
+    keys_and_values = 2
+
+class Weighting(enum.Enum):
+    softmax_of_all = 0
+    softmax_of_chosen = 1
+    sigmoid = 2
 
 def instruction_sets() -> list[str]: ...
 def instruction_set() -> str: ...
@@ -74,16 +89,50 @@ class Matrix:
     ) -> None: ...
     def multiply(self, x: Floats, out: Floats, threads: int) -> None: ...
 
-class CacheShape:
-    def __init__(self, heads_and_sizes: Sequence[tuple[int, int]], dtype: Dtype, /) -> None: ...
-    @property
-    def page_bytes(self) -> int: ...
+class KeysAndValues:
+    def __init__(self, kv_heads: int, head_dim: int, window: int, /) -> None: ...
 
-class Pages:
+class ConvolutionShape:
+    def __init__(self, channels: int, taps: int, /) -> None: ...
+
+class DeltaShape:
+    def __init__(
+        self, key_heads: int, heads: int, key_dim: int, value_dim: int, tiled: bool, /
+    ) -> None: ...
+
+class CacheShape:
+    def __init__(
+        self,
+        attention: Sequence[KeysAndValues],
+        convolutions: Sequence[ConvolutionShape],
+        deltas: Sequence[DeltaShape],
+        dtype: Dtype,
+        /,
+    ) -> None: ...
+    @property
+    def whole_page_bytes(self) -> int: ...
+    @property
+    def sliding_page_bytes(self) -> int: ...
+    @property
+    def window(self) -> int: ...
+    @property
+    def state_bytes(self) -> int: ...
+    @property
+    def record_bytes(self) -> int: ...
+
+class Cache:
     def __init__(self, shape: CacheShape, /) -> None: ...
-    def fork(self, slots: int, /) -> Pages: ...
-    def shrink(self, slots: int, /) -> None: ...
-    def gather(self, slots: Sequence[int], first: int, /) -> None: ...
+    @property
+    def length(self) -> int: ...
+    @property
+    def earliest(self) -> int: ...
+    def copy(self) -> Cache: ...
+    def empty(self) -> Cache: ...
+    def fork(self, length: int, /) -> Cache: ...
+    def commit(self, path: Sequence[int], threads: int, /) -> None: ...
+
+class Gate:
+    def __init__(self, activation: Activation, slope: float = 1, limit: float = 0) -> None: ...
 
 class Norm:
     def __init__(self, weight: Floats, eps: float, /) -> None: ...
@@ -99,7 +148,7 @@ class Rope:
 
 class Program:
     def __init__(self, cache: CacheShape, /) -> None: ...
-    def buffer(self, width: int, /) -> int: ...
+    def buffer(self, width: int, rows_per_token: int = 1) -> int: ...
     def embed(self, table: Matrix, out: int, scale: float = 1) -> None: ...
     def linear(
         self,
@@ -112,6 +161,8 @@ class Program:
         scale: float = 1,
         softcap: float = 0,
         first_column: int = 0,
+        gate: Gate | None = None,
+        experts: int = 0,
     ) -> None: ...
     def attention(
         self,
@@ -121,20 +172,52 @@ class Program:
         heads: int,
         scale: float,
         rope: Rope,
-        window: int = 0,
         softcap: float = 0,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        value_norm: Norm | None = None,
+        sinks: Floats | None = None,
+        stores: Stores = ...,
     ) -> None: ...
+    def convolve(
+        self, source: int, out: int, layer: int, weights: Floats, bias: Floats | None, silu: bool
+    ) -> None: ...
+    def delta(
+        self,
+        qkv: int,
+        gates: int,
+        out: int,
+        layer: int,
+        rates: Floats,
+        step_bias: Floats,
+        query_norm: Norm,
+        key_norm: Norm,
+        out_norm: Norm,
+        /,
+    ) -> None: ...
+    def route(
+        self,
+        scores: int,
+        source: int,
+        out: int,
+        top_k: int,
+        weighting: Weighting,
+        scales: Floats | None = None,
+    ) -> None: ...
+    def mix(self, source: int, out: int, scale: float, /) -> None: ...
+    def add(self, source: int, out: int, /) -> None: ...
+    def copy(self, source: int, out: int, first_column: int, scale: float, /) -> None: ...
+    def zeros(self, like: int, out: int, /) -> None: ...
     def normalize(self, source: int, out: int, norm: Norm, /) -> None: ...
     def add_normalized(self, source: int, out: int, norm: Norm, /) -> None: ...
     def select(self, buffer: int, /) -> None: ...
     def run(
         self,
-        # pages, committed, the parents of all pending tokens, the new tokens, logit rows
-        segments: Sequence[tuple[Pages, int, Sequence[int], Sequence[int], Sequence[int]]],
+        # the cache, the parents of all pending tokens, the new tokens, logit rows
+        segments: Sequence[tuple[Cache, Sequence[int], Sequence[int], Sequence[int]]],
         results: Sequence[tuple[int, Floats]],
         threads: int,
+        inputs: Sequence[tuple[int, Floats]] = ...,
     ) -> None: ...
 
 def softmax(scores: Floats, temperature: float, /) -> Floats: ...

@@ -13,7 +13,9 @@ using namespace forerun;
 
 namespace {
 
-constexpr int kVocab = 101, kHeads = 4, kKvHeads = 2;
+constexpr int kChannels = 384, kValues = 256;  // of the delta net
+constexpr int kVocab = 101, kHeads = 4, kKvHeads = 2, kExperts = 5, kChosen = 2;
+constexpr DeltaShape kDelta{2, 4, 32, 64, false};
 
 class Run {
  public:
@@ -23,7 +25,8 @@ class Run {
   template <class Type>
   void model(Type type, int hidden, int inner, int first_head, int second_head) {
     const int head_dims[] = {first_head, second_head};
-    const CacheShape shape({{kKvHeads, head_dims[0]}, {kKvHeads, head_dims[1]}}, cache_dtype(type));
+    const CacheShape shape({{kKvHeads, head_dims[0]}, {kKvHeads, head_dims[1], 9}}, {{kChannels, 4}}, {kDelta},
+                           cache_dtype(type));
     Program program(shape);
     const int x = program.buffer(hidden), update = program.buffer(hidden), gated = program.buffer(inner);
     const int logits = program.buffer(kVocab);
@@ -35,19 +38,22 @@ class Run {
       const Norm norm{values(hidden, 2), 1e-5f}, head_norm{values(size, 2), 1e-6f};
       const Vector bias = values(width, 1);
       const Rope rope{values(20, 1), 1.1f, 0.1f * layer, 16};
-      const Finish add{layer ? 0.3f : 1.f, 0, Epilogue::add}, gate{1, 0, layer ? Epilogue::geglu : Epilogue::swiglu};
+      const Finish add{layer ? 0.3f : 1.f, 0, Epilogue::add}, gate{1, 0, Epilogue::gated, {layer ? Activation::gelu_tanh : Activation::silu}};
       program.linear(matrix(type, width, hidden), x, qkv, {norm, bias, {}, 0});
-      program.attention(qkv, mixed, {layer, kHeads, 0.15f, rope, layer * 9, layer * 2.f, head_norm, head_norm});
+      const Vector sinks = values(layer * kHeads, 2);
+      program.attention(qkv, mixed, {layer, kHeads, 0.15f, rope, layer * 2.f, head_norm, head_norm, head_norm, sinks});
       program.linear(matrix(type, hidden, kHeads * size), mixed, x, {{}, {}, add, 0});
       program.linear(matrix(type, 2 * padded(inner), hidden), x, gated, {norm, {}, gate, 0});
       program.linear(matrix(type, hidden, inner), gated, update, {});
       program.add_normalized(update, x, norm);
     }
     const Norm norm{values(hidden, 2), 1e-5f};
+    delta_net(program, type, x, hidden, norm);
+    experts(program, type, x, hidden, inner, norm);
     program.linear(matrix(type, kVocab, hidden), x, logits, {norm, {}, {0.9f, 3, Epilogue::store}, 0});
 
-    Pages pages(shape);
-    for (int rows = 1, committed = 0; rows <= 14; committed += rows++) {
+    Cache cache(shape);
+    for (int rows = 1; rows <= 14; rows++) {
       std::vector<int> parents(rows), tokens(rows), all(rows);
       std::iota(all.begin(), all.end(), 0);
       for (int i = 0; i < rows; i++) {
@@ -55,9 +61,12 @@ class Run {
         parents[i] = rows % 3 ? i - 1 : int(next() % (i + 1)) - 1;  // chains and trees
       }
       Batch batch;
-      batch.add(pages, committed, parents, tokens, all);
+      batch.add(cache, parents, tokens, all);
       Vector out(rows * kVocab), probs(padded(kVocab));
-      program.run(batch, {{logits, out.data(), size_t(rows), kVocab}}, 2);
+      program.run(batch, {}, {{logits, out.data(), size_t(rows), kVocab}}, 2);
+      std::vector<int> path;
+      for (int node = rows - 1; node >= 0; node = parents[node]) path.insert(path.begin(), node);
+      cache.commit(path, 2);
       if (!kernels().softmax(out.data(), kVocab, 0.7f, probs.data())) throw "the logits are not numbers";
       absorb(out), absorb(probs);
       forerun::truncate(probs, 20, 0.9, 0.01);
@@ -66,6 +75,31 @@ class Run {
   }
 
  private:
+  template <class Type>
+  void delta_net(Program& program, Type type, int x, int hidden, const Norm& norm) {
+    const int qkv = program.buffer(kChannels), gates = program.buffer(2 * kPanel), mixed = program.buffer(kValues);
+    program.linear(matrix(type, kChannels, hidden), x, qkv, {norm, {}, {}});
+    program.linear(matrix(type, 2 * kPanel, hidden), x, gates, {norm, {}, {}});
+    program.convolve(qkv, qkv, 0, values(4 * kChannels, 1), Vector(kChannels, 0.1f), true);
+    const Norm keys{values(kDelta.key_dim, 0.2f), 1e-8f}, out{values(kDelta.value_dim, 2), 1e-6f};
+    program.delta(qkv, gates, mixed, {0, {-0.01f, -0.3f, -2, -40}, values(kDelta.heads, 9), keys, keys, out});
+    program.linear(matrix(type, kValues, hidden), x, mixed, {norm, {}, {1, 0, Epilogue::gate_output, {Activation::sigmoid}}});
+    program.linear(matrix(type, hidden, kValues), mixed, x, {{}, {}, {1, 0, Epilogue::add}});
+  }
+
+  template <class Type>
+  void experts(Program& program, Type type, int x, int hidden, int inner, const Norm& norm) {
+    const int scores = program.buffer(kExperts), rows = program.buffer(hidden, kChosen), gated = program.buffer(inner, kChosen);
+    const Finish clamped{1, 0, Epilogue::gated, {Activation::clamped_silu, 1.7f, 0.5f}};
+    for (Weighting weighting : {Weighting::softmax_of_all, Weighting::softmax_of_chosen, Weighting::sigmoid}) {
+      program.linear(matrix(type, kExperts, hidden), x, scores, {norm, {}, {}});
+      program.route(scores, x, rows, kChosen, weighting, values(kExperts, 1));
+      program.linear(matrix(type, kExperts * 2 * padded(inner), hidden), rows, gated, {norm, {}, clamped, 0, kExperts});
+      program.linear(matrix(type, kExperts * padded(hidden), inner), gated, rows, {{}, {}, {}, 0, kExperts});
+      program.mix(rows, x, 0.5f);
+    }
+  }
+
   static Dtype cache_dtype(Dtype dtype) { return dtype == Dtype::f32 ? dtype : Dtype::f16; }
   static Dtype cache_dtype(Quant) { return Dtype::f16; }
 

@@ -9,31 +9,78 @@ import numpy as np
 import pytest
 
 from forerun import _kernels
-from forerun._kernels import CacheShape, Dtype, Epilogue, Matrix, Norm, Pages, Program, Rope
+from forerun._kernels import (
+    Cache,
+    CacheShape,
+    ConvolutionShape,
+    DeltaShape,
+    Dtype,
+    Epilogue,
+    KeysAndValues,
+    Matrix,
+    Norm,
+    Program,
+    Rope,
+    Stores,
+    Weighting,
+)
 from forerun.backends.native.matrix import multiply, pack
 
-SHAPE = CacheShape([(1, 8)], Dtype.f16)
-ROPE = Rope([1.0] * 4)
+ROPE, CHOSEN = Rope([1.0] * 4), Weighting.softmax_of_chosen
 
 
 def ones(*shape):
     return np.ones(shape, np.float32)
 
 
-def program():
-    made = Program(SHAPE)
-    x, qkv = made.buffer(8), made.buffer(96)
+def shape(attention=(1, 8, 3), convolution=(8, 3), delta=(1, 2, 2, 2, False), dtype=Dtype.f16):
+    parts = (KeysAndValues, attention), (ConvolutionShape, convolution), (DeltaShape, delta)
+    return CacheShape(*([kind(*sizes)] if sizes else [] for kind, sizes in parts), dtype)
+
+
+SHAPE, SLIDING = shape(), shape(convolution=None, delta=None)
+
+
+def program(cache=SHAPE):
+    """Its buffers are 0: x, 1: qkv, 2: gates, 3: a delta net's output, 4: scores and 5: routed."""
+    made = Program(cache)
+    x, qkv, gates, out, scores = map(made.buffer, (8, 96, 64, 4, 3))
+    routed = made.buffer(8, 2)
     made.embed(pack(ones(10, 8), "f32"), x)
     made.linear(pack(ones(96, 8), "q8"), x, qkv, Epilogue.store)
-    made.attention(qkv, x, 0, 1, 1.0, ROPE, 3)
+    if cache is SHAPE:
+        made.linear(pack(ones(64, 8), "q8"), x, gates, Epilogue.store)
+        made.convolve(x, x, 0, ones(24), None, True)
+        delta(made, x, gates, out)
+    made.attention(qkv, x, 0, 1, 1.0, ROPE)
     made.select(x)
+    made.linear(pack(ones(3, 8), "f32"), x, scores, Epilogue.store)
+    made.route(scores, x, routed, 2, CHOSEN)
+    made.linear(pack(ones(96, 8) / 8, "f32"), routed, routed, Epilogue.store, experts=3)
+    made.mix(routed, x, 1.0)
     return made
 
 
-def run(committed=0, parents=(-1,), tokens=(1,), rows=(0,), out=None, shape=SHAPE, threads=1):
-    out = ones(1, 8) if out is None else out
-    program().run([(Pages(shape), committed, parents, tokens, rows)], [(0, out)], threads)
+def delta(made, qkv=0, gates=2, out=3, layer=0, rates=2):
+    norms = [Norm(ones(2), 1e-6)] * 3
+    made.delta(qkv, gates, out, layer, -ones(rates), ones(2), *norms)
+
+
+def run(
+    parents=(-1,), tokens=(1,), rows=(0,), out=None, cache=None, threads=1, then=None, inputs=()
+):
+    out, made = ones(1, 8) if out is None else out, program()
+    if then:
+        then(made)
+    made.run([(cache or Cache(SHAPE), parents, tokens, rows)], [(0, out)], threads, inputs)
     return out
+
+
+def holding(length, cache=SHAPE):
+    held = Cache(cache)
+    program(cache).run([(held, range(-1, length - 1), [1] * length, [])], [], 1)
+    held.commit(range(length), 1)
+    return held
 
 
 def fill(size=256, dtype=Dtype.f32, half=0, step=1, memory=None):
@@ -43,7 +90,8 @@ def fill(size=256, dtype=Dtype.f32, half=0, step=1, memory=None):
 
 def test_the_calls_below_work_with_good_arguments():
     fill()
-    np.testing.assert_allclose(run(), 8, rtol=0.01)
+    np.testing.assert_allclose(run(), 16, rtol=0.01)
+    assert holding(200, SLIDING).fork(190).length == 190
 
 
 @pytest.mark.parametrize(
@@ -58,16 +106,17 @@ def test_the_calls_below_work_with_good_arguments():
         lambda: run(parents=[-2]),
         lambda: run(rows=[1]),
         lambda: run(rows=[0, 0]),
-        lambda: run(committed=-1),
-        lambda: run(committed=64),
-        lambda: run(committed=2**31 - 1),
+        lambda: run(parents=[-1, 0]),
+        lambda: run(inputs=[(0, ones(2, 8))]),
+        lambda: run(inputs=[(0, ones(1, 9))]),
+        lambda: run(inputs=[(9, ones(1, 8))]),
         lambda: run(out=ones(2, 8)),
         lambda: run(out=ones(1, 7)),
         lambda: run(out=np.ones((1, 8))),
-        lambda: run(shape=CacheShape([(1, 4)], Dtype.f16)),
+        lambda: run(cache=Cache(SLIDING)),
         lambda: run(threads=0),
         lambda: run(threads=10**6),
-        lambda: program().run([(None, 0, [-1], [1], [])], [], 1),
+        lambda: program().run([(None, [-1], [1], [])], [], 1),
         lambda: program().run([], [(5, ones(0, 8))], 1),
         lambda: program().run([], [(0, None)], 1),
         lambda: program().embed(None, 0),
@@ -85,11 +134,47 @@ def test_the_calls_below_work_with_good_arguments():
         lambda: program().linear(pack(ones(32, 8), "f32"), 0, 1, Epilogue.store, first_column=-32),
         lambda: program().linear(pack(ones(32, 8), "f32"), 0, 1, Epilogue.store, first_column=8),
         lambda: program().add_normalized(1, 0, Norm(ones(8), 0)),
-        lambda: CacheShape([], Dtype.f16),
-        lambda: CacheShape([(2**20, 2**20)], Dtype.f16),
-        lambda: CacheShape([(1, 8)], Dtype.q8),
-        lambda: Pages(SHAPE).fork(1),
-        lambda: Pages(SHAPE).gather([0], 0),
+        lambda: program().attention(1, 0, 0, 1, 1.0, ROPE, sinks=ones(2)),
+        lambda: program().attention(1, 0, 0, 1, 1.0, ROPE, stores=Stores.keys),
+        lambda: program().convolve(0, 0, 1, ones(24), None, True),
+        lambda: program().convolve(0, 0, 0, ones(16), None, True),
+        lambda: program().convolve(0, 1, 0, ones(24), None, True),
+        lambda: program().convolve(0, 0, 0, ones(24), ones(3), True),
+        lambda: delta(program(), qkv=1),
+        lambda: delta(program(), gates=0),
+        lambda: delta(program(), out=0),
+        lambda: delta(program(), layer=1),
+        lambda: delta(program(), rates=0),
+        lambda: program().route(4, 0, 5, 4, CHOSEN),
+        lambda: program().route(4, 0, 5, 0, CHOSEN),
+        lambda: program().route(4, 0, 0, 1, CHOSEN),
+        lambda: program().route(4, 0, 5, 2, CHOSEN, ones(2)),
+        lambda: program().linear(pack(ones(96, 8), "f32"), 5, 5, Epilogue.store, experts=2),
+        lambda: program().linear(pack(ones(32, 8), "f32"), 5, 5, Epilogue.store, experts=-1),
+        lambda: program().copy(0, 3, 5, 1.0),
+        lambda: program().copy(0, 3, -1, 1.0),
+        lambda: program().add(0, 1),
+        lambda: program().buffer(8, 0),
+        lambda: run(then=lambda made: made.route(4, 0, 5, 3, CHOSEN)),
+        lambda: run(then=lambda made: made.copy(5, 0, 0, 1.0)),
+        lambda: run(then=lambda made: made.mix(0, 5, 1.0)),
+        lambda: run(then=lambda made: made.add(5, 0)),
+        lambda: run(rows=[], out=ones(0, 8), then=delta),
+        lambda: run(
+            then=lambda made: made.linear(pack(ones(64, 8), "f32"), 5, 5, Epilogue.store, experts=2)
+        ),
+        lambda: shape(None, None, None),
+        lambda: shape(attention=(2**20, 2**20, 0)),
+        lambda: shape(attention=(1, 8, -1)),
+        lambda: shape(convolution=(8, 0)),
+        lambda: shape(convolution=(8, 65)),
+        lambda: shape(delta=(2, 3, 2, 2, False)),
+        lambda: shape(delta=(1, 1, 2**20, 2**20, False)),
+        lambda: shape(dtype=Dtype.q8),
+        lambda: Cache(SHAPE).fork(1),
+        lambda: Cache(SHAPE).commit([0], 1),
+        lambda: holding(5).fork(4),
+        lambda: holding(200, SLIDING).fork(100),
         lambda: _kernels.packed_bytes(Dtype.f32, 0, 1),
         lambda: _kernels.allocate(2**64 - 1),
         lambda: fill(memory=_kernels.allocate(575)),
@@ -116,17 +201,20 @@ def test_bad_arguments_raise(call):
         call()
 
 
-def test_random_calls_on_one_cache_either_work_or_raise():
-    rng, made, pages, worked = np.random.default_rng(0), program(), Pages(SHAPE), 0
-    for _ in range(3000):
-        first, count = int(rng.integers(-2, 200)), int(rng.integers(1, 40))
-        parents = [int(rng.integers(-1, i)) for i in range(count)]
+@pytest.mark.parametrize("kind", [SHAPE, SLIDING])
+def test_random_calls_on_one_cache_either_work_or_raise(kind):
+    rng, made, cache, worked = np.random.default_rng(0), program(kind), Cache(kind), 0
+    for _ in range(1500):
+        count, earlier = int(rng.integers(1, 40)), int(rng.integers(-9, 4))
+        parents = [int(rng.integers(-1, i)) for i in range(count + max(0, earlier))]
         with suppress(ValueError):
-            made.run([(pages, first, parents, [1] * count, [0])], [(0, ones(1, 8))], 2)
-            pages.gather(sorted(rng.integers(first, first + 60, 3).tolist()), first)
-            pages = pages.fork(int(rng.integers(0, 260)))
+            made.run([(cache, parents, [1] * count, [0])], [(0, ones(1, 8))], 2)
+            cache = cache.copy() if rng.integers(2) else cache
+            cache.commit(sorted(set(rng.integers(0, count + 1, 9).tolist())), 2)
             worked += 1
-    assert worked > 100
+            cache = cache.fork(cache.length - int(rng.integers(-1, 9)))
+    assert worked > 500
+    assert cache.earliest > 64
 
 
 def test_callers_on_several_threads_share_the_pool():

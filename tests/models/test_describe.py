@@ -52,7 +52,7 @@ def assert_as_in_transformers(config):
     parameters = {name: tuple(p.shape) for name, p in model.named_parameters()}
 
     for layer, reference in zip(ours.layers, layers, strict=True):
-        attention, expected = layer.attention, reference.self_attn
+        attention, expected = layer.mixer, reference.self_attn
         assert attention.num_heads == theirs.num_attention_heads
         assert attention.num_kv_heads == theirs.num_key_value_heads
         assert (attention.head_dim, attention.scale) == (expected.head_dim, expected.scaling)
@@ -206,7 +206,7 @@ def test_any_value_under_any_key_gives_finite_numbers_or_one_line(rope):
             except ForerunError as error:
                 assert "\n" not in str(error)
             else:
-                read = spec.layers[0].attention.rope
+                read = spec.layers[0].mixer.rope
                 assert np.isfinite([*read.frequencies, read.scale]).all()
 
 

@@ -6,13 +6,13 @@ a tree of one token, and a batch is a list of segments.
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from forerun.arrays import Floats
 
 
 class Cache(Protocol):
-    """The keys and values of one sequence: committed tokens, then a tree of pending ones.
+    """What a model remembers of one sequence: committed tokens, then a tree of pending ones.
 
     Pending tokens are numbered from 0 in the order that passes added them, over any number of
     passes, until `commit` or `truncate`. Every method either succeeds or raises and changes
@@ -24,6 +24,18 @@ class Cache(Protocol):
 
     def commit(self, path: Sequence[int]) -> None:
         """Keep these pending tokens, a chain from the committed end, and drop the others."""
+
+    def reachable(self, length: int) -> int:
+        """The greatest length up to this one that `truncate` and `fork` can go back to.
+
+        Sliding and recurrent layers do not keep their whole past.
+        """
+
+    def mark(self, lengths: Collection[int]) -> None:
+        """Save the state at these lengths, and at no others, so that they stay reachable.
+
+        A length that is out of reach already stays so. A fork has the states up to its length.
+        """
 
     def truncate(self, length: int) -> None:
         """Keep the first `length` committed tokens, and nothing pending."""
@@ -50,6 +62,24 @@ class Output:
     hidden: Floats | None = None  # (rows, hidden_size): the output layer's input, if tapped
 
 
+class CacheBounds(NamedTuple):
+    """How the size of a cache that forgets differs from so many bytes for each token."""
+
+    sliding_bytes_per_token: int  # the part of those that is kept only for the latest tokens
+    sliding_tokens: int
+    state_bytes: int  # whatever the length
+
+    def extra_bytes(self, tokens: int, states: int) -> int:
+        """`states` counts the saved ones and the present one."""
+        dropped = max(0, tokens - states * self.sliding_tokens)
+        return states * self.state_bytes - dropped * self.sliding_bytes_per_token
+
+
+class WeightShare(NamedTuple):
+    nbytes: int
+    share: float  # of those weights that one row reads: below 1 for experts
+
+
 @dataclass(frozen=True)
 class ModelInfo:
     name: str
@@ -64,6 +94,9 @@ class ModelInfo:
     max_context: int  # on request, which RoPE scaling may make longer
     weight_bytes: int
     cache_bytes_per_token: int
+    cache_bounds: CacheBounds | None = None  # None if a cache can go back to any length
+    reads: tuple[WeightShare, ...] = ()  # by default, every row reads all weights
+    chunk_tokens: int | None = None  # of a prompt in one pass, if not the device's usual number
     free_device_bytes: int | None = None  # room for caches after loading, if the device tells
     trees: bool = True  # if not, the pending tokens of a cache must form a chain
     rollback: bool = True  # if not, all pending tokens are committed, and nothing is cut or forked
@@ -71,6 +104,11 @@ class ModelInfo:
     @property
     def on_cpu(self) -> bool:
         return self.device == "cpu"
+
+    def pass_bytes(self, rows: int = 1) -> float:
+        """The weights that a pass reads, if its rows choose their experts independently."""
+        reads = self.reads or [WeightShare(self.weight_bytes, 1)]
+        return sum(nbytes * (1 - (1 - share) ** rows) for nbytes, share in reads)
 
 
 class Model(Protocol):

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from forerun.arrays import Floats
 from forerun.backends.interface import Cache, Model, ModelInfo, chain
 
+CPU_CHUNK, _GPU_CHUNK = 192, 1024
+
 
 def chunk_tokens(info: ModelInfo) -> int:
     """Enough rows in a pass that reading the weights hardly counts. More only take more memory."""
-    return 192 if info.on_cpu else 1024
+    return info.chunk_tokens or (CPU_CHUNK if info.on_cpu else _GPU_CHUNK)
 
 
 def prefill(model: Model, cache: Cache, tokens: Sequence[int]) -> None:

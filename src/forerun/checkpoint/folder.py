@@ -11,8 +11,9 @@ from forerun.checkpoint import layout
 from forerun.checkpoint.hub import Repository
 from forerun.checkpoint.interface import Checkpoint
 from forerun.checkpoint.layout import CONFIG, INDEX, WEIGHTS
+from forerun.checkpoint.mxfp4 import join_mxfp4
 from forerun.checkpoint.safetensors import read_safetensors
-from forerun.checkpoint.weights import FLOATS, Weights
+from forerun.checkpoint.weights import BLOCKS, FLOATS, Weights
 from forerun.errors import ForerunError
 from forerun.models.describe import describe
 from forerun.models.spec import ModelSpec
@@ -55,7 +56,12 @@ class FolderCheckpoint(Checkpoint):
         return Codec.from_folder(self.folder, self.name)
 
     def bytes_per_weight(self) -> float:
-        return float(FLOATS[self.spec.dtype or "bf16"])
+        spec, usual = self.spec, FLOATS[self.spec.dtype or "bf16"]
+        packed = [
+            (linear.num_parameters, BLOCKS[linear.dtype]) for linear in spec.linears if linear.dtype
+        ]
+        saved = sum(count * (usual - size / values) for count, (values, size) in packed)
+        return usual - saved / spec.num_parameters
 
     def contents(self) -> tuple[bytes, list[Path]]:
         return (self.folder / CONFIG).read_bytes(), sorted(self.folder.glob("*.safetensors"))
@@ -86,7 +92,7 @@ class FolderCheckpoint(Checkpoint):
             self._warned = True
             for unused in layout.unused_files(self.folder, self._files()):
                 _log.warning("%s has %s", self.name, unused)
-        return read_safetensors([self.fetch(filename) for filename in filenames])
+        return join_mxfp4(read_safetensors([self.fetch(filename) for filename in filenames]))
 
     def _shards(self) -> list[str]:
         shards = layout.read_index(self.fetch(INDEX))

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +30,11 @@ class Tensor:
     shape: tuple[int, ...]
     path: Path
     offset: int  # of its first byte in the file
-    interleaved: int = 0  # as in `Linear`. Reading puts the rows back in order
+    # If it is some of the stored rows: the first, and then as in `Linear`.
+    first_row: int = 0
+    runs: tuple[int, int] | None = None
+    interleaved: int = 0  # reading puts the rows back in order
+    read_whole: ClassVar[bool] = False  # whether a few of its rows take as long to read as all
 
     @property
     def quantized(self) -> bool:
@@ -50,10 +55,9 @@ class Tensor:
                 "f32, bf16 and f16. Use the unquantised model, with --dtype q8 or q4 to shrink it."
             )
 
-    def rows(self, start: int, count: int) -> "Tensor":
-        """Some of its rows, as a tensor of their own."""
-        offset = self.offset + start * self.row_bytes
-        return replace(self, shape=(count, *self.shape[1:]), offset=offset)
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return (self.path,)
 
     def read(self) -> Floats:
         rows = self.shape[0] if self.shape else 1
@@ -79,23 +83,32 @@ class Tensor:
             raise ValueError(f"rows {start}:{stop} are outside the shape {self.shape}")
         if buffer.dtype != np.uint8 or buffer.ndim != 1 or len(buffer) < size:
             raise ValueError(f"the buffer must be flat and hold {size} bytes")
-        if not self.interleaved or not size:
-            self._read_into(start, buffer[:size])
+        if not (self.interleaved or self.runs) or not size:
+            self._read_stored(self.first_row + start, buffer[:size])
             return buffer[:size]
-        head, row = np.divmod(np.arange(start, stop), self.interleaved)
-        half, pair = np.divmod(row, self.interleaved // 2)
-        places = head * self.interleaved + 2 * pair + half
+        places = self._places(np.arange(start, stop))
         first = int(places.min())
         stored = np.empty((places.max() + 1 - first, self.row_bytes), np.uint8)
-        self._read_into(first, stored.ravel())
+        self._read_stored(self.first_row + first, stored.ravel())
         buffer[:size] = stored[places - first].ravel()
         return buffer[:size]
 
-    def _read_into(self, first_row: int, buffer: NDArray[np.uint8]) -> None:
+    def _places(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Where these are stored, counted from the first."""
+        if self.runs:
+            length, period = self.runs
+            return rows // length * period + rows % length
+        half, pair = np.divmod(rows % self.interleaved, self.interleaved // 2)
+        return np.asarray(rows - rows % self.interleaved + 2 * pair + half)
+
+    def _read_stored(self, first_row: int, buffer: NDArray[np.uint8]) -> None:
+        self.read_bytes(first_row * self.row_bytes, buffer)
+
+    def read_bytes(self, start: int, buffer: NDArray[np.uint8]) -> None:
         try:
             # Each call opens the file, so threads share no position and nothing needs closing.
             with self.path.open("rb") as file:
-                file.seek(self.offset + first_row * self.row_bytes)
+                file.seek(self.offset + start)
                 filled = file.readinto(buffer.data)
         except OSError as error:
             raise unreadable(self.path, error) from error
@@ -134,12 +147,12 @@ class Weights(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self._tensors)
 
-    def without(self, names: Collection[str]) -> "Weights":
+    def without(self, names: Collection[str], instead: Iterable[Tensor] = ()) -> "Weights":
         kept = (tensor for name, tensor in self.items() if name not in names)
-        return Weights(kept, self._where, self.config, self._remedy)
+        return Weights([*kept, *instead], self._where, self.config, self._remedy)
 
     def require(self, name: str, shape: Sequence[int]) -> Tensor:
-        """The readable tensor `name`, which the config says has this shape."""
+        """The readable tensor `name`, which the config says has this shape, axes of 1 aside."""
         remedy = self._remedy
         if name not in self._tensors:
             if f"{name.removesuffix('.weight')}.qweight" in self._tensors:
@@ -147,14 +160,14 @@ class Weights(Mapping[str, Tensor]):
             raise ForerunError(f"The weights in {self._where} have no tensor {name}. {remedy}")
         tensor = self._tensors[name]
         tensor.check_dtype()
-        if tensor.shape != tuple(shape):
+        if [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1]:
             raise ForerunError(
                 f"{tensor.path} stores {name} with the shape {tensor.shape}, but {self.config} "
                 f"implies {tuple(shape)}. {remedy}"
             )
         if tensor.quantized and len(shape) == 1:
             raise damaged(tensor.path, f"has quantised {name}, which is not a matrix")
-        return tensor
+        return replace(tensor, shape=tuple(shape))
 
 
 def damaged(path: Path, fault: str) -> ForerunError:

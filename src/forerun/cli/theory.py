@@ -127,6 +127,7 @@ def _workload(model: str | None, **flags: float | None) -> Workload | None:
 
 def _sizes(model: str) -> dict[str, float]:
     from forerun.checkpoint.source import open_checkpoint
+    from forerun.models.spec import Attention
 
     checkpoint = open_checkpoint(model, config_only=True)
     try:
@@ -136,11 +137,12 @@ def _sizes(model: str) -> dict[str, float]:
             f"cannot count the weights of {model} from its config ({error.feature}); in place of "
             "--model, give --parameters, --layers and --kv-width"
         ) from None
-    kv_values = sum(layer.attention.k_proj.outputs for layer in spec.layers)
+    mixers = (layer.mixer for layer in spec.layers)
+    kv_values = sum(m.num_kv_heads * m.head_dim for m in mixers if isinstance(m, Attention))
     return {
-        "parameters": spec.num_parameters,
+        "parameters": spec.active_parameters,
         "layers": len(spec.layers),
-        "kv_width": kv_values // len(spec.layers),
+        "kv_width": max(1, kv_values // len(spec.layers)),
         "bytes_per_weight": checkpoint.bytes_per_weight(),
     }
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, Self, TypeVar
 
 from forerun.arrays import Floats
-from forerun.backends.interface import Cache
+from forerun.backends.interface import Cache, CacheBounds
 from forerun.sampling.guess import Guess
 from forerun.sampling.sampler import Sampler
 from forerun.text.messages import Chat
@@ -31,6 +31,7 @@ class Context:
     prediction: Sequence[int] = ()
     chat: Chat | None = None
     target_cache: Cache | None = None  # while the request runs: some of `tokens`, never the last
+    marks: Sequence[int] = ()  # the lengths from which later requests are likely to start
     hidden: Floats | None = None  # the target's state from which tokens[-1] was picked, if needed
 
 
@@ -90,6 +91,7 @@ class Footprint:
     step_bytes: int = 0  # the weights that one step reads: the policy's first idea of its cost
     own_bytes: int = 0  # the weights that it does not share with the target
     cache_bytes_per_token: int = 0
+    cache_bounds: CacheBounds | None = None  # as in `ModelInfo`
     max_cache_bytes: int | None = None  # for one request, if it keeps only a window of the text
     free_device_bytes: int | None = None  # as in `ModelInfo`
 

@@ -91,9 +91,10 @@ class ModelDrafter(Drafter[ModelState]):
         self.name = name
         self.trees = info.trees
         self.footprint = Footprint(
-            step_bytes=info.weight_bytes,
+            step_bytes=int(info.pass_bytes()),
             own_bytes=0 if shares_weights else info.weight_bytes,
             cache_bytes_per_token=info.cache_bytes_per_token,
+            cache_bounds=info.cache_bounds,
             free_device_bytes=info.free_device_bytes,
         )
         self.model = model
@@ -101,9 +102,11 @@ class ModelDrafter(Drafter[ModelState]):
 
     def open(self, context: Context, earlier: ModelState | None = None) -> ModelState:
         if earlier is None or context.target_cache is None:
-            return ModelState(context, self.model, self.model.new_cache())
-        shared = min(len(earlier.cache), len(context.target_cache))
-        return ModelState(context, self.model, earlier.cache.fork(shared))
+            cache = self.model.new_cache()
+        else:
+            cache = earlier.cache.fork(earlier.cache.reachable(len(context.target_cache)))
+        cache.mark(context.marks)
+        return ModelState(context, self.model, cache)
 
     def propose(self, asks: Sequence[Ask[ModelState]]) -> list[Answer]:
         segments = [segment for ask in asks if (segment := ask.state.segment(ask.paths))]

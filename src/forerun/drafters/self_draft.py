@@ -31,7 +31,7 @@ class _BorrowingState(ModelState):
 class SelfDrafter(ModelDrafter):
     def __init__(self, name: str, model: Model, *, shares_weights: bool) -> None:
         super().__init__(name, model, model.info.vocab_size, shares_weights=shares_weights)
-        self.footprint = replace(self.footprint, cache_bytes_per_token=0)
+        self.footprint = replace(self.footprint, cache_bytes_per_token=0, cache_bounds=None)
 
     def open(self, context: Context, earlier: ModelState | None = None) -> ModelState:
         assert context.target_cache is not None

@@ -3,8 +3,12 @@
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+
+from forerun.errors import ForerunError
+from forerun.models.describe import describe
 
 # Against a target any nearer its own size, a draft costs about what it saves.
 _MIN_SIZE_RATIO = 2.5
@@ -12,7 +16,7 @@ _MIN_SIZE_RATIO = 2.5
 
 @dataclass(frozen=True)
 class _Family:
-    model_type: str
+    model_types: str  # of the text model, with spaces between them
     landmark: tuple[str, int]  # a token and its id, which fine-tunes keep
     base_eos: int | None  # the only EOS of the models that are not tuned for chat, if any
     chat_draft: str
@@ -74,13 +78,30 @@ _FAMILIES = (
         494e6,
     ),
     _Family(
-        "qwen3",
+        "qwen3 qwen3_moe",
         ("<|im_start|>", 151_644),
         151_643,
         "Qwen/Qwen3-0.6B",
         "Qwen/Qwen3-0.6B-Base",
         596e6,
     ),
+    _Family(
+        "qwen3_5_text qwen3_5_moe_text",
+        ("<|im_start|>", 248_045),
+        None,
+        "Qwen/Qwen3.5-0.8B",
+        "Qwen/Qwen3.5-0.8B",
+        752e6,
+    ),
+    _Family(
+        "gemma4_text gemma4_unified_text",
+        ("<|turn>", 105),
+        None,
+        "google/gemma-4-E2B-it",
+        "google/gemma-4-E2B-it",
+        2280e6,
+    ),
+    _Family("lfm2", ("<|im_start|>", 6), None, "LiquidAI/LFM2-350M", "LiquidAI/LFM2-350M", 354e6),
 )
 
 
@@ -89,14 +110,15 @@ def sibling(
 ) -> str | None:
     """The hub id of the family's small model; None if there is none or `config` is small too."""
     names = f"{_own_name(name)} {config.get('_name_or_path', '')}".lower()
+    text = nested if isinstance(nested := config.get("text_config"), dict) else config
     for family in _FAMILIES:
         token, expected_id = family.landmark
         if (
-            config.get("model_type") == family.model_type
+            text.get("model_type") in family.model_types.split()
             and token_id(token) == expected_id
             and family.name_hint in names
         ):
-            if _rough_parameters(config) < _MIN_SIZE_RATIO * family.draft_parameters:
+            if _active_parameters(config) < _MIN_SIZE_RATIO * family.draft_parameters:
                 return None
             is_base = config.get("eos_token_id") == family.base_eos and "instruct" not in names
             return family.base_draft if is_base else family.chat_draft
@@ -110,8 +132,11 @@ def _own_name(name: str) -> str:
     return cached[1] if cached else os.path.basename(path)
 
 
-def _rough_parameters(config: Mapping[str, Any]) -> int:
-    """The weights that one token reads. It also serves configs that have no `ModelSpec`."""
+def _active_parameters(config: Mapping[str, Any]) -> int:
+    """The weights that one token reads; roughly, for a config that has no `ModelSpec`."""
+    with suppress(ForerunError):
+        spec = describe(config, "")
+        return spec.active_parameters - spec.table_parameters + spec.lm_head.num_parameters
     keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size")
     hidden, inner, layers, vocab = (n if isinstance(n := config.get(k), int) else 0 for k in keys)
     return hidden * (3 * layers * (hidden + inner) + vocab)

@@ -8,6 +8,7 @@ import numpy as np
 from forerun.arrays import Floats
 from forerun.backends.interface import Output
 from forerun.drafters.interface import Drafter, DraftState
+from forerun.engine.marks import Marks
 from forerun.engine.meter import Meter
 from forerun.engine.request import Request
 from forerun.engine.results import Event
@@ -35,12 +36,14 @@ class Job:
         group: object = None,
         hidden_states: bool = False,
     ) -> None:
+        self.request = request
         self.gamma = gamma  # None leaves the draft's size to the policy
         self.group = object() if group is None else group  # those of one call share their places
         self.needs_hidden = hidden_states
         self.cancelled = False
         self.sequence = TokenSequence(request)
         self.draft_states: DraftStates = {}  # while it runs
+        self.marks = Marks()
         self.meter = Meter(len(request.prompt_ids), clock)
         self._writer = ReplyWriter(request, codec)
         self._hidden_states: list[Floats | None] = []

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.interface import Cache
 from forerun.engine.job import DraftStates
+from forerun.engine.marks import Marks
 
-SLACK_TOKENS = 160  # beyond its tokens, a cache may hold a draft and the rest of a page
 _MAX_PREFIXES = 64  # since each new request is compared with all of them
 _KEPT_SHARE = 0.25  # of the budget, for prefixes other than the last used
 _LAST_USED = 2  # so that two long conversations can take turns
@@ -20,16 +21,19 @@ class Prefix:
     tokens: NDArray[np.int64]  # those in `cache`
     cache: Cache
     draft_states: DraftStates
-
-    @property
-    def size(self) -> int:
-        """Its memory, in tokens."""
-        return len(self.tokens) + SLACK_TOKENS
+    marks: Marks
+    size: int  # its memory, as `Capacity` counts it
 
     def shared(self, tokens: NDArray[np.int64]) -> int:
         length = min(len(tokens), len(self.tokens))
         differences = np.flatnonzero(tokens[:length] != self.tokens[:length])
         return int(differences[0]) if len(differences) else length
+
+
+class Match(NamedTuple):
+    prefix: Prefix | None = None
+    length: int = 0  # of it that can be reused
+    shared: int = 0  # the most that any prefix has in common, even if it cannot go back there
 
 
 class PrefixStore:
@@ -49,11 +53,12 @@ class PrefixStore:
             del self.prefixes[old]
         self._touch(prefix)
 
-    def best(self, tokens: NDArray[np.int64], live: Iterable[Prefix]) -> tuple[Prefix | None, int]:
-        """The kept or live prefix that shares most with `tokens`, and how much."""
-        found = [(prefix, prefix.shared(tokens)) for prefix in (*reversed(self.prefixes), *live)]
+    def best(self, tokens: NDArray[np.int64], live: Iterable[Prefix]) -> Match:
+        """The kept or live prefix that gives most of `tokens`."""
+        shared = {prefix: prefix.shared(tokens) for prefix in (*reversed(self.prefixes), *live)}
+        found = ((prefix, prefix.cache.reachable(length)) for prefix, length in shared.items())
         prefix, length = max(found, key=lambda pair: pair[1], default=(None, 0))
-        return prefix if length else None, length
+        return Match(prefix if length else None, length, max(shared.values(), default=0))
 
     def reuse(self, prefix: Prefix, length: int) -> None:
         # A shared system prompt alone does not make a long conversation recently used.

@@ -54,7 +54,7 @@ class Runtime:
         # `--draft none` drafts nothing but a prediction, which the request itself asks for.
         helpers = [GrammarDrafter(), *drafters] if drafters else []
         speculator = Speculator(target.info, [PredictionDrafter(), *helpers], clock)
-        self._scheduler = Scheduler(target, speculator, capacity.shared, settings.share_prefixes)
+        self._scheduler = Scheduler(target, speculator, capacity, settings.share_prefixes)
         loop = Loop(target, speculator, self._scheduler, clock)
         self._worker = Worker(loop, speculator, self._scheduler)
         weakref.finalize(self, self._worker.stop)

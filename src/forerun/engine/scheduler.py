@@ -8,10 +8,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from forerun.backends.interface import Model
+from forerun.backends.interface import Cache, Model
 from forerun.backends.prefill import chunk_tokens
-from forerun.engine.job import Job
-from forerun.engine.prefixes import SLACK_TOKENS, Prefix, PrefixStore
+from forerun.engine.budget import Capacity
+from forerun.engine.job import DraftStates, Job
+from forerun.engine.marks import Marks, place_marks
+from forerun.engine.prefixes import Match, Prefix, PrefixStore
 from forerun.engine.speculator import Speculator
 
 MAX_RUNNING = 32
@@ -28,15 +30,15 @@ class Scheduler:
     """Other threads only append to `waiting`."""
 
     def __init__(
-        self, target: Model, speculator: Speculator, capacity: int, share_prefixes: bool
+        self, target: Model, speculator: Speculator, capacity: Capacity, share_prefixes: bool
     ) -> None:
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         self.store = PrefixStore()
         self._target = target
         self._speculator = speculator
-        self._budget = capacity  # in tokens, each cached by all models
-        self._capacity = capacity  # less, for a while, after memory has run out within the budget
+        self._budget = capacity
+        self._capacity = capacity.shared  # less, for a while, after memory has run out within that
         self._share = share_prefixes and target.info.rollback
         self._uncached: WeakKeyDictionary[Job, int] = WeakKeyDictionary()  # of waiting prompts
         self._overtaken: WeakKeyDictionary[Job, int] = WeakKeyDictionary()
@@ -45,7 +47,7 @@ class Scheduler:
         """Let requests leave and join, and return how many unread tokens each gets to read."""
         self.drop_cancelled()
         # Replies outgrow their headroom. The youngest then waits, and is read again later.
-        while len(self.running) > 1 and _needed(self.running, 0) > self._capacity:
+        while len(self.running) > 1 and self._needed(self.running, 0) > self._capacity:
             self._pause(self.running[-1], keep=False)
         chunk = chunk_tokens(self._target.info)
         if any(job.sequence.decoding for job in self.running):
@@ -67,9 +69,9 @@ class Scheduler:
         """A request has ended. With `keep`, its caches stay as a prefix."""
         self._stop(job, keep)
         recovered = (
-            int(self._capacity * _RECOVERY) if self.running or self.waiting else self._budget
+            int(self._capacity * _RECOVERY) if self.running or self.waiting else self._budget.shared
         )
-        self._capacity = min(self._budget, recovered)
+        self._capacity = min(self._budget.shared, recovered)
 
     def evict_prefixes(self) -> bool:
         """Frees every kept prefix. Returns whether there were any."""
@@ -84,14 +86,14 @@ class Scheduler:
         """
         if len(self.running) == 1:
             return False
-        cached = sum(len(job.sequence.cache) + SLACK_TOKENS for job in self.running)
+        cached = sum(self._budget.size(len(job.sequence.cache)) for job in self.running)
         self._capacity = min(self._capacity, cached)
         return True
 
     def _admit_one(self, chunk: int) -> bool:
         """In order of arrival, except that calls with fewer running replies go first."""
         held = Counter(job.group for job in self.running)
-        free = self._capacity - _needed(self.running, _HEADROOM_TOKENS)
+        free = self._capacity - self._needed(self.running, _HEADROOM_TOKENS)
         unread = [job.sequence.unread for job in self.running if not job.sequence.decoding]
         yielding = _yielding(self.running)
         short_of_memory: list[Job] = []
@@ -100,7 +102,7 @@ class Scheduler:
             spare = [other for rank, other in yielding if rank >= held[job.group] + 2]
             if len(self.running) - len(spare) >= MAX_RUNNING:
                 return False
-            victims = self._victims(spare, _needed([job], _HEADROOM_TOKENS) - free)
+            victims = self._victims(spare, self._needed([job], _HEADROOM_TOKENS) - free)
             if victims is None:
                 if self._overtaken.get(job, 0) >= _PATIENCE:
                     return False
@@ -118,7 +120,7 @@ class Scheduler:
         """As few of `spare` as free a place and the tokens that are `lacking`; None if none do."""
         if not self.running:
             return []
-        freed = accumulate((_needed([job], _HEADROOM_TOKENS) for job in spare), initial=0)
+        freed = accumulate((self._needed([job], _HEADROOM_TOKENS) for job in spare), initial=0)
         for count, tokens in enumerate(freed):
             if tokens >= lacking and len(self.running) - count < MAX_RUNNING:
                 return spare[:count]
@@ -131,22 +133,29 @@ class Scheduler:
         if job not in self._uncached:
             self._uncached[job] = len(job.sequence.tokens)
             with suppress(MemoryError):
-                self._uncached[job] -= self._best_prefix(job)[1]
+                self._uncached[job] -= self._best_prefix(job).length
         return sum(n for n in others_unread if n <= _MUCH_LONGER * self._uncached[job]) < chunk
 
-    def _best_prefix(self, job: Job) -> tuple[Prefix | None, int]:
+    def _best_prefix(self, job: Job) -> Match:
         if not self._share:
-            return None, 0
+            return Match()
         tokens = np.array(job.sequence.tokens[:-1], np.int64)  # the last is read for its logits
-        return self.store.best(tokens, map(_prefix, self.running))
+        live = (self._prefix(each, each.sequence.cache, each.draft_states) for each in self.running)
+        return self.store.best(tokens, live)
 
     def _start(self, job: Job) -> None:
         cache, earlier = self._target.new_cache(), {}
         with suppress(MemoryError, RuntimeError):  # no room to copy a prefix, so it starts cold
-            prefix, length = self._best_prefix(job)
+            prefix, length, shared = self._best_prefix(job)
             if prefix:
                 cache, earlier = prefix.cache.fork(length), prefix.draft_states
                 self.store.reuse(prefix, length)
+            if self._budget.max_saved:
+                job.marks = place_marks(
+                    job.request, prefix.marks if prefix else Marks(), length, shared
+                )
+                job.sequence.context.marks = job.marks.lengths(self._budget.max_saved)
+            cache.mark(job.sequence.context.marks)
         job.sequence.attach(cache)
         job.meter.start(len(cache))
         self.running.append(job)
@@ -164,12 +173,20 @@ class Scheduler:
         cache = job.sequence.detach()
         if keep and self._share and len(cache):
             with suppress(MemoryError):
-                tokens = np.array(job.sequence.tokens[: len(cache)], np.int64)
-                self.store.keep(Prefix(tokens, cache, states))
+                self.store.keep(self._prefix(job, cache, states))
             self._evict()
 
     def _evict(self) -> None:
-        self.store.evict(self._capacity - _needed(self.running, 0), self._capacity)
+        self.store.evict(self._capacity - self._needed(self.running, 0), self._capacity)
+
+    def _needed(self, jobs: Iterable[Job], headroom: int) -> int:
+        sequences = (job.sequence for job in jobs)
+        return sum(self._budget.size(len(s.tokens) + min(s.room, headroom)) for s in sequences)
+
+    def _prefix(self, job: Job, cache: Cache, states: DraftStates) -> Prefix:
+        tokens = np.array(job.sequence.tokens[: len(cache)], np.int64)
+        size = self._budget.size(len(tokens), len(job.sequence.context.marks))
+        return Prefix(tokens, cache, states, job.marks, size)
 
 
 def _yielding(running: Sequence[Job]) -> list[tuple[int, Job]]:
@@ -193,13 +210,3 @@ def _share_chunk(running: Sequence[Job], chunk: int) -> dict[Job, int]:
         counts[job] += taken
         left -= taken
     return {job: count for job, count in counts.items() if count}
-
-
-def _needed(jobs: Iterable[Job], headroom: int) -> int:
-    sequences = (job.sequence for job in jobs)
-    return sum(len(s.tokens) + min(s.room, headroom) + SLACK_TOKENS for s in sequences)
-
-
-def _prefix(job: Job) -> Prefix:
-    cache = job.sequence.cache
-    return Prefix(np.array(job.sequence.tokens[: len(cache)], np.int64), cache, job.draft_states)

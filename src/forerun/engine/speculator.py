@@ -37,14 +37,14 @@ class Speculator:
     ) -> None:
         self.drafters = {drafter.name: drafter for drafter in drafters}  # that have not failed
         self._clock = clock
-        size = max(1, target.weight_bytes)
+        size = max(1, target.pass_bytes())
         traits = {
             drafter.name: DrafterTraits(
                 drafter.stepwise, drafter.trees, drafter.footprint.step_bytes / size
             )
             for drafter in drafters
         }
-        self._policy = Policy(traits, clock, trees=target.trees)
+        self._policy = Policy(traits, clock, trees=target.trees, reads=target.pass_bytes)
 
     def open(self, job: Job, earlier: DraftStates) -> None:
         """A request starts or resumes. `earlier` are the states that came with its prefix."""

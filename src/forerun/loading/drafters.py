@@ -117,7 +117,7 @@ class _Loader:
         own = sibling(target.config, target.codec.token_id, info.name)
         if own and (model := self._if_available(own)):
             return [*model, self._lookup]  # a sibling knows the target's languages already
-        takes_general = own != GENERAL_DRAFT and info.weight_bytes >= _GENERAL_FROM_BYTES
+        takes_general = own != GENERAL_DRAFT and info.pass_bytes() >= _GENERAL_FROM_BYTES
         model = self._if_available(GENERAL_DRAFT) if takes_general else []
         return [*model, self._lookup, self._recycle]
 
@@ -174,10 +174,10 @@ class _Loader:
         return None if target.codec.first_difference(codec) is None else codec
 
     def _fastest_dtype(self, checkpoint: Checkpoint) -> str:
-        parameters = checkpoint.spec.num_parameters
+        parameters = checkpoint.spec.active_parameters
         if checkpoint.quantized or parameters < _CACHED_PARAMETERS:
             return "auto"
-        return "q4" if parameters > _Q4_FROM * self._target.model.info.weight_bytes else "q8"
+        return "q4" if parameters > _Q4_FROM * self._target.model.info.pass_bytes() else "q8"
 
     def _quantized(self) -> Drafter[Any]:
         model, checkpoint = self._target.model, self._target.checkpoint

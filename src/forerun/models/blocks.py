@@ -3,7 +3,7 @@
 A family builds its layers from these, and changes what differs with `dataclasses.replace`.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -18,12 +18,14 @@ _ACTIVATIONS: Mapping[str, Activation] = {
     "gelu_new": "gelu_tanh",
 }
 _DTYPES: Mapping[str, str] = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
-_MAX_LAYERS = 4096  # so that a damaged config is refused, and does not fill the memory
+MAX_LAYERS = 4096  # so that a damaged config is refused, and does not fill the memory
 _MAX_HEAD_DIM = 2**16
+_MAX_TAPS = 64
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 def num_layers(config: Fields) -> int:
-    return config.count("num_hidden_layers", high=_MAX_LAYERS)
+    return config.count("num_hidden_layers", high=MAX_LAYERS)
 
 
 def head_dim(config: Fields) -> int:
@@ -36,21 +38,47 @@ def head_dim(config: Fields) -> int:
     return size
 
 
+def taps(config: Fields, key: str) -> int:
+    return config.count(key, high=_MAX_TAPS)
+
+
+def activation(config: Fields, key: str = "hidden_act") -> Activation:
+    name = config.values.get(key, "silu")
+    if str(name) not in _ACTIVATIONS:
+        raise config.unsupported(key, f"the activation {name!r:.40}")
+    return _ACTIVATIONS[name]
+
+
+def layer_types(config: Fields, known: Collection[str], usual: Callable[[int], str]) -> list[str]:
+    """Each layer's type. `usual` gives it where the config has no list."""
+    count, kinds = num_layers(config), config.values.get("layer_types")
+    if kinds is None:
+        return [usual(layer) for layer in range(count)]
+    if not isinstance(kinds, list) or len(kinds) != count:
+        raise config.invalid("layer_types", f"a list of {count} layers")
+    for kind in kinds:
+        if kind not in known:
+            raise config.unsupported("layer_types", f"the layer type {kind!r:.40}")
+    return list(kinds)
+
+
+def layer_settings(config: Fields, layer: int) -> Fields:
+    """The config, with what `per_layer_config` changes for this layer."""
+    changes = config.nested("per_layer_config")
+    keys = (key for key in changes.values if str(key).lstrip("0") == str(layer).lstrip("0"))
+    return config.holding({**config.values, **changes.nested(next(keys, "")).values})
+
+
 def windows(
     config: Fields, window: int = 0, slides: Callable[[int], bool] = lambda layer: True
 ) -> list[int]:
     """Each layer's window, or 0. `slides` says which have one, unless `layer_types` does."""
-    count, kinds = num_layers(config), config.values.get("layer_types")
-    if kinds is None:
-        return [window if window and slides(layer) else 0 for layer in range(count)]
-    if not isinstance(kinds, list) or len(kinds) != count:
-        raise config.invalid("layer_types", f"a list of {count} layers")
-    for kind in kinds:
-        if kind not in ("full_attention", "sliding_attention"):
-            raise config.unsupported("layer_types", f"the layer type {kind!r:.40}")
-        if kind == "sliding_attention" and not window:
-            raise config.unsupported("layer_types", "sliding layers with no window in use")
-    return [window if kind == "sliding_attention" else 0 for kind in kinds]
+    kinds = layer_types(
+        config, (_FULL, _SLIDING), lambda i: _SLIDING if window and slides(i) else _FULL
+    )
+    if _SLIDING in kinds and not window:
+        raise config.unsupported("layer_types", "sliding layers with no window in use")
+    return [window if kind == _SLIDING else 0 for kind in kinds]
 
 
 def norm(config: Fields, name: str, size: int | None = None, *, offset: float = 0.0) -> Norm:
@@ -85,19 +113,21 @@ def attention(
 
 
 def mlp(
-    config: Fields, layer: int, *, bias: bool = False, activation_key: str = "hidden_act"
+    config: Fields,
+    layer: int,
+    *,
+    bias: bool = False,
+    activation_key: str = "hidden_act",
+    name: str = "mlp",
 ) -> Mlp:
-    activation = config.values.get(activation_key, "silu")
-    if str(activation) not in _ACTIVATIONS:
-        raise config.unsupported(activation_key, f"the activation {activation!r:.40}")
     hidden_size, inner_size = config.count("hidden_size"), config.count("intermediate_size")
-    prefix = f"model.layers.{layer}.mlp"
+    prefix = f"model.layers.{layer}.{name}"
     return Mlp(
         pre_norm=norm(config, f"model.layers.{layer}.post_attention_layernorm"),
         gate_proj=Linear(f"{prefix}.gate_proj", inner_size, hidden_size, bias),
         up_proj=Linear(f"{prefix}.up_proj", inner_size, hidden_size, bias),
         down_proj=Linear(f"{prefix}.down_proj", hidden_size, inner_size, bias),
-        activation=_ACTIVATIONS[activation],
+        activation=activation(config, activation_key),
     )
 
 
@@ -117,10 +147,18 @@ def decoder(config: Fields, layers: Iterable[Layer]) -> ModelSpec:
     )
 
 
-def stored_as_one(name: str, parts: list[Linear]) -> list[Linear]:
+def stored_as_one(name: str, parts: Sequence[Linear]) -> list[Linear]:
     """The projections as runs of rows in one tensor."""
     *starts, rows = accumulate((part.outputs for part in parts), initial=0)
     return [
         replace(part, name=name, within=(start, rows))
         for part, start in zip(parts, starts, strict=True)
+    ]
+
+
+def taking_turns(name: str, parts: Sequence[Linear], run: int) -> list[Linear]:
+    """Projections of one size in one tensor, which has `run` rows of each in turn."""
+    rows, runs = sum(part.outputs for part in parts), (run, run * len(parts))
+    return [
+        replace(part, name=name, within=(i * run, rows), runs=runs) for i, part in enumerate(parts)
     ]

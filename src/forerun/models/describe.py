@@ -32,14 +32,14 @@ def describe(config: Mapping[str, Any], name: str, place: str = "config.json") -
     text = whole if config["model_type"] in FAMILIES else text_config(whole)
     if text is None or text.values.get("model_type") not in FAMILIES:
         raise whole.unsupported("model_type", f"the architecture {config['model_type']!r:.40}")
-    for fields in (whole, text):
-        _refuse_variants(fields)
     family = import_family(text.values["model_type"])
+    for fields in (whole, text):
+        _refuse_variants(fields, family)
     spec: ModelSpec = family.describe(text.holding({**family.DEFAULTS, **text.values}))
     return spec
 
 
-def _refuse_variants(fields: Fields) -> None:
+def _refuse_variants(fields: Fields, family: ModuleType) -> None:
     config = fields.values
     remedy = "Use the unquantised model, with --dtype q8 or q4 to shrink it"
     if config.get("quantization"):
@@ -47,6 +47,8 @@ def _refuse_variants(fields: Fields) -> None:
     for key in ("quantization_config", "compression_config"):
         if scheme := config.get(key):
             method = scheme.get("quant_method") if isinstance(scheme, dict) else None
+            if method in getattr(family, "QUANTIZATIONS", ()):
+                continue
             how = f" with {method!r:.40}" if method else ""
             raise UnsupportedError(
                 f"{fields.model_name} is quantised{how}, which the native back end cannot read. "
@@ -64,4 +66,8 @@ def _refuse_variants(fields: Fields) -> None:
             f"{fields.model_name} is a classifier or an encoder, and cannot write text. Use a "
             "causal language model."
         )
-    fields.refuse("per_layer_config", "settings that differ between layers")
+    changes = fields.nested("per_layer_config")
+    for layer in changes.values:
+        if unknown := set(changes.nested(layer).values) - set(getattr(family, "PER_LAYER", ())):
+            feature = f"layers that differ in {min(unknown)!r:.40}"
+            raise fields.unsupported("per_layer_config", feature)

@@ -52,6 +52,22 @@ class Fields:
             raise self.invalid(key, "true or false")
         return bool(value)
 
+    def counts(self, key: str, layers: int, *, low: int = 1) -> list[int]:
+        """One for each layer. A single number stands for all."""
+        return [field.count(key, low=low) for field in self._per_layer(key, layers)]
+
+    def flags(self, key: str, layers: int) -> list[bool]:
+        if not isinstance(self.values.get(key), list):
+            raise self.invalid(key, f"a list of {layers} values")
+        return [field.flag(key) for field in self._per_layer(key, layers)]
+
+    def indices(self, key: str) -> set[int]:
+        """Some layers, by their numbers; none if the key is absent."""
+        values = self._get(key, [])
+        if not isinstance(values, list) or not all(type(value) is int for value in values):
+            raise self.invalid(key, "a list of layers")
+        return set(values)
+
     def nested(self, key: str) -> "Fields":
         """The object under `key`; an empty one if there is none."""
         values = self.values.get(key) or {}
@@ -86,6 +102,14 @@ class Fields:
             "back end lacks. Use --backend torch.",
             f"{key} asks for {feature}",
         )
+
+    def _per_layer(self, key: str, layers: int) -> list["Fields"]:
+        values = self.values.get(key)
+        if not isinstance(values, list):
+            return [self] * layers
+        if len(values) != layers:
+            raise self.invalid(key, f"a list of {layers} values")
+        return [self.holding({key: value}) for value in values]
 
     def _get(self, key: str, default: object) -> Any:
         value = self.values.get(key)

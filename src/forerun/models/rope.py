@@ -16,13 +16,17 @@ def read_rope(
     if any(isinstance(value, dict) for value in config.nested(key).values.values()):
         raise config.unsupported(key, "RoPE parameters that differ between layers")
     (rope,) = rope_settings(config)
-    share = rope.number("partial_rotary_factor", 1)
+    share, theta = (
+        rope.number("partial_rotary_factor", 1),
+        rope.number("rope_theta", theta, above=1),
+    )
+    if rope_type(rope) == "proportional":
+        return _proportional(rope, head_dim, theta, share)
     if share != 1 and not partial:
         raise config.unsupported("partial_rotary_factor", "partial rotary embeddings")
     turned = int(head_dim * share)
     if not 0 < turned <= head_dim or turned % 2:
         raise rope.invalid("partial_rotary_factor", f"an even part of {head_dim} dimensions")
-    theta = rope.number("rope_theta", theta, above=1)
     base = tuple(math.pow(theta, -i / turned) for i in range(0, turned, 2))
     if rope.values.get("divisors") is not None:  # how a GGUF file holds Llama 3's scaling
         base = _divided(base, rope.numbers("divisors", len(base)))
@@ -68,6 +72,15 @@ def trained_context(config: Fields, rope: Fields, context: int) -> int:
 
 def _settings_key(config: Fields) -> str:
     return "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+
+
+def _proportional(rope: Fields, head_dim: int, theta: float, share: float) -> Rope:
+    """The pairs and frequencies of a whole head, of which only the fastest are turned."""
+    if share > 1:
+        raise rope.invalid("partial_rotary_factor", "at most 1")
+    turned, factor = int(share * head_dim // 2), rope.number("factor", 1)
+    frequencies = [math.pow(theta, -2 * i / head_dim) / factor for i in range(turned)]
+    return Rope((*frequencies, *[0.0] * (head_dim // 2 - turned)))
 
 
 def _llama3(rope: Fields, base: tuple[float, ...], trained: int) -> tuple[float, ...]:

@@ -1,8 +1,11 @@
 """The time that a model's pass takes at each row count, learnt from the passes that it runs."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
+
+Reads = Callable[[int], float]  # the bytes of weights that a pass of so many rows reads
 
 # The row counts whose times are estimated: every small one, then steps of about a tile.
 _KNOTS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 192])
@@ -61,9 +64,11 @@ class PassCosts:
     at each knot reach 5.7% and 11.2%, and with a shared level 5.3% and 9.8%.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, reads: Reads | None = None) -> None:
+        """`reads` shapes the first guess at the curve, since more rows wake more experts."""
+        memory = [reads(rows) / reads(1) if reads else 1 for rows in _KNOTS.tolist()]
         self._observations = 0
-        self._logs = np.log(np.hypot(1, _KNOTS / _FREE_ROWS))
+        self._logs = np.log(np.hypot(memory, _KNOTS / _FREE_ROWS))
         self._covariance = _covariance(_LEVEL_DOUBT, _SLOPE_DOUBT)
         self._last = _BLEND[1]
         self._slow: set[int] = set()  # the knots whose last pass was slow

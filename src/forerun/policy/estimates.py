@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from forerun.policy.costs import PassCosts
+from forerun.policy.costs import PassCosts, Reads
 from forerun.policy.hit_rates import HitRates
 from forerun.policy.rounds import DrafterTraits
 
@@ -26,9 +26,9 @@ class Forecast(NamedTuple):
 
 
 class Estimates:
-    def __init__(self, drafters: Mapping[str, DrafterTraits]) -> None:
+    def __init__(self, drafters: Mapping[str, DrafterTraits], reads: Reads | None = None) -> None:
         self.drafters = drafters
-        self.target = PassCosts()
+        self.target = PassCosts(reads)
         self.steps = {name: PassCosts() for name in drafters}
         self.guesses = HitRates(_GUESS_MEMORY)  # by kind of guess
         self.first_guesses = HitRates(_DRAFTER_MEMORY)  # by drafter

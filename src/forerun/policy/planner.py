@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from forerun.policy.costs import Reads
 from forerun.policy.estimates import Estimates, Forecast
 from forerun.policy.plan import Plan
 from forerun.policy.rounds import Demand, DrafterTraits, Observation
@@ -16,10 +17,15 @@ _LENGTH_WEIGHT = 0.25  # of the newest reply in the running mean, so that a new 
 
 class Policy:
     def __init__(
-        self, drafters: Mapping[str, DrafterTraits], clock: Callable[[], float], *, trees: bool
+        self,
+        drafters: Mapping[str, DrafterTraits],
+        clock: Callable[[], float],
+        *,
+        trees: bool,
+        reads: Reads | None = None,
     ) -> None:
         """`trees` is whether the target can verify a tree, and not only a chain."""
-        self._estimates = Estimates(drafters)
+        self._estimates = Estimates(drafters, reads)
         self._clock = clock
         self._trees = trees
         self._rounds = 0  # in which some request was decoding

@@ -80,7 +80,7 @@ def test_gemmas_pattern_may_be_a_list_and_its_windows_absent(tmp_path):
 def test_the_largest_gemma_scales_attention_by_its_width(tmp_path):
     folder = make_original(tmp_path, "gemma3_text", num_hidden_layers=62, query_pre_attn_scalar=16)
     spec = open_checkpoint(convert(folder, tmp_path / "model.gguf")).spec
-    assert spec.layers[0].attention.scale == 16**-0.5
+    assert spec.layers[0].mixer.scale == 16**-0.5
 
 
 def test_splits_and_a_blob_without_a_suffix_read_alike(tmp_path):

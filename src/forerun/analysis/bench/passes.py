@@ -25,7 +25,7 @@ class PassCost:
 @dataclass(frozen=True, kw_only=True)
 class PassTimings:
     passes: list[PassCost]
-    weight_bytes: int
+    weight_bytes: int  # that one row reads
     weight_bytes_per_s: float  # in the best one-row pass
     memory_bytes_per_s: float | None  # None when the weights are not in the host's memory
 
@@ -61,7 +61,7 @@ def measure_passes(
         on_round()
     return PassTimings(
         passes=[PassCost(rows=n, best_s=min(s), median_s=median(s)) for n, s in seconds.items()],
-        weight_bytes=info.weight_bytes,
-        weight_bytes_per_s=info.weight_bytes / min(seconds[1]),
+        weight_bytes=int(info.pass_bytes()),
+        weight_bytes_per_s=info.pass_bytes() / min(seconds[1]),
         memory_bytes_per_s=max(bandwidths, default=None),
     )

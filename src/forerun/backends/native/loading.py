@@ -31,9 +31,10 @@ def load_model(
         tensors = ModelTensors(spec, checkpoint.weights(), "auto", threads)
     else:
         expected = (spec.dtype or "bf16") if dtype == "auto" else dtype
-        _check_memory(name, spec, expected, memory)  # before anything large is downloaded
+        _check_memory(name, spec, expected, dtype, memory)  # before anything large is downloaded
         tensors = ModelTensors(spec, checkpoint.weights(), dtype, threads)
-        _check_memory(name, spec, tensors.dtype, memory)
+        if tensors.dtype in BYTES_PER_WEIGHT:
+            _check_memory(name, spec, tensors.dtype, dtype, memory)
     cache_dtype = cache_dtype or ("f32" if tensors.dtype == "f32" else "f16")
     try:
         return NativeModel(name, spec, tensors, cache_dtype, threads)
@@ -44,10 +45,18 @@ def load_model(
         ) from None
 
 
-def _check_memory(name: str, spec: ModelSpec, dtype: str, budget: int | None) -> None:
+def _check_memory(name: str, spec: ModelSpec, dtype: str, asked: str, budget: int | None) -> None:
+    """`dtype` is what `asked` comes to."""
+    packed = [linear for linear in spec.linears if linear.dtype]
+    floats = spec.num_parameters - sum(linear.num_parameters for linear in packed)
+    floats -= spec.layer_inputs.table.num_parameters if spec.layer_inputs else 0
+
     def size(dtype: str) -> float:
         finer = spec.table_parameters * max(0.0, BYTES_PER_WEIGHT["q8"] - BYTES_PER_WEIGHT[dtype])
-        return spec.num_parameters * BYTES_PER_WEIGHT[dtype] + finer + _working_bytes(budget)
+        # What is stored quantised has four bits, and is unpacked only if floats are asked for.
+        width = BYTES_PER_WEIGHT[dtype if dtype in FLOATS and dtype == asked else "q4"]
+        rest = width * sum(linear.num_parameters for linear in packed)
+        return floats * BYTES_PER_WEIGHT[dtype] + rest + finer + _working_bytes(budget)
 
     if size(dtype) <= (available := _available(budget)):
         return
@@ -61,7 +70,10 @@ def _check_memory(name: str, spec: ModelSpec, dtype: str, budget: int | None) ->
 
 
 def _check_quantized_memory(checkpoint: Checkpoint, budget: int | None) -> None:
-    size = sum(map(repacked_bytes, checkpoint.weights().values())) + _working_bytes(budget)
+    spec = checkpoint.spec
+    unloaded = (*spec.spare, *([spec.layer_inputs.table.name] if spec.layer_inputs else []))
+    loaded = (t for name, t in checkpoint.weights().items() if not name.startswith(unloaded))
+    size = sum(map(repacked_bytes, loaded)) + _working_bytes(budget)
     if size > _available(budget):
         remedy = "Free some, or choose a smaller quantisation or model."
         raise _too_large(checkpoint.name, size, "as it is", budget, remedy)

@@ -66,6 +66,9 @@ class Layout(NamedTuple):
     outputs: int
     parts: tuple[Part, ...]
 
+    def __hash__(self) -> int:
+        return hash(self.parts[0])  # a matrix of experts has hundreds
+
     @property
     def shape(self) -> tuple[Dtype, int, int]:
         return Dtype[self.dtype], self.outputs, self.parts[0].tensor.shape[1]
@@ -78,13 +81,16 @@ def load_matrices(layouts: Sequence[Layout], threads: int) -> dict[Layout, Matri
     of one lands in the next.
     """
     ends = list(accumulate((packed_bytes(*layout.shape) for layout in layouts), initial=0))
-    sources = dict.fromkeys(part.tensor.path for layout in layouts for part in layout.parts)
+    parts = (part for layout in layouts for part in layout.parts)
+    sources = dict.fromkeys(path for part in parts for path in part.tensor.paths)
     description = [
         (
             layout.dtype,
             layout.outputs,
             part.tensor.name,
             part.tensor.offset,
+            part.tensor.first_row,
+            part.tensor.runs,
             part.tensor.interleaved,
             part.first_half,
             part.step,
@@ -121,7 +127,8 @@ def load_matrices(layouts: Sequence[Layout], threads: int) -> dict[Layout, Matri
 
 def _reads(tensor: Tensor) -> list[range]:
     """The first row of each read, grouped into tasks."""
-    starts = range(0, tensor.shape[0], PANEL * max(1, _READ_BYTES // (PANEL * tensor.row_bytes)))
+    rows = PANEL * max(1, _READ_BYTES // (PANEL * tensor.row_bytes))
+    starts = range(0, tensor.shape[0], padded(tensor.shape[0]) if tensor.read_whole else rows)
     return [starts[i : i + _READS_PER_TASK] for i in range(0, len(starts), _READS_PER_TASK)]
 
 

@@ -1,4 +1,4 @@
-"""The native Model and Cache."""
+"""The native Model."""
 
 from collections.abc import Collection, Sequence
 
@@ -7,40 +7,20 @@ import numpy as np
 from forerun import _kernels
 from forerun.arrays import Floats
 from forerun.backends.interface import ModelInfo, Output, Segment
+from forerun.backends.native.cache import NativeCache
+from forerun.backends.native.cache_layout import CacheLayout
 from forerun.backends.native.lowering import lower
 from forerun.backends.native.matrix import multiply
 from forerun.backends.native.tensors import ModelTensors
-from forerun.backends.pending import PendingTree
+from forerun.backends.prefill import CPU_CHUNK
 from forerun.errors import ForerunError
 from forerun.models.spec import ModelSpec
 
 _MAX_CONTEXT = 2**23
-
-
-class NativeCache:
-    """Pending token i is in slot `committed + i`; committing moves a path into position order."""
-
-    def __init__(self, pages: _kernels.Pages, committed: int = 0) -> None:
-        self.pages = pages
-        self.tree = PendingTree(committed)
-
-    def __len__(self) -> int:
-        return self.tree.committed
-
-    def commit(self, path: Sequence[int]) -> None:
-        self.tree.check_path(path)
-        first = len(self)
-        self.pages.gather([first + node for node in path], first)
-        self.tree.settle(first + len(path))
-
-    def truncate(self, length: int) -> None:
-        self.tree.check_length(length)
-        self.pages.shrink(length)
-        self.tree.settle(length)
-
-    def fork(self, length: int) -> "NativeCache":
-        self.tree.check_length(length)
-        return NativeCache(self.pages.fork(length), length)
+# Recurrent layers keep a record of each token until its chunk is committed. Where those would take
+# more than this share of the weights' memory, chunks are shorter.
+_RECORDS_SHARE = 0.04
+_SHORTEST_CHUNK = 48
 
 
 class NativeModel:
@@ -61,7 +41,13 @@ class NativeModel:
         self._tensors = tensors
         self._threads = threads
         self._layers = layers or range(len(spec.layers))
-        self._lowered = lower(spec, self._layers, tensors, cache_dtype)
+        max_context = min(spec.max_context, _MAX_CONTEXT)
+        self._layout = CacheLayout(spec, cache_dtype, max_context)
+        self._empty = _kernels.Cache(self._layout.shape)
+        self._lowered = lower(spec, self._layers, tensors, self._layout)
+        records = (
+            _RECORDS_SHARE * self._lowered.weight_bytes / max(1, self._layout.shape.record_bytes)
+        )
         self.info = ModelInfo(
             name=name,
             backend="native",
@@ -72,13 +58,16 @@ class NativeModel:
             hidden_size=spec.hidden_size,
             num_layers=len(self._layers),
             context=min(spec.context, _MAX_CONTEXT),
-            max_context=min(spec.max_context, _MAX_CONTEXT),
+            max_context=max_context,
             weight_bytes=self._lowered.weight_bytes,
-            cache_bytes_per_token=self._lowered.cache_shape.page_bytes // _kernels.PAGE,
+            cache_bytes_per_token=self._layout.bytes_per_token,
+            cache_bounds=self._layout.bounds,
+            reads=self._lowered.reads,
+            chunk_tokens=min(CPU_CHUNK, max(1, int(records / _SHORTEST_CHUNK)) * _SHORTEST_CHUNK),
         )
 
     def new_cache(self) -> NativeCache:
-        return NativeCache(_kernels.Pages(self._lowered.cache_shape))
+        return NativeCache(self._empty.empty(), self._threads, forgets=bool(self.info.cache_bounds))
 
     def forward(self, segments: Sequence[Segment], *, taps: bool = False) -> Output:
         grown: dict[NativeCache, list[int]] = {}
@@ -89,16 +78,15 @@ class NativeModel:
                 raise ValueError("each segment needs a cache of its own, made by this model")
             cache.tree.positions(segment, self.info)
             grown[cache] = [*cache.tree.parents, *segment.parents]
-            batch.append(
-                (cache.pages, len(cache), grown[cache], segment.tokens, segment.logit_rows)
-            )
+            batch.append((cache.memory, grown[cache], segment.tokens, segment.logit_rows))
         rows = sum(len(segment.logit_rows) for segment in segments)
         logits = np.empty((rows, self.info.vocab_size), np.float32)
         results = [(self._lowered.logits, logits)]
         hidden = np.empty((rows, self.info.hidden_size), np.float32) if taps else None
         if hidden is not None:
             results.append((self._lowered.hidden, hidden))
-        self._lowered.program.run(batch, results, self._threads)
+        inputs = self._lowered.inputs([token for segment in segments for token in segment.tokens])
+        self._lowered.program.run(batch, results, self._threads, inputs)
         for cache, parents in grown.items():
             cache.tree.parents = parents
         return Output(logits, hidden)
@@ -107,14 +95,12 @@ class NativeModel:
         return multiply(self._lowered.lm_head, hidden, self._threads)
 
     def layer_states(self, tokens: Sequence[int]) -> Floats:
-        lowered = lower(
-            self._spec, self._layers, self._tensors, self.cache_dtype, layer_states=True
-        )
+        lowered = lower(self._spec, self._layers, self._tensors, self._layout, layer_states=True)
         shape = len(lowered.layer_states), len(tokens), self.info.hidden_size
         states, rows = np.empty(shape, np.float32), range(len(tokens))
-        segment = _kernels.Pages(lowered.cache_shape), 0, [row - 1 for row in rows], tokens, rows
+        segment = self._empty.empty(), [row - 1 for row in rows], tokens, rows
         results = list(zip(lowered.layer_states, states, strict=True))
-        lowered.program.run([segment], results, self._threads)
+        lowered.program.run([segment], results, self._threads, lowered.inputs(tokens))
         return states
 
     def without_layers(self, layers: Collection[int]) -> "NativeModel":

@@ -19,9 +19,11 @@ from forerun.backends.native.matrix import (
     load_matrices,
     padded,
 )
-from forerun.checkpoint.weights import Tensor, Weights
+from forerun.checkpoint.table import Table
+from forerun.checkpoint.transposed import transposed
+from forerun.checkpoint.weights import FLOATS, Tensor, Weights
 from forerun.models.multimodal import Prefixes, find_prefixes
-from forerun.models.spec import Linear, ModelSpec, Norm
+from forerun.models.spec import Linear, ModelSpec, Norm, Values
 
 _log = logging.getLogger("forerun")
 
@@ -32,6 +34,7 @@ class Product(NamedTuple):
     layout: Layout
     bias: Floats | None = None
     first_column: int = 0  # of the buffer that it writes
+    experts: int = 0  # if not 0, the matrix is theirs, one after another
 
 
 class ModelTensors:
@@ -46,13 +49,20 @@ class ModelTensors:
         self._used: set[str] = set()
         self._matrices: dict[Layout, _kernels.Matrix] = {}
         sizes = Counter[str]()
-        for linear in (linear for layer in spec.layers for linear in layer.linears):
+        for linear in spec.linears:
             sizes[self._dtype(linear)] += linear.num_parameters
         self.dtype = sizes.most_common(1)[0][0]  # of most of the weights
 
     def norm(self, norm: Norm, multiplier: float = 1.0) -> _kernels.Norm:
-        weight = self._require(f"{norm.name}.weight", (norm.size,)).read()
-        return _kernels.Norm((norm.offset + weight) * multiplier, norm.eps)
+        size = (norm.size,)
+        weight = self.values(Values(norm.name, size)) if norm.name else np.ones(size, np.float32)
+        return _kernels.Norm((norm.offset + weight) * (norm.multiplier * multiplier), norm.eps)
+
+    def values(self, values: Values) -> Floats:
+        return self._require(values.name, "weight", values.shape).read()
+
+    def table(self, table: Linear) -> Table:
+        return Table(self._weight(table))
 
     def stacked(self, *linears: Linear) -> list[Product]:
         """Projections of one input, side by side and each padded to whole panels.
@@ -63,9 +73,11 @@ class ModelTensors:
         for dtype, members in groupby(linears, self._format):
             group = list(members)
             *starts, width = accumulate((padded(linear.outputs) for linear in group), initial=0)
-            outputs = width if len(linears) > 1 else group[0].outputs
+            outputs = width if len(linears) > 1 or group[0].experts else group[0].outputs
             halves = [start // HALF_PANEL for start in starts]
-            products.append(Product(*self._fuse(group, dtype, outputs, halves, 1), column))
+            products.append(
+                self._fuse(group, dtype, outputs, halves, 1)._replace(first_column=column)
+            )
             column += width
         return products
 
@@ -76,14 +88,14 @@ class ModelTensors:
         """
         if (dtype := self._format(gate)) != self._format(up):
             return None
-        return Product(*self._fuse([gate, up], dtype, 2 * padded(gate.outputs), [0, 1], 2))
+        return self._fuse([gate, up], dtype, 2 * padded(gate.outputs), [0, 1], 2)
 
     def tables(self) -> tuple[Layout, Layout]:
         """The embeddings and the output matrix, which are one layout if they are one matrix."""
         spec = self._spec
         tables = [spec.embed_tokens, spec.lm_head]
         if spec.tied:
-            stored = [t for t in tables if self._stored_name(f"{t.name}.weight") in self._weights]
+            stored = [t for t in tables if self._has(t.name)]
             tables = stored or tables[:1]
             if _same(self._weight(tables[0]), self._weight(tables[-1])):
                 tables = tables[-1:]
@@ -103,42 +115,78 @@ class ModelTensors:
         return {layout: self._matrices[layout] for layout in layouts}
 
     def _dtype(self, linear: Linear) -> str:
-        return self._weight(linear).dtype if self._asked == "auto" else self._asked
+        """Nothing is quantised twice."""
+        stored = self._weight(linear)
+        keeps = self._asked == "auto" or (
+            self._asked not in FLOATS and (linear.exact or stored.quantized)
+        )
+        return stored.dtype if keeps else self._asked
 
     def _format(self, linear: Linear) -> str:
         return kernel_format(self._dtype(linear))
 
     def _fuse(
         self, linears: Sequence[Linear], dtype: str, outputs: int, halves: Sequence[int], step: int
-    ) -> tuple[Layout, Floats | None]:
-        """One matrix and its bias. Each projection starts at its half panel, and goes by `step`."""
-        parts, bias = [], np.zeros(outputs, np.float32)
-        for linear, first in zip(linears, halves, strict=True):
-            parts.append(Part(self._weight(linear), first, step))
-            if linear.bias:
-                half, lane = np.divmod(np.arange(linear.outputs), HALF_PANEL)
-                bias[(first + half * step) * HALF_PANEL + lane] = self._rows(linear, "bias").read()
+    ) -> Product:
+        """One matrix and its bias. Each projection starts at its half panel, and goes by `step`.
+
+        With experts, `outputs` is one's share of the matrix.
+        """
+        experts = max(1, linears[0].experts)
+        parts, bias = [], np.zeros(experts * outputs, np.float32)
+        for linear, start in zip(linears, halves, strict=True):
+            half, lane = np.divmod(np.arange(linear.outputs), HALF_PANEL)
+            for expert in range(experts):
+                first = start + expert * outputs // HALF_PANEL
+                parts.append(Part(self._weight(linear, expert), first, step))
+                if linear.bias:
+                    places = (first + half * step) * HALF_PANEL + lane
+                    bias[places] = self._rows(linear, "bias", expert).read()
         biased = any(linear.bias for linear in linears)
-        return Layout(dtype, outputs, tuple(parts)), bias if biased else None
+        layout = Layout(dtype, len(bias), tuple(parts))
+        return Product(layout, bias if biased else None, 0, linears[0].experts)
 
-    def _weight(self, linear: Linear) -> Tensor:
-        return self._rows(linear, "weight", linear.inputs)
+    def _weight(self, linear: Linear, expert: int = 0) -> Tensor:
+        return self._rows(linear, "weight", expert, linear.inputs)
 
-    def _rows(self, linear: Linear, kind: str, *row_shape: int) -> Tensor:
-        first, stored = linear.within or (0, linear.outputs)
-        whole = self._require(f"{linear.name}.{kind}", (stored, *row_shape))
-        return replace(whole.rows(first, linear.outputs), interleaved=linear.interleaved)
+    def _rows(self, linear: Linear, kind: str, expert: int, *row_shape: int) -> Tensor:
+        if linear.otherwise and not self._has(linear.name):
+            return self._rows(linear.otherwise, kind, expert, *row_shape)
+        first, height = linear.within or (0, linear.outputs)
+        name = linear.name.replace("{}", str(expert))
+        stack = (linear.experts,) if linear.experts and name == linear.name else ()
+        if linear.transposed and row_shape:
+            whole = transposed(self._require(name, kind, (*stack, *row_shape, height)))
+        else:
+            whole = self._require(name, kind, (*stack, height, *row_shape))
+        return replace(
+            whole,
+            shape=(linear.outputs, *row_shape),
+            first_row=first + (expert * height if stack else 0),
+            runs=linear.runs,
+            interleaved=linear.interleaved,
+        )
 
-    def _require(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        self._used.add(stored := self._stored_name(name))
+    def _require(self, name: str, kind: str, shape: tuple[int, ...]) -> Tensor:
+        self._used.add(stored := self._stored_name(name, kind))
         return self._weights.require(stored, shape)
 
-    def _stored_name(self, name: str) -> str:
-        return self._prefixes.stored_name(name)
+    def _has(self, name: str) -> bool:
+        return self._stored_name(name, "weight") in self._weights
+
+    def _stored_name(self, name: str, kind: str) -> str:
+        usual = self._prefixes.stored_name(f"{name}.{kind}")
+        bare = self._prefixes.stored_name(name if kind == "weight" else f"{name}_{kind}")
+        return bare if usual not in self._weights and bare in self._weights else usual
 
     def _report_unused(self) -> None:
+        spare = tuple(map(self._prefixes.stored_name, self._spec.spare))
         # Old checkpoints store RoPE's frequencies, which follow from the config.
-        unused = {n for n in self._weights if n not in self._used and not n.endswith("inv_freq")}
+        unused = {
+            name
+            for name in self._weights.keys() - self._used
+            if not name.endswith("inv_freq") and not name.startswith(spare)
+        }
         if self._prefixes != Prefixes():
             _log.info("This checkpoint is multimodal. Only its text model is loaded.")
             unused = {name for name in unused if name.startswith(self._prefixes)}

@@ -1,6 +1,6 @@
 """The `Cache` of the torch back end, over whichever kind of memory a model needs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Generic, Protocol, Self, TypeVar
 
 import torch
@@ -47,6 +47,12 @@ class TorchCache(Generic[M]):
         if slots := [committed + node for node in path[in_place:]]:
             within_memory(lambda: self.memory.move(slots, committed + in_place), FEWER_TOKENS)
         self.tree.settle(committed + len(path))
+
+    def reachable(self, length: int) -> int:
+        return min(length, len(self)) if self._rollback else 0
+
+    def mark(self, lengths: Collection[int]) -> None:
+        pass  # it keeps either its whole past, or none that it can go back to
 
     def truncate(self, length: int) -> None:
         self.tree.check_length(length)

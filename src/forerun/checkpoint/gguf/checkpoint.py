@@ -1,5 +1,6 @@
 """A model in one GGUF file, or in several splits."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ from forerun.models.gguf import config, tensors
 from forerun.models.spec import ModelSpec
 from forerun.text.codec import Codec
 
+_log = logging.getLogger("forerun")
 _MAX_ROPE_FACTORS = 2**15
-_VISION = ("v.", "mm.")  # tensors that Ollama stores with the text model
+_NOT_TEXT = ("v.", "a.", "mm.")  # for images and sound, which Ollama stores with the text model
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -51,12 +53,14 @@ class GgufCheckpoint(Checkpoint):
             "Replace it with a good copy.",
         )
         factors = {n: _rope_factors(stored[n]) for n in config.ROPE_TENSORS if n in stored}
-        vision = [name for name in stored if name.startswith(_VISION)]
-        self._weights = stored = stored.without([*factors, *vision])
+        if not_text := [name for name in stored if name.startswith(_NOT_TEXT)]:
+            _log.info("This file is multimodal. Only its text model is loaded.")
+        self._weights = stored = stored.without([*factors, *not_text])
         self.quantized = any(tensor.quantized for tensor in stored.values())
         shapes = {name: tensor.shape for name, tensor in stored.items()}
         self.config, spec = config.translate(family, metadata, shapes, factors)
-        self._spec = tensors.as_stored(spec, family.GGUF, stored)
+        blocks = len(spec.layers) + self.config.get("mtp_num_hidden_layers", 0)
+        self._spec = tensors.as_stored(spec, family.GGUF, stored, blocks)
         self._vocabulary = Vocabulary(first, name, family.GGUF, spec.vocab_size)
         self.generation_config = _generation_config(first.metadata)
 
@@ -123,4 +127,6 @@ def _generation_config(metadata: dict[str, Any]) -> dict[str, Any]:
         for whole, value in metadata.items()
         if (key := whole.removeprefix("general.sampling.")) != whole
     }
+    if suppressed := metadata.get("tokenizer.ggml.suppress_tokens"):
+        given["suppress_tokens"] = suppressed
     return given | {"do_sample": bool(given.keys() & {"temperature", "top_k", "top_p", "min_p"})}

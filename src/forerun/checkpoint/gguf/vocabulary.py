@@ -42,7 +42,8 @@ class Vocabulary:
         stated = frozenset(i for kind in ("eos", "eot", "eom") for i in self._ids(kind))
         if not stated:
             return stated
-        return stated | self.codec.special_ids.intersection(map(self.codec.token_id, ENDS))
+        known = map(self.codec.token_id, self._dialect.ends or ENDS)
+        return stated | self.codec.special_ids.intersection(known)
 
     def _ids(self, kind: str) -> list[int]:
         """One or none."""

@@ -156,9 +156,10 @@ class ForeignDrafter(Drafter[ForeignState]):
         self.model = model
         self.trees = info.trees
         self.footprint = Footprint(
-            step_bytes=info.weight_bytes,
+            step_bytes=int(info.pass_bytes()),
             own_bytes=info.weight_bytes,
             cache_bytes_per_token=_TOKENS_PER_TOKEN * info.cache_bytes_per_token,
+            cache_bounds=info.cache_bounds,
             max_cache_bytes=info.context * info.cache_bytes_per_token,
             free_device_bytes=info.free_device_bytes,
         )
@@ -173,6 +174,8 @@ class ForeignDrafter(Drafter[ForeignState]):
         state = ForeignState(context, self)
         if earlier:
             state.reader.reuse(earlier.reader)
+        if context.marks:
+            state.reader.mark()
         return state
 
     def propose(self, asks: Sequence[Ask[ForeignState]]) -> list[Answer]:

@@ -12,6 +12,7 @@ from forerun.drafters.foreign.prefix_index import PrefixIndex
 from forerun.text.spelling import Ids, Speller, shared_length, split_unfinished, starts_character
 
 _UNSETTLED = 4  # the last tokens of a text, which more text may cut differently
+_REWRITTEN = 16  # more tokens than a template puts between the last message and the reply
 _CHOICES = 4  # tokens taken from a row. Some will be the same guess, or none, for the target
 _LEAST_PROBABILITY = 1e-30  # keeps a logarithm finite
 
@@ -58,7 +59,11 @@ class Reader:
     def reuse(self, earlier: "Reader") -> None:
         """Start from as much of another's cache as holds the same tokens."""
         same = shared_length(self._ids[: self.unread], earlier._ids)
-        self._cache = earlier._cache.fork(min(same, len(earlier._cache)))
+        self._cache = earlier._cache.fork(earlier._cache.reachable(same))
+
+    def mark(self) -> None:
+        """Keep the text so far within reach, but for its end, which a next turn may rewrite."""
+        self._cache.mark([len(self._ids) - _REWRITTEN])
 
     def extend(self, data: bytes, window: int) -> None:
         """The text has grown. Past `window` tokens, it goes on from the more recent half."""
@@ -168,7 +173,7 @@ class Reader:
                 break
             path.append(row)
         if length < len(self._cache):
-            self._cache.truncate(length)
+            self._cache.truncate(self._cache.reachable(length))
         elif self._pending:
             self._cache.commit(path[1:])
         self._pending = {}

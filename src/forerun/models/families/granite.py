@@ -6,7 +6,7 @@ from typing import Any
 from forerun.models.families import llama
 from forerun.models.fields import Fields
 from forerun.models.gguf.dialect import Dialect
-from forerun.models.spec import ModelSpec
+from forerun.models.spec import Attention, Layer, ModelSpec
 
 DEFAULTS = llama.DEFAULTS | {
     "embedding_multiplier": 1.0,
@@ -18,17 +18,15 @@ DEFAULTS = llama.DEFAULTS | {
 
 def describe(config: Fields) -> ModelSpec:
     spec = llama.describe(config)
-    layers = tuple(
-        replace(
-            layer,
-            attention=replace(layer.attention, scale=config.number("attention_multiplier")),
-            residual_multiplier=config.number("residual_multiplier"),
-        )
-        for layer in spec.layers
-    )
+
+    def scaled(layer: Layer) -> Layer:
+        assert isinstance(layer.mixer, Attention)
+        attention = replace(layer.mixer, scale=config.number("attention_multiplier"))
+        return Layer(attention, layer.mlp, config.number("residual_multiplier"))
+
     return replace(
         spec,
-        layers=layers,
+        layers=tuple(map(scaled, spec.layers)),
         embedding_multiplier=config.number("embedding_multiplier"),
         logit_multiplier=1 / config.number("logits_scaling"),
     )

@@ -31,6 +31,8 @@ def describe(config: Fields) -> ModelSpec:
 
     def layer(i: int) -> Layer:
         attention, mlp = blocks.attention(config, i, positions, window), blocks.mlp(config, i)
+        assert attention.k_proj
+        assert attention.v_proj
         q, k, v = blocks.stored_as_one(
             f"model.layers.{i}.self_attn.qkv_proj",
             [attention.q_proj, attention.k_proj, attention.v_proj],

@@ -1,11 +1,12 @@
 """From a GGUF file's metadata to the config.json that it was converted from."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from types import ModuleType
 from typing import Any
 
 from forerun.errors import ForerunError, UnsupportedError
+from forerun.models.blocks import MAX_LAYERS
 from forerun.models.describe import FAMILIES, describe, import_family
 from forerun.models.fields import Fields
 from forerun.models.spec import ModelSpec
@@ -73,7 +74,6 @@ def translate(
     if not header.flag("attention.causal", True) or own.get("pooling_type"):
         raise ForerunError(f"{name} is an embedding or ranking model, and cannot write text.")
     try:
-        header.refuse("expert_count", "a mixture of experts")
         config = {
             "model_type": family.__name__.rpartition(".")[2],
             "vocab_size": shapes["token_embd.weight"][0],
@@ -83,10 +83,12 @@ def translate(
             "_name_or_path": " ".join(
                 str(metadata.values.get(f"general.{key}", "")) for key in ("name", "finetune")
             ),
-            **_sizes(header),
+            **_sizes(header, family.GGUF.per_layer),
             **_rope(header, rope_factors),
         }
         config |= family.GGUF.settings(header, config)
+        if "expert_count" in own.unread:
+            header.refuse("expert_count", "a mixture of experts")
         spec = describe(config, name, "header")
     except UnsupportedError as error:
         raise ForerunError(f"Forerun cannot run {name}: {error.feature}. {_ORIGINAL}") from None
@@ -96,13 +98,18 @@ def translate(
     return config, spec
 
 
-def _sizes(header: Fields) -> dict[str, Any]:
+def _sizes(header: Fields, per_layer: Collection[str]) -> dict[str, Any]:
     """Every key is set, since what a GGUF file leaves out is not what transformers assumes."""
-    sizes: dict[str, Any] = {ours: header.count(theirs) for theirs, ours in _COUNTS.items()}
+
+    def count(key: str, default: int | None = None) -> int | None:
+        return None if key in per_layer else header.count(key, default)
+
+    sizes: dict[str, Any] = {ours: count(theirs) for theirs, ours in _COUNTS.items()}
+    header.count("block_count", high=MAX_LAYERS)
     heads = sizes["num_attention_heads"]
     head_dim = header.count("attention.key_length", sizes["hidden_size"] // heads)
     return sizes | {
-        "num_key_value_heads": header.count("attention.head_count_kv", heads),
+        "num_key_value_heads": count("attention.head_count_kv", heads),
         "head_dim": head_dim,
         "partial_rotary_factor": header.count("rope.dimension_count", head_dim) / head_dim,
         "rms_norm_eps": header.number("attention.layer_norm_rms_epsilon"),

@@ -12,10 +12,12 @@ class Dialect:
     architecture: str  # general.architecture
     # The header's keys, less the architecture, and the config so far -> more keys of config.json.
     settings: Callable[[Fields, dict[str, Any]], dict[str, Any]] = lambda header, config: {}
-    # A layer's tensors that are not named as in Llama: transformers' name -> GGUF's.
+    # Tensors that are not named as in Llama: transformers' name, less any layer -> GGUF's.
     tensors: Mapping[str, str] = field(default_factory=dict)
     # The same keys -> those that the usual converter writes, for files that others have made.
     mended: Callable[[dict[str, Any]], dict[str, Any]] = lambda keys: keys
+    per_layer: tuple[str, ...] = ()  # sizes that may be lists, which `settings` then reads
+    ends: tuple[str, ...] | None = None  # the tokens that end a reply, if not the usual ones
     interleaved: bool = False  # whether the converter reorders the rows of q and k
     strips_after_special: bool = False  # whether SentencePiece drops space after a special token
     space_first: bool = True  # whether it puts one before a text, unless the file says

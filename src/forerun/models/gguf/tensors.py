@@ -1,15 +1,17 @@
 """From transformers' tensors to those that llama.cpp's converter makes of them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 from forerun.models.blocks import stored_as_one
 from forerun.models.gguf.dialect import Dialect
-from forerun.models.spec import Attention, Linear, ModelSpec, Norm
+from forerun.models.spec import Attention, DeltaNet, Linear, ModelSpec, Norm, Values
 
-_OUTER = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
-_IN_LAYER = {
+_NAMES = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
     "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q",
     "self_attn.k_proj": "attn_k",
@@ -22,42 +24,101 @@ _IN_LAYER = {
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
 }
+_LAYERS = "model.layers."
 
 
-def as_stored(spec: ModelSpec, dialect: Dialect, stored: Collection[str]) -> ModelSpec:
-    """The same model, over the tensors named `stored`."""
-    in_layer = {**_IN_LAYER, **dialect.tensors}
+def as_stored(spec: ModelSpec, dialect: Dialect, stored: Collection[str], blocks: int) -> ModelSpec:
+    """The same model, over the tensors named `stored`, of which `blocks` layers are numbered."""
+    converter = _Converter(dialect, stored)
+    spare = [converter.renamed(name) for name in spec.spare if name.startswith(_LAYERS)]
+    spare += [f"blk.{layer}." for layer in range(len(spec.layers), blocks)]
+    converted: ModelSpec = converter.convert(spec)
+    return replace(converted, spare=tuple(spare))
 
-    def renamed(name: str) -> str:
-        layer, _, rest = name.removeprefix("model.layers.").partition(".")
-        return _OUTER.get(name) or f"blk.{layer}.{in_layer[rest]}"
 
-    def convert(part: Any) -> Any:
+class _Converter:
+    def __init__(self, dialect: Dialect, stored: Collection[str]) -> None:
+        self._dialect = dialect
+        self._stored = stored
+        self._names = {**_NAMES, **dialect.tensors}
+
+    def renamed(self, name: str) -> str:
+        layer, _, rest = name.removeprefix(_LAYERS).partition(".")
+        return f"blk.{layer}.{self._names[rest]}" if name.startswith(_LAYERS) else self._names[name]
+
+    def convert(self, part: Any) -> Any:
         if isinstance(part, Norm):  # the converter adds any offset to the weights
-            return replace(part, name=renamed(part.name), offset=0.0)
+            return replace(part, name=part.name and self.renamed(part.name), offset=0.0)
+        if isinstance(part, Values):
+            return replace(part, name=self.renamed(part.name))
         if isinstance(part, Linear):
-            return _with_bias(replace(part, name=renamed(part.name)), stored)
+            return self._linear(part)
         if isinstance(part, tuple) and part and is_dataclass(part[0]):
-            return tuple(map(convert, part))
+            return tuple(map(self.convert, part))
         if not is_dataclass(part) or isinstance(part, type):
             return part
-        part = replace(part, **{f.name: convert(getattr(part, f.name)) for f in fields(part)})
-        return _attention(part, dialect, stored) if isinstance(part, Attention) else part
+        part = replace(part, **{f.name: self.convert(getattr(part, f.name)) for f in fields(part)})
+        if isinstance(part, Attention):
+            return self._attention(part)
+        return self._delta_net(part) if isinstance(part, DeltaNet) else part
 
-    converted: ModelSpec = convert(spec)
-    return converted
+    def _linear(self, linear: Linear) -> Linear:
+        name = self.renamed(linear.name)
+        if linear.otherwise and not self._has(name):
+            return self._linear(linear.otherwise)
+        if linear.experts:  # it stores them all alike, whatever their family does
+            first = linear.within and (linear.outputs if linear.within[0] else 0)
+            within = None if first is None else (first, 2 * linear.outputs)
+            linear = replace(linear, within=within, runs=None, transposed=False)
+        return self._with_bias(replace(linear, name=name, otherwise=None))
+
+    def _attention(self, attention: Attention) -> Attention:
+        q, k, v = attention.q_proj, attention.k_proj, attention.v_proj
+        if k is None or v is None:
+            return attention
+        if self._dialect.interleaved:
+            q, k = (replace(linear, interleaved=attention.head_dim) for linear in (q, k))
+        gate = attention.output_gate
+        if self._has(fused := _beside(q, "attn_qkv")):  # by the converter's --fuse-qkv
+            if gate:  # whose rows take turns with the queries'
+                both, k, v = self._fused(fused, [replace(q, outputs=2 * q.outputs), k, v])
+                assert both.within
+                q = replace(both, outputs=q.outputs)
+                gate = replace(q, within=(attention.head_dim, both.within[1]))
+            else:
+                q, k, v = self._fused(fused, [q, k, v])
+        elif attention.v_norm and not attention.window and not self._has(v.name):
+            v = None  # no key says that the keys serve as values
+        return replace(attention, q_proj=q, k_proj=k, v_proj=v, output_gate=gate)
+
+    def _delta_net(self, net: DeltaNet) -> DeltaNet:
+        assert net.output_gate
+        qkv, gate, strength, step = net.qkv_proj, net.output_gate, net.strength_proj, net.step_proj
+        if self._has(fused := _beside(qkv, "attn_qkv_gate")):
+            qkv, gate = self._fused(fused, [qkv, gate])
+        if self._has(fused := _beside(qkv, "ssm_beta_alpha")):
+            strength, step = self._fused(fused, [strength, step])
+        return replace(
+            net,
+            qkv_proj=qkv,
+            output_gate=gate,
+            strength_proj=strength,
+            step_proj=step,
+            log_rates=False,
+            tiled=True,
+        )
+
+    def _fused(self, name: str, linears: Sequence[Linear]) -> list[Linear]:
+        return [self._with_bias(linear) for linear in stored_as_one(name, linears)]
+
+    def _with_bias(self, linear: Linear) -> Linear:
+        """No key says which projections have one."""
+        return replace(linear, bias=f"{linear.name}.bias" in self._stored)
+
+    def _has(self, name: str) -> bool:
+        return f"{name}.weight" in self._stored
 
 
-def _with_bias(linear: Linear, stored: Collection[str]) -> Linear:
-    """No key says which projections have one."""
-    return replace(linear, bias=f"{linear.name}.bias" in stored)
-
-
-def _attention(attention: Attention, dialect: Dialect, stored: Collection[str]) -> Attention:
-    q, k, v = attention.q_proj, attention.k_proj, attention.v_proj
-    if dialect.interleaved:
-        q, k = (replace(linear, interleaved=attention.head_dim) for linear in (q, k))
-    fused = f"{q.name.rpartition('.')[0]}.attn_qkv"  # by the converter's --fuse-qkv
-    if f"{fused}.weight" in stored:
-        q, k, v = (_with_bias(linear, stored) for linear in stored_as_one(fused, [q, k, v]))
-    return replace(attention, q_proj=q, k_proj=k, v_proj=v)
+def _beside(linear: Linear, name: str) -> str:
+    """The tensor of this name in the same layer."""
+    return f"{linear.name.rpartition('.')[0]}.{name}"

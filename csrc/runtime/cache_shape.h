@@ -1,0 +1,37 @@
+// What each layer of a model keeps in a cache, and where.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "kernels.h"
+
+namespace forerun {
+
+// An attention layer's part of a page.
+struct KeysAndValues {
+  bool operator==(const KeysAndValues&) const = default;
+
+  int kv_heads, head_dim;
+  int window = 0;  // the positions that a token sees; 0 is all
+  size_t offset = 0, key_bytes = 0, head_bytes = 0;
+
+  PageKind kind() const { return window ? kSliding : kWhole; }
+};
+
+struct CacheShape {
+  // Fills in the offsets.
+  CacheShape(std::vector<KeysAndValues> attention, std::vector<ConvolutionShape> convolutions,
+             std::vector<DeltaShape> deltas, Dtype dtype);
+  bool operator==(const CacheShape&) const = default;
+
+  std::vector<KeysAndValues> attention;
+  std::vector<ConvolutionShape> convolutions;
+  std::vector<DeltaShape> deltas;
+  Dtype dtype;  // of keys and values
+  std::array<size_t, kPageKinds> page_bytes = {};
+  int window = 0;  // the longest
+  size_t state_floats = 0, record_floats = 0;
+};
+
+}  // namespace forerun

@@ -1,0 +1,75 @@
+"""The ops of each kind of mixer, up to its output gate. Each returns the buffer with its result."""
+
+from functools import singledispatch
+
+import numpy as np
+
+from forerun import _kernels
+from forerun._kernels import Stores
+from forerun.backends.native.cache_layout import CacheLayout
+from forerun.backends.native.recorder import Recorder
+from forerun.models.spec import Attention, Convolution, DeltaNet, Mixer, Norm, ShortConvolution
+
+_LENGTH_EPS = 1e-6  # added to the squared length of a delta net's queries and keys
+
+
+@singledispatch
+def mix(mixer: Mixer, ops: Recorder, x: int, cache: CacheLayout, layer: int) -> int:
+    raise TypeError(f"there are no ops for {type(mixer).__name__}")
+
+
+@mix.register
+def _attention(a: Attention, ops: Recorder, x: int, cache: CacheLayout, layer: int) -> int:
+    stored = [linear for linear in (a.k_proj, a.v_proj) if linear]
+    qkv = ops.project("qkv", x, a.pre_norm, a.q_proj, *stored)
+    mixed, tensors = ops.buffer("mixed", a.q_proj.outputs), ops.tensors
+    ops.add(
+        ops.program.attention,
+        qkv,
+        mixed,
+        layer=cache.attention[layer],
+        heads=a.num_heads,
+        scale=a.scale,
+        rope=_kernels.Rope(**vars(a.rope)),
+        softcap=a.softcap,
+        query_norm=a.q_norm and tensors.norm(a.q_norm),
+        key_norm=a.k_norm and tensors.norm(a.k_norm),
+        value_norm=a.v_norm and tensors.norm(a.v_norm),
+        sinks=a.sinks and tensors.values(a.sinks),
+        stores=Stores(len(stored)),
+    )
+    return mixed
+
+
+@mix.register
+def _short(short: ShortConvolution, ops: Recorder, x: int, cache: CacheLayout, layer: int) -> int:
+    gated = ops.gate(short.input_gate, short.in_proj, "identity", x, short.pre_norm)
+    return _convolve(short.convolution, ops, gated, cache.convolutions[layer])
+
+
+@mix.register
+def _delta_net(net: DeltaNet, ops: Recorder, x: int, cache: CacheLayout, layer: int) -> int:
+    tensors, size = ops.tensors, net.key_dim
+    projected = ops.project("qkv", x, net.pre_norm, net.qkv_proj)
+    gates = ops.project("gates", x, net.pre_norm, net.strength_proj, net.step_proj)
+    qkv = _convolve(net.convolution, ops, projected, cache.convolutions[layer])
+    rates = tensors.values(net.rates)
+    if net.log_rates:  # in double, so that the last bit of NumPy's exp is lost in rounding
+        rates = -np.exp(rates.astype(np.float64)).astype(np.float32)
+    to_length_1 = Norm(None, size, _LENGTH_EPS / size, multiplier=size**-0.5)
+    norms = (
+        tensors.norm(to_length_1, size**-0.5),
+        tensors.norm(to_length_1),
+        tensors.norm(net.head_norm),
+    )
+    mixed, step_bias = ops.buffer("mixed", net.o_proj.inputs), tensors.values(net.step_bias)
+    ops.add(ops.program.delta, qkv, gates, mixed, cache.deltas[layer], rates, step_bias, *norms)
+    return mixed
+
+
+def _convolve(convolution: Convolution, ops: Recorder, source: int, part: int) -> int:
+    weights = ops.tensors.values(convolution.weight)
+    bias = convolution.bias and ops.tensors.values(convolution.bias)
+    out = ops.buffer("convolved", len(weights))
+    ops.add(ops.program.convolve, source, out, part, weights.T.ravel(), bias, convolution.silu)
+    return out

@@ -1,0 +1,43 @@
+"""Where a request's caches save their state, so that later requests can start from there.
+
+Recurrent and sliding layers cannot go back to just any length. And a chat's next turn seldom
+extends this one exactly, since templates rewrite the start of a reply and drop its reasoning.
+"""
+
+from typing import NamedTuple
+
+from forerun.engine.request import Request
+
+_LONGEST_HEADER = 64  # tokens between the end of the last message and the reply
+_USUAL_HEADER = 8  # where no token shows that end; it also covers a raw prompt's last word
+_WORTH_SAVING = 32  # tokens that a state must spare others from reading
+
+
+class Marks(NamedTuple):
+    """Lengths, the most useful first. 0 stands for none."""
+
+    turn: int = 0  # the end of the prompt's last message
+    shared: int = 0  # of what other conversations have too, such as a system prompt
+    question: int = 0  # the end of the user's last message, before any calls and their results
+
+    def lengths(self, most: int) -> list[int]:
+        return [length for length in dict.fromkeys(self) if length][:most]
+
+
+def place_marks(request: Request, earlier: Marks, reused: int, shared: int) -> Marks:
+    """The request starts from `reused` tokens of a prefix with the marks `earlier`.
+
+    `shared` is the most that it has in common with any known text, whether reachable or not.
+    """
+    prompt = request.prompt_ids
+    ends = [i + 1 for i, token in enumerate(prompt[:-1]) if token in request.eos_ids]
+    has_header = request.chat and ends and len(prompt) - ends[-1] <= _LONGEST_HEADER
+    turn = ends[-1] if has_header else max(0, len(prompt) - _USUAL_HEADER)
+    kept = Marks(*(length if length <= reused else 0 for length in earlier))
+    roles = [message["role"] for message in request.chat.messages] if request.chat else []
+    common = kept.shared
+    if reused + _WORTH_SAVING <= shared < turn:
+        common = shared
+    elif not common and ends and roles[:1] != ["user"] and _WORTH_SAVING <= ends[0] < turn:
+        common = ends[0]
+    return Marks(turn, common, turn if roles[-1:] == ["user"] else kept.question)

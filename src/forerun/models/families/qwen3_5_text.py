@@ -1,0 +1,149 @@
+"""Qwen3.5 and its successors: three gated delta nets to each layer of gated attention."""
+
+from dataclasses import replace
+from typing import Any
+
+from forerun.models import blocks
+from forerun.models.fields import Fields
+from forerun.models.gguf.dialect import Dialect
+from forerun.models.rope import read_rope
+from forerun.models.spec import (
+    Attention,
+    Convolution,
+    DeltaNet,
+    Layer,
+    Linear,
+    Mlp,
+    ModelSpec,
+    Norm,
+    Rope,
+    Values,
+)
+
+DEFAULTS = {
+    "vocab_size": 248_320,
+    "hidden_size": 4096,
+    "intermediate_size": 12_288,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 32_768,
+    "rms_norm_eps": 1e-6,
+    "partial_rotary_factor": 0.25,
+    "full_attention_interval": 4,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
+_LINEAR, _FULL = "linear_attention", "full_attention"
+
+
+def describe(config: Fields) -> ModelSpec:
+    if not config.flag("attn_output_gate", True):
+        raise config.unsupported("attn_output_gate", "attention without its gate")
+    if blocks.activation(config) != "silu":
+        raise config.unsupported("hidden_act", "a delta net with another activation than SiLU")
+    # For text, the three axes of its RoPE all hold the token's position.
+    rope = read_rope(config, blocks.head_dim(config), partial=True)
+
+    def usual(i: int) -> str:
+        return _LINEAR if (i + 1) % config.count("full_attention_interval") else _FULL
+
+    layers = [
+        Layer(
+            _delta_net(config, i) if kind == _LINEAR else _attention(config, i, rope),
+            mlp(config, i),
+        )
+        for i, kind in enumerate(blocks.layer_types(config, (_LINEAR, _FULL), usual))
+    ]
+    return replace(blocks.decoder(config, layers), norm=_norm(config, "norm"), spare=("mtp.",))
+
+
+def mlp(config: Fields, i: int, name: str = "mlp") -> Mlp:
+    pre_norm = _norm(config, f"layers.{i}.post_attention_layernorm")
+    return replace(blocks.mlp(config, i, name=name), pre_norm=pre_norm)
+
+
+def _norm(config: Fields, name: str, size: int | None = None) -> Norm:
+    return blocks.norm(config, f"model.{name}", size, offset=1)
+
+
+def _attention(config: Fields, i: int, rope: Rope) -> Attention:
+    bias = config.flag("attention_bias")
+    plain = blocks.attention(config, i, rope, qkv_bias=bias, out_bias=bias)
+    size = plain.head_dim
+    queries, gates = blocks.taking_turns(plain.q_proj.name, [plain.q_proj] * 2, size)
+    return replace(
+        plain,
+        pre_norm=_norm(config, f"layers.{i}.input_layernorm"),
+        q_proj=queries,
+        output_gate=gates,
+        q_norm=_norm(config, f"layers.{i}.self_attn.q_norm", size),
+        k_norm=_norm(config, f"layers.{i}.self_attn.k_norm", size),
+    )
+
+
+def _delta_net(config: Fields, i: int) -> DeltaNet:
+    key_heads, heads = config.count("linear_num_key_heads"), config.count("linear_num_value_heads")
+    key_dim, value_dim = config.count("linear_key_head_dim"), config.count("linear_value_head_dim")
+    if heads % key_heads:
+        raise config.invalid("linear_num_key_heads", f"a divisor of the {heads} value heads")
+    hidden, values = config.count("hidden_size"), heads * value_dim
+    channels, taps = 2 * key_heads * key_dim + values, blocks.taps(config, "linear_conv_kernel_dim")
+    prefix = f"model.layers.{i}.linear_attn"
+    return DeltaNet(
+        pre_norm=_norm(config, f"layers.{i}.input_layernorm"),
+        qkv_proj=Linear(f"{prefix}.in_proj_qkv", channels, hidden),
+        output_gate=Linear(f"{prefix}.in_proj_z", values, hidden),
+        strength_proj=Linear(f"{prefix}.in_proj_b", heads, hidden, exact=True),
+        step_proj=Linear(f"{prefix}.in_proj_a", heads, hidden, exact=True),
+        o_proj=Linear(f"{prefix}.out_proj", hidden, values),
+        convolution=Convolution(Values(f"{prefix}.conv1d", (channels, taps)), silu=True),
+        rates=Values(f"{prefix}.A_log", (heads,)),
+        step_bias=Values(f"{prefix}.dt_bias", (heads,)),
+        head_norm=blocks.norm(config, f"{prefix}.norm", value_dim),
+        num_key_heads=key_heads,
+        key_dim=key_dim,
+    )
+
+
+def _from_gguf(header: Fields, config: dict[str, Any]) -> dict[str, Any]:
+    count, heads = config["num_hidden_layers"], header.count("ssm.time_step_rank")
+    own = count - header.count("nextn_predict_layers", 0, low=0, high=count - 1)
+    header.values.get("rope.dimension_sections")  # the axes, which text does not tell apart
+    kinds = None
+    if "attention.recurrent_layers" in header.values:
+        flags = header.flags("attention.recurrent_layers", count)
+        kinds = [_LINEAR if recurrent else _FULL for recurrent in flags[:own]]
+    return {
+        "num_hidden_layers": own,
+        "mtp_num_hidden_layers": count - own,
+        "layer_types": kinds,
+        "full_attention_interval": header.count("full_attention_interval", 4),
+        "linear_conv_kernel_dim": header.count("ssm.conv_kernel"),
+        "linear_key_head_dim": header.count("ssm.state_size"),
+        "linear_value_head_dim": header.count("ssm.inner_size") // heads,
+        "linear_num_key_heads": header.count("ssm.group_count"),
+        "linear_num_value_heads": heads,
+    }
+
+
+GGUF = Dialect(
+    "qwen35",
+    _from_gguf,
+    {
+        "post_attention_layernorm": "post_attention_norm",
+        "linear_attn.in_proj_qkv": "attn_qkv",
+        "linear_attn.in_proj_z": "attn_gate",
+        "linear_attn.in_proj_b": "ssm_beta",
+        "linear_attn.in_proj_a": "ssm_alpha",
+        "linear_attn.out_proj": "ssm_out",
+        "linear_attn.conv1d": "ssm_conv1d",
+        "linear_attn.A_log": "ssm_a",
+        "linear_attn.dt_bias": "ssm_dt.bias",
+        "linear_attn.norm": "ssm_norm",
+    },
+)
