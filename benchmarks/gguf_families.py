@@ -11,24 +11,43 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
+from tokenizers import Tokenizer
 
+from forerun.checkpoint.source import open_checkpoint
 from tests.checkpoint.gguf.test_models import LLAMA_3, YARN
 from tests.checkpoint.gguf.test_tokenizers import trained
 from tests.kernels.test_quants import repack, unpack
 from tests.native import open_model, random_tokens, score
 from tests.tiny import FAMILIES
 from tests.tiny_gguf import QUANTS, WIDE, make_original
+from tests.tiny_shapes import ALIKE
+from tests.variants import VARIANTS, make_mxfp4, split_experts
+from tests.vocabularies import metaspace
 
 TOKENS = random_tokens(100)
-CLASSES = {"smollm3": "SmolLM3ForCausalLM", "gemma3_text": "Gemma3ForCausalLM"}
+CLASSES = {
+    "smollm3": "SmolLM3",
+    "gemma3_text": "Gemma3",
+    "qwen3_moe": "Qwen3Moe",
+    "qwen3_5_text": "Qwen3_5",
+    "qwen3_5_moe_text": "Qwen3_5Moe",
+    "gpt_oss": "GptOss",
+    "gemma4_text": "Gemma4",
+    "gemma4_unified_text": "Gemma4",
+}
 # Gemma's converter knows only the usual pattern of windows.
 CASES = {family: (family, {}) for family in FAMILIES} | {
     "gemma3_text": ("gemma3_text", {"sliding_window_pattern": 6, "num_hidden_layers": 7}),
     "llama, Llama 3's RoPE": ("llama", {"rope_scaling": LLAMA_3, "tie_word_embeddings": True}),
     "qwen3, YaRN": ("qwen3", {"rope_scaling": YARN}),
+    **VARIANTS,
+    "llama, --fuse-qkv": ("llama", {}),
+    "qwen3_5_text, --fuse-qkv": ("qwen3_5_text", {}),
+    "qwen3_5_moe_text, --fuse-gate-up-exps": ("qwen3_5_moe_text", {}),
 }
 
 
@@ -38,23 +57,51 @@ def run(*words: object) -> None:
         sys.exit((done.stdout + done.stderr)[-2000:])
 
 
-def converted(converter: Path, folder: Path, family: str, *flags: str, **config: object) -> Path:
-    classes = [CLASSES.get(family, f"{family.capitalize()}ForCausalLM")]
-    make_original(folder, family, vocab_size=512, architectures=classes, **config)
-    # The converter takes any SentencePiece model, but only the tokenizer.json files that it knows.
-    (folder / "tokenizer.model").write_bytes(trained(True)[0].serialized_model_proto())
+def convertible(family: str) -> dict[str, Any]:
+    """What a checkpoint needs for the converter to take it.
+
+    That is any SentencePiece model, in the families that have one. Of tokenizer.json files it takes
+    any like Gemma's, but of byte-level ones only those that it knows.
+    """
+    config = {"architectures": [f"{CLASSES.get(family, family.capitalize())}ForCausalLM"]}
+    if family in ALIKE:
+        return config | {"vocab_size": 512}
+    if family.startswith("gemma4"):
+        return config | {
+            "tokenizer": metaspace(),
+            "num_kv_shared_layers": FAMILIES[family].get("num_kv_shared_layers", 0),
+        }
+    known = open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct").fetch("tokenizer.json")
+    return config | {"tokenizer": Tokenizer.from_file(str(known))}
+
+
+def convert(converter: Path, folder: Path, *flags: str) -> Path:
     run(sys.executable, converter, folder, "--outtype=f32", f"--outfile={folder}.gguf", *flags)
     return Path(f"{folder}.gguf")
 
 
+def converted(converter: Path, folder: Path, family: str, *flags: str, **config: object) -> Path:
+    make_original(folder, family, **convertible(family) | config)
+    if family in ALIKE:
+        (folder / "tokenizer.model").write_bytes(trained(True)[0].serialized_model_proto())
+    if family == "qwen3_moe":
+        split_experts(folder)
+    return convert(converter, folder, *flags, *["--no-mtp"] * family.startswith("qwen3_5"))
+
+
+def compare(name: str, folder: Path, path: Path) -> bool:
+    converted, original = (score(open_model(each, "f32"), TOKENS) for each in (path, folder))
+    error = abs(converted - original).max()
+    print(f"{name:38} logits differ by at most {error:.1e}", flush=True)
+    return bool(error < 1e-4)
+
+
 def families(converter: Path, work: Path) -> Iterator[bool]:
-    fused = [("llama, --fuse-qkv", ("llama", {}))]
-    for number, (name, (family, config)) in enumerate([*CASES.items(), *fused]):
+    for number, (name, (family, config)) in enumerate(CASES.items()):
         folder, flags = work / str(number), [word for word in name.split() if word[:2] == "--"]
-        path = converted(converter, folder, family, *flags, **config)
-        error = abs(score(open_model(path), TOKENS) - score(open_model(folder), TOKENS)).max()
-        print(f"{name:24} logits differ by at most {error:.1e}", flush=True)
-        yield bool(error < 1e-4)
+        yield compare(name, folder, converted(converter, folder, family, *flags, **config))
+    packed, _ = make_mxfp4(work, **convertible("gpt_oss"), swiglu_limit=7.0)
+    yield compare("gpt_oss, MXFP4", packed, convert(converter, packed))
 
 
 def types(converter: Path, quantizer: Path, work: Path) -> Iterator[bool]:

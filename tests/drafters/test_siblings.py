@@ -8,6 +8,7 @@ SMOL = {"<repo_name>": 3}
 QWEN = {"<|im_start|>": 151_644}
 LLAMA = {"<|begin_of_text|>": 128_000}
 R1_QWEN = {"<｜User｜>": 151_644}
+QWEN_3_5, GEMMA, LFM = {"<|im_start|>": 248_045}, {"<|turn>": 105}, {"<|im_start|>": 6}
 SNAPSHOT = "/hub/models--{}/snapshots/" + "a" * 40
 
 
@@ -20,6 +21,10 @@ def config(model_type, hidden, inner, layers, vocab, **rest):
         "vocab_size": vocab,
         **rest,
     }
+
+
+def nested(model_type, *sizes):
+    return {"model_type": model_type, "text_config": config(f"{model_type}_text", *sizes)}
 
 
 QWEN_7B = config("qwen2", 3584, 18_944, 28, 152_064)
@@ -78,6 +83,14 @@ QWEN_7B = config("qwen2", 3584, 18_944, 28, 152_064)
         (config("qwen3", 2048, 6144, 28, 151_936), QWEN, "1.7B", "Qwen/Qwen3-0.6B"),
         (config("qwen3", 1024, 3072, 28, 151_936), QWEN, "0.6B", None),
         ({"model_type": "qwen3", "hidden_size": "wide"}, QWEN, "x", None),
+        ({"model_type": "qwen3_moe", "num_hidden_layers": 48}, QWEN, "30B-A3B", "Qwen/Qwen3-0.6B"),
+        (nested("qwen3_5", 2560, 9216, 32, 248_320), QWEN_3_5, "4B", "Qwen/Qwen3.5-0.8B"),
+        (nested("qwen3_5", 1024, 3584, 24, 248_320), QWEN_3_5, "0.8B", None),
+        ({"model_type": "qwen3_5_moe_text"}, QWEN_3_5, "35B-A3B", "Qwen/Qwen3.5-0.8B"),
+        (nested("gemma4", 5376, 21_504, 60, 262_144), GEMMA, "31B", "google/gemma-4-E2B-it"),
+        (nested("gemma4", 2560, 10_240, 42, 262_144), GEMMA, "E4B", None),
+        (config("lfm2", 2048, 12_288, 16, 65_536), LFM, "1.2B", "LiquidAI/LFM2-350M"),
+        (config("lfm2", 1024, 6656, 16, 65_536), LFM, "350M", None),
         ({}, {}, "x", None),
     ],
 )

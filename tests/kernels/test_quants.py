@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from forerun import _kernels
-from forerun._kernels import CacheShape, Dtype, Matrix, Pages, Program, Quant
+from forerun._kernels import Cache, CacheShape, Dtype, KeysAndValues, Matrix, Program, Quant
 from forerun.backends.native.matrix import multiply
 from tests.native import assert_same_bits, instruction_set
 from tests.tiny_gguf import QUANTS, quantize
@@ -32,10 +32,10 @@ def repack(blocks, kind):
 
 
 def unpack(matrix):
-    shape, rows = CacheShape([(1, 2)], Dtype.f16), range(matrix.outputs)
+    shape, rows = CacheShape([KeysAndValues(1, 2, 0)], [], [], Dtype.f16), range(matrix.outputs)
     program, out = Program(shape), np.empty((matrix.outputs, matrix.inputs), np.float32)
     program.embed(matrix, program.buffer(matrix.inputs))
-    program.run([(Pages(shape), 0, [-1] * len(rows), rows, rows)], [(0, out)], 1)
+    program.run([(Cache(shape), [-1] * len(rows), rows, rows)], [(0, out)], 1)
     return out
 
 

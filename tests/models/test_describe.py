@@ -13,8 +13,9 @@ from forerun.models.describe import FAMILIES, describe
 from forerun.models.spec import NO_ROPE, Linear
 from tests import tiny
 from tests.tiny import make_checkpoint
+from tests.tiny_shapes import ALIKE
 
-MODEL_TYPES = list(tiny.FAMILIES)
+MODEL_TYPES = ALIKE  # tests/backends/native/test_variants.py has the others
 SMALL = {
     "model_type": "llama",
     "vocab_size": 300,
@@ -76,6 +77,17 @@ def assert_as_in_transformers(config):
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_absent_keys_take_the_model_types_own_defaults(model_type):
     assert_as_in_transformers({"model_type": model_type})
+
+
+@pytest.mark.parametrize("model_type", sorted(set(FAMILIES) - set(ALIKE)))
+def test_the_newer_families_have_transformers_defaults_too(model_type):
+    theirs = AutoConfig.for_model(model_type)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(theirs)
+    ours = describe({"model_type": model_type}, "model")
+    assert ours == describe(theirs.to_dict(), "model")
+    scales = sum(layer.output_scale is not None for layer in ours.layers)  # which are not trained
+    assert ours.num_parameters - scales == model.num_parameters()
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
@@ -183,6 +195,19 @@ def test_dtype_under_either_key(keys, expected):
         ({"model_type": "a", "text_config": SMALL, "architectures": ["AModel"]}, "architecture"),
         ({"model_type": "a", "text_config": SMALL, "is_encoder_decoder": True}, "architecture"),
         ({"model_type": "a", "text_config": SMALL, "quantization_config": {"a": 1}}, "quantised"),
+        ({"model_type": "qwen3_5_text", "layer_types": ["mamba"] * 3}, "layer type 'mamba'"),
+        ({"model_type": "qwen3_5_text", "attn_output_gate": False}, "attn_output_gate"),
+        ({"model_type": "qwen3_5_text", "hidden_act": "gelu_new"}, "another activation"),
+        ({"model_type": "qwen3_5_text", "linear_num_key_heads": 5}, "divisor of the 32"),
+        ({"model_type": "qwen3_moe", "num_experts": 4}, "num_experts_per_tok is 8"),
+        ({"model_type": "qwen3_moe", "quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "fp8"}}, "fp8"),
+        ({"model_type": "lfm2", "layer_types": ["sliding_attention"] * 3}, "'sliding_attention'"),
+        ({"model_type": "lfm2", "conv_L_cache": 65}, "conv_L_cache is 65"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "later tokens"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 1}, "a layer of each type"),
+        ({"model_type": "gemma4_text", "vocab_size_per_layer_input": 299}, "per_layer_input"),
+        ({"model_type": "gemma4_text", "per_layer_config": {"1": {"skip": 1}}}, "'skip'"),
         ({"layer_types": ["full_attention"]}, "list of 3"),
         ({"layer_types": ["linear_attention"] * 3}, "layer type 'linear_attention'"),
     ],
@@ -220,7 +245,7 @@ def test_no_value_under_a_familys_own_keys_ends_in_a_traceback(family):
 
 
 def test_the_tests_cover_every_family_and_others_are_refused():
-    assert sorted(FAMILIES) == sorted(MODEL_TYPES)
+    assert sorted(FAMILIES) == sorted(tiny.FAMILIES)
     with pytest.raises(UnsupportedError):
         describe({"model_type": "gpt2"}, "model")
     for config in ({}, {"model_type": ["llama"]}):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from forerun.backends.interface import Output
+from forerun.backends.interface import Output, WeightShare
 from forerun.drafters.lookup import LookupDrafter
 from forerun.engine.request import Options
 from forerun.policy.draft import Draft
@@ -25,6 +25,7 @@ CURVES = {
     "dear second row": lambda rows: 1 if rows == 1 else 1.6 + rows / 30,
     "one cheap row": lambda rows: 1 if rows == 1 else 3 + rows / 4,
     "no free rows": lambda rows: rows,
+    "experts": lambda rows: 0.4 + 0.6 * 16 * (1 - (15 / 16) ** rows),  # 8 of 128, as in 30B-A3B
 }
 SEEDED = {"temperature": 1, "seed": 0, "max_tokens": 200}
 
@@ -48,9 +49,14 @@ def rig(tiny_target, tiny_draft, monkeypatch):
             self.clock = clock
 
         def runtime(self, curve="flat to 4", draft=None, folder=tiny_target, others=()):
-            target = costed(open_model(folder), clock, CURVES[curve])
+            target = open_model(folder)
+            if curve == "experts":
+                size = target.info.weight_bytes
+                reads = WeightShare(0.4 * size, 1), WeightShare(0.6 * 16 * size, 1 / 16)
+                target.info = replace(target.info, reads=reads)
+            target = costed(target, clock, CURVES[curve])
             model = draft or open_model(tiny_draft)
-            model.info = replace(model.info, weight_bytes=target.info.weight_bytes // 10)
+            model.info = replace(model.info, reads=(WeightShare(target.info.pass_bytes() / 10, 1),))
             model = costed(model, clock, lambda rows: 0.1 * CURVES[curve](rows))
             return assemble(folder, target, model, others, clock)
 
@@ -72,6 +78,16 @@ def test_auto_is_within_five_percent_of_the_best_fixed_length(rig, curve, with_l
     runtime = rig.runtime(curve, others=[LookupDrafter()] * with_lookup)
     auto = rig.time(runtime)
     assert auto < 1.05 * min(rig.time(runtime, gamma) for gamma in (0, 1, 2, 3, 5, 8))
+
+
+def test_rows_that_wake_experts_are_priced_from_the_first_reply(rig):
+    def drafted(curve):
+        return finish(rig.runtime(curve), "a", **SEEDED | {"max_tokens": 24}).reply.stats.drafted
+
+    assert drafted("experts") < drafted("flat to 12") / 3
+    first = {"prompts": "a", "max_tokens": 24}
+    runtime = rig.runtime("experts")
+    assert rig.time(runtime, **first) < rig.time(runtime, 0, **first) / 0.95
 
 
 def test_short_replies_also_learn_what_plain_decoding_costs(rig):

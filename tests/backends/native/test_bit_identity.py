@@ -26,6 +26,8 @@ ODD = {
 CONFIGS = {
     "odd": ODD,
     "wide heads": ODD | {"head_dim": 300, "num_attention_heads": 2, "num_key_value_heads": 1},
+    "odd delta net": FAMILIES["qwen3_5_moe_text"]
+    | {"model_type": "qwen3_5_moe_text", "hidden_size": 72, "linear_key_head_dim": 20},
     **{family: {"model_type": family, **config} for family, config in FAMILIES.items()},
 }
 # The products of each dtype are the same in every family. Attention has two forms, by the cache.
@@ -96,9 +98,18 @@ def test_a_tree_equals_its_chains_and_so_does_what_follows(folder, dtype, length
 
 
 @every_model
+def test_the_rows_whose_logits_are_wanted_change_nothing(folder, dtype):
+    model = open_model(folder, dtype, 2)
+    expected, wanted = score(model, TOKENS[:200]), {200: [0, 3, 150, 199], 9: [], 70: [69]}
+    batch = [chain(model.new_cache(), TOKENS[:length], rows) for length, rows in wanted.items()]
+    assert_same_bits(model.forward(batch).logits, expected[[0, 3, 150, 199, 69]])
+
+
+@every_model
 def test_forks_in_one_batch_do_not_touch_each_other(folder, dtype):
     model = open_model(folder, dtype, 2)
     first = model.new_cache()
+    first.mark([64, 70])
     model.forward([chain(first, TOKENS[:100])])
     first.commit(range(100))
     caches = [first, *(first.fork(length) for length in (100, 70, 64, 0))]

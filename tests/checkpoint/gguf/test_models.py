@@ -8,12 +8,18 @@ import pytest
 
 from forerun import _kernels
 from forerun.backends.select import load_model
+from forerun.checkpoint.gguf.header import Header
 from forerun.checkpoint.source import open_checkpoint
 from forerun.errors import ForerunError
 from forerun.models import describe
+from forerun.models.fields import Fields
+from forerun.models.gguf import config as gguf_config
+from forerun.models.gguf.tensors import as_stored
 from tests.native import assert_same_bits, instruction_set, open_model, random_tokens, score
-from tests.tiny import FAMILIES
+from tests.tiny import FAMILIES, byte_tokenizer
 from tests.tiny_gguf import QUANTS, WIDE, Type, convert, make_original
+from tests.tiny_shapes import ALIKE
+from tests.variants import VARIANTS
 
 TOKENS = random_tokens(100)
 LLAMA_3 = {
@@ -65,6 +71,93 @@ def test_q_k_and_v_may_be_stored_as_one(tmp_path, family):
 
     folder = make_original(tmp_path, family)
     assert_same_model(folder, convert(folder, tmp_path / "model.gguf", edit=fuse))
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_every_published_variant_gives_the_originals_logits(tmp_path, caplog, name):
+    family, config = VARIANTS[name]
+    folder = make_original(tmp_path, family, **config)
+    assert_same_model(folder, convert(folder, tmp_path / "model.gguf"))
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "fused", "parts"),
+    [
+        ("qwen3_5_text", "attn_qkv_gate", ["attn_qkv", "attn_gate"]),
+        ("qwen3_5_text", "ssm_beta_alpha", ["ssm_beta", "ssm_alpha"]),
+        ("qwen3_5_text", "attn_qkv", ["attn_q", "attn_k", "attn_v"]),
+        ("qwen3_5_moe_text", "ffn_gate_up_exps", ["ffn_gate_exps", "ffn_up_exps"]),
+    ],
+)
+def test_other_projections_may_be_stored_as_one(tmp_path, caplog, family, fused, parts):
+    def fuse(tensors):
+        for layer in [i for i in range(3) if f"blk.{i}.{parts[-1]}.weight" in tensors]:
+            each = [tensors.pop(f"blk.{layer}.{part}.weight")[0] for part in parts]
+            tensors[f"blk.{layer}.{fused}.weight"] = np.concatenate(each, axis=-2), Type.F32
+        assert any(f".{fused}." in name for name in tensors)
+
+    folder = make_original(tmp_path, family)
+    assert_same_model(folder, convert(folder, tmp_path / "model.gguf", edit=fuse))
+    assert not caplog.text
+
+
+def test_qwens_layer_for_drafting_is_no_part_of_the_model(tmp_path, caplog):
+    keys = {
+        "qwen35.block_count": 4,
+        "qwen35.nextn_predict_layers": 1,
+        "qwen35.attention.recurrent_layers": [False, True, True, False],
+    }
+    extra = {"blk.3.nextn.enorm.weight": (np.ones(64, np.float32), Type.F32)}
+    layers = ["full_attention", "linear_attention", "linear_attention"]
+    folder = make_original(tmp_path, "qwen3_5_text", layer_types=layers)
+    path = convert(folder, tmp_path / "model.gguf", metadata=keys, edit=lambda t: t.update(extra))
+    assert_same_model(folder, path)
+    assert not caplog.text
+
+
+def test_gpt_oss_goes_on_after_the_end_of_its_reasoning(tmp_path):
+    tokenizer = byte_tokenizer(("<|return|>", "<|end|>", "<|call|>"))
+    folder = make_original(tmp_path, "gpt_oss", tokenizer=tokenizer)
+    path = convert(folder, tmp_path / "model.gguf", metadata={"tokenizer.ggml.eos_token_id": 256})
+    assert open_checkpoint(path).eos_ids == {256, 258}
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "cause"),
+    [
+        ("llama", {"llama.expert_count": 8}, "mixture of experts"),
+        ("qwen3_moe", {"qwen3moe.expert_used_count": 7}, "num_experts_per_tok is 7"),
+        ("qwen3_5_text", {"qwen35.attention.recurrent_layers": [True]}, "list of 3"),
+        ("qwen3_5_text", {"qwen35.nextn_predict_layers": 3}, "nextn_predict_layers"),
+        ("lfm2", {"lfm2.attention.head_count_kv": [1, 2, 0]}, "different numbers of heads"),
+        ("gemma4_text", {"gemma4.feed_forward_length": [128, 64, 256, 256]}, "several widths"),
+        ("gemma4_text", {"gemma4.rope.dimension_count": 16}, "RoPE that Gemma 4 does not have"),
+        ("gemma4_unified_text", {"gemma4.attention.shared_kv_layers": 1}, "a layer of each type"),
+    ],
+)
+def test_a_header_that_would_be_misread_is_refused(tmp_path, family, keys, cause):
+    path = convert(make_original(tmp_path, family), tmp_path / "model.gguf", metadata=keys)
+    with pytest.raises(ForerunError, match=cause):
+        open_checkpoint(path)
+
+
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) - set(ALIKE)))
+def test_no_value_in_a_header_ends_in_a_traceback(tmp_path, family):
+    checkpoint = open_checkpoint(convert(make_original(tmp_path, family), tmp_path / "model.gguf"))
+    metadata = Header(tmp_path / "model.gguf").metadata
+    shapes = {name: tensor.shape for name, tensor in checkpoint.weights().items()}
+    factors = {"rope_freqs.weight": [1.0] * 4 + [1e30] * 12} if "gemma" in family else {}
+    module, refused = gguf_config.find_family(Fields(metadata, "m")), 0
+    for key in [key for key in metadata if key.startswith(module.GGUF.architecture)]:
+        for value in [None, True, 0, -1, 1, 2**31 - 1, 0.5, float("nan"), "a", [], [0] * 4, [1]]:
+            try:
+                header = Fields(metadata | {key: value}, "m")
+                _, spec = gguf_config.translate(module, header, shapes, factors)
+                as_stored(spec, module.GGUF, shapes, len(spec.layers))
+            except ForerunError:
+                refused += 1
+    assert refused > 50
 
 
 def test_gemmas_pattern_may_be_a_list_and_its_windows_absent(tmp_path):
@@ -124,7 +217,10 @@ def test_a_gate_in_another_format_than_its_values_changes_no_bits(tmp_path, fami
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bits_do_not_depend_on_rows_threads_or_instruction_set(tmp_path, family):
-    folder = make_original(tmp_path, family, **WIDE, head_dim=64, rope_scaling=None)
+    sizes = {"head_dim": 64} | ({"rope_scaling": None} if family == "phi3" else {})
+    if "moe_intermediate_size" in FAMILIES[family]:
+        sizes["moe_intermediate_size"] = 64
+    folder = make_original(tmp_path, family, **WIDE, **sizes)
     path = convert(folder, tmp_path / "model.gguf", lambda name: mixed(family + name))
     with instruction_set("portable"):
         expected = score(open_model(path), TOKENS[:30], 1)
