@@ -6,6 +6,8 @@ The checkpoints are tiny and random. The status is 1 if any result is off.
 """
 
 import argparse
+import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -15,6 +17,7 @@ from typing import Any
 
 import gguf
 import numpy as np
+from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
 from forerun.checkpoint.source import open_checkpoint
@@ -22,7 +25,7 @@ from tests.checkpoint.gguf.test_models import LLAMA_3, YARN
 from tests.checkpoint.gguf.test_tokenizers import trained
 from tests.kernels.test_quants import repack, unpack
 from tests.native import open_model, random_tokens, score
-from tests.tiny import FAMILIES
+from tests.tiny import FAMILIES, save_tensors, write_json
 from tests.tiny_gguf import QUANTS, WIDE, make_original
 from tests.tiny_shapes import ALIKE
 from tests.variants import VARIANTS, make_mxfp4, split_experts
@@ -76,14 +79,35 @@ def convertible(family: str) -> dict[str, Any]:
 
 
 def convert(converter: Path, folder: Path, *flags: str) -> Path:
+    config = (folder / "config.json").read_text()
+    # By these types, transformers would cut text as Qwen does, into ids that the converter refuses.
+    (folder / "config.json").write_text(re.sub(r'"qwen3_5(_moe_text|_moe)?"', '"other"', config))
     run(sys.executable, converter, folder, "--outtype=f32", f"--outfile={folder}.gguf", *flags)
+    (folder / "config.json").write_text(config)
     return Path(f"{folder}.gguf")
+
+
+def nest(folder: Path) -> None:
+    """Make it the text model of a multimodal checkpoint, as the variants are published."""
+    text = json.loads((folder / "config.json").read_text())
+    outer = {
+        "model_type": text["model_type"].removesuffix("_text"),
+        "architectures": [
+            text.pop("architectures")[0].replace("CausalLM", "ConditionalGeneration")
+        ],
+        "tie_word_embeddings": text["tie_word_embeddings"],
+    }
+    write_json(folder / "config.json", outer | {"text_config": text})
+    tensors = load_file(path := folder / "model.safetensors")
+    save_tensors(path, {re.sub("^model", "model.language_model", n): t for n, t in tensors.items()})
 
 
 def converted(converter: Path, folder: Path, family: str, *flags: str, **config: object) -> Path:
     make_original(folder, family, **convertible(family) | config)
     if family in ALIKE:
         (folder / "tokenizer.model").write_bytes(trained(True)[0].serialized_model_proto())
+    if family.startswith(("qwen3_5", "gemma4")) and config:
+        nest(folder)
     if family == "qwen3_moe":
         split_experts(folder)
     return convert(converter, folder, *flags, *["--no-mtp"] * family.startswith("qwen3_5"))

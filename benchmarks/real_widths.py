@@ -111,12 +111,11 @@ def report(path: Path, args: argparse.Namespace) -> None:
     print("  cost by rows:", ", ".join(f"{rows}: {ours[rows] / ours[1]:.2f}" for rows in ROWS))
     info, peak = apart(peak_memory, path, args.threads, args.memory_tokens)
     caches = cache_bytes(info, args.memory_tokens, 2)  # the request saves one state
+    held = f"{info.weight_bytes / 1e6:.0f} of weights and {caches / 1e6:.0f} of caches"
+    print(f"  peak at {args.memory_tokens} tokens: {peak / 1e6:.0f} MB, with {held}")
+    sizes = cache_bytes(info, LONG_CONTEXT, 1) / 1e6, peer_cache_bytes(args.llama_bench, path) / 1e6
     print(
-        f"  peak at {args.memory_tokens} tokens: {peak / 1e6:.0f} MB, with {info.weight_bytes / 1e6:.0f}"
-        f" of weights and {caches / 1e6:.0f} of caches\n  cache for {LONG_CONTEXT} tokens, by its"
-        f" layout: {cache_bytes(info, LONG_CONTEXT, 1) / 1e6:.0f} MB against"
-        f" {peer_cache_bytes(args.llama_bench, path) / 1e6:.0f}",
-        flush=True,
+        f"  cache for {LONG_CONTEXT} tokens: {sizes[0]:.0f} MB against {sizes[1]:.0f}", flush=True
     )
 
 
