@@ -162,8 +162,8 @@ void Program::run(const Batch& batch, const std::vector<Array>& inputs, const st
   for (const Array& result : results) {
     require(size_t(width(result.buffer)) == result.width && size_t(pass.buffers[result.buffer].count) == result.rows,
             "a result does not fit its array");
-    for (size_t r = 0; r < result.rows; r++)
-      memcpy(result.data + r * result.width, pass.buffers[result.buffer][int(r)], result.width * sizeof(float));
+    const Rows rows = pass.buffers[result.buffer];
+    team.for_each(rows.count, [&](int r, int) { std::copy_n(rows[r], result.width, result.data + r * result.width); });
   }
 }
 

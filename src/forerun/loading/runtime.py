@@ -7,7 +7,7 @@ from typing import Any
 
 from forerun.backends import select
 from forerun.backends.interface import Model
-from forerun.backends.native.machine import default_threads, spare_address_space
+from forerun.backends.native.machine import default_threads, return_freed_memory, spare_address_space
 from forerun.checkpoint.interface import Checkpoint
 from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.interface import Drafter
@@ -43,6 +43,7 @@ def load_runtime(settings: Settings) -> Runtime:
     if not eos_ids and target.codec.eos_id is not None:
         eos_ids = frozenset([target.codec.eos_id])
     drafters = load_drafters(settings, target, threads)
+    return_freed_memory()
     runtime = Runtime(
         settings,
         target.model,
@@ -68,6 +69,7 @@ def _from_files(settings: Settings, checkpoint: Checkpoint, threads: int) -> Tar
         trust_remote_code=settings.trust_remote_code,
     )
     codec = load_codec(checkpoint, settings.trust_remote_code)
+    return_freed_memory()
     model = select.load_model(
         checkpoint,
         dtype=settings.dtype,

@@ -50,6 +50,12 @@ def spare_address_space() -> None:
             ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
+def return_freed_memory() -> None:
+    """Give the system what glibc's heap holds unused. Parsing a tokenizer leaves much of that."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def memory_bandwidth(threads: int) -> float:
     """Bytes a second that plain reading reaches, over far more memory than any cache holds."""
     return _kernels.memory_bandwidth(min(2**31, available_memory() // 2), threads)
