@@ -175,6 +175,12 @@ class _TokenCache:
         self.tree.check_path(path)
         self._settle(self.texts[path[-1]] if path else self.tokens)
 
+    def reachable(self, length):
+        return min(length, len(self))
+
+    def mark(self, lengths):
+        pass
+
     def truncate(self, length):
         self.tree.check_length(length)
         self._settle(self.tokens[:length])

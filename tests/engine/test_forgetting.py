@@ -10,7 +10,7 @@ from tests.chat.samples import TOOLS
 from tests.drafting import Oracle, assert_all_origins, finish, outcome
 from tests.engine.test_same_answer import MODES, compare, plain
 from tests.native import open_model
-from tests.tiny import CHATML, DRAFT_NOISE, edit_json, make_family
+from tests.tiny import CHATML, DRAFT_NOISE, byte_tokenizer, edit_json, make_family
 from tests.vocabularies import metaspace
 
 FORGETFUL = ["qwen3_5_text", "qwen3_5_moe_text", "lfm2", "gemma4_text", "gpt_oss"]
@@ -77,6 +77,31 @@ def test_another_conversation_starts_from_the_end_of_the_system_prompt(folder):
         first = answer(engine, folder, [SYSTEM, user("Name a river. " * 20)])
         second = answer(engine, folder, [SYSTEM, user("Where is Oslo?")])
     assert second.stats.cached_tokens >= ends(first)[0]
+
+
+def test_or_from_the_end_of_what_the_template_itself_puts_first(tmp_path):
+    """As gpt-oss's does: two messages, each ended by a token that does not end a reply."""
+    tokenizer = byte_tokenizer(("<|return|>", "<|im_start|>", "<|end|>"))
+    folder = make_family(tmp_path, "gpt_oss", tokenizer=tokenizer)
+    own = "<|im_start|>system: Be brief.<|end|><|im_start|>tools: None so far.<|end|>"
+    template = own + CHATML.replace("<|im_end|>", "<|end|>")
+    with forerun.load(folder, draft="none", chat_template=template, threads=1) as engine:
+        first = engine.generate("Name a river. " * 20, max_tokens=4)
+        second = engine.generate("Where is Oslo?", max_tokens=4)
+    assert second.stats.cached_tokens == ends(first)[1]
+
+
+def test_an_edited_last_message_is_read_from_where_its_turn_began(tmp_path, family):
+    folder, messages = make_chat_model(tmp_path, family), [SYSTEM]
+    edit_json(folder / "tokenizer_config.json", chat_template=CHATML)
+    with forerun.load(folder, draft="none", threads=1) as engine:
+        for question in ("One? ", "Two? ", "Three? "):
+            messages.append(user(question * 40))
+            last = answer(engine, folder, messages, max_tokens=20)
+            messages.append(assistant(last.text))
+        for edit in ("Four? ", "Five? "):
+            edited = answer(engine, folder, [*messages[:-2], user(edit * 40)], max_tokens=4)
+            assert edited.stats.cached_tokens >= last.stats.cached_tokens > ends(last)[-3]
 
 
 def test_a_start_that_two_prompts_share_is_saved_for_the_third(folder):
@@ -154,6 +179,15 @@ def test_states_are_saved_only_where_the_budget_has_room(tmp_path):
             assert engine._runtime.context == pytest.approx(left - SLACK_TOKENS, abs=2)
             cached = [engine.generate(messages, max_tokens=4).stats.cached_tokens for _ in "ab"]
         assert (cached[1] > 0) == is_saved
+
+
+def test_a_window_is_saved_even_where_it_takes_much_of_the_budget(tmp_path):
+    folder = make_chat_model(tmp_path, "mistral", sliding_window=300)
+    info, messages = open_model(folder).info, [user("Name a river. " * 30)]
+    memory = info.weight_bytes + 1200 * info.cache_bytes_per_token
+    with forerun.load(folder, draft="none", memory=memory, threads=1) as engine:
+        replies = [engine.generate(messages, **LONG) for _ in "ab"]
+    assert replies[1].stats.cached_tokens >= ends(replies[0])[0]
 
 
 def test_sliding_layers_leave_room_for_a_longer_context(tmp_path):

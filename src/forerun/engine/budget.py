@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from forerun.backends.interface import CacheBounds, ModelInfo
 from forerun.backends.native import machine
 from forerun.drafters.interface import Footprint
-from forerun.engine.marks import Marks
+from forerun.engine.marks import MAX_SAVED
 from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
 
@@ -59,8 +59,7 @@ def cache_capacity(
         room = min(free)
         budget = max(room / 2, min(_CACHE_SHARE * room, room - _RESERVE_BYTES))
     bounds = tuple(each.cache_bounds for each in caching if each.cache_bounds)
-    state = sum(b.state_bytes + b.sliding_bytes_per_token * b.sliding_tokens for b in bounds)
-    max_saved = min(len(Marks()), int(_SAVED_SHARE * budget / state)) if state else 0
+    max_saved = _max_saved(bounds, budget) if bounds and settings.share_prefixes else 0
     per_token = unwindowed = max(1, sum(each.cache_bytes_per_token for each in caching))
     shared = int(budget / per_token)
     for drafter in drafters:
@@ -69,7 +68,17 @@ def cache_capacity(
             unwindowed -= drafter.cache_bytes_per_token
     # Where the size is not in proportion to the tokens, the windows' saving is left unused.
     alone = shared if bounds else max(shared, int(budget / max(1, unwindowed)))
-    return Capacity(shared, alone, per_token, bounds, max_saved if settings.share_prefixes else 0)
+    return Capacity(shared, alone, per_token, bounds, max_saved)
+
+
+def _max_saved(bounds: Sequence[CacheBounds], budget: float) -> int:
+    """The first one's windows do not count, since they take no more than the whole past would."""
+    room, state = _SAVED_SHARE * budget, sum(each.state_bytes for each in bounds)
+    if state > room:
+        _log.info("Memory is too short to save states, so a chat may be read again each turn.")
+        return 0
+    windows = sum(each.sliding_bytes_per_token * each.sliding_tokens for each in bounds)
+    return min(MAX_SAVED, max(1, int(room / (state + windows))))
 
 
 def usable_context(settings: Settings, target: ModelInfo, capacity: Capacity) -> int:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from forerun.engine.request import Request
 
+MAX_SAVED = 3  # states for one request. Some of its marks always coincide, or matter little
 _LONGEST_HEADER = 64  # tokens between the end of the last message and the reply
 _USUAL_HEADER = 8  # where no token shows that end; it also covers a raw prompt's last word
 _WORTH_SAVING = 32  # tokens that a state must spare others from reading
@@ -19,6 +20,7 @@ class Marks(NamedTuple):
     turn: int = 0  # the end of the prompt's last message
     shared: int = 0  # of what other conversations have too, such as a system prompt
     question: int = 0  # the end of the user's last message, before any calls and their results
+    start: int = 0  # where this request began to read, should its last message be edited
 
     def lengths(self, most: int) -> list[int]:
         return [length for length in dict.fromkeys(self) if length][:most]
@@ -29,15 +31,25 @@ def place_marks(request: Request, earlier: Marks, reused: int, shared: int) -> M
 
     `shared` is the most that it has in common with any known text, whether reachable or not.
     """
-    prompt = request.prompt_ids
-    ends = [i + 1 for i, token in enumerate(prompt[:-1]) if token in request.eos_ids]
-    has_header = request.chat and ends and len(prompt) - ends[-1] <= _LONGEST_HEADER
+    prompt, roles = (
+        request.prompt_ids,
+        [m["role"] for m in request.chat.messages] if request.chat else [],
+    )
+    ends = [
+        i + 1 for i, token in enumerate(prompt[:-1]) if roles and token in request.message_end_ids
+    ]
+    has_header = ends and len(prompt) - ends[-1] <= _LONGEST_HEADER
     turn = ends[-1] if has_header else max(0, len(prompt) - _USUAL_HEADER)
     kept = Marks(*(length if length <= reused else 0 for length in earlier))
-    roles = [message["role"] for message in request.chat.messages] if request.chat else []
-    common = kept.shared
-    if reused + _WORTH_SAVING <= shared < turn:
-        common = shared
-    elif not common and ends and roles[:1] != ["user"] and _WORTH_SAVING <= ends[0] < turn:
-        common = ends[0]
-    return Marks(turn, common, turn if roles[-1:] == ["user"] else kept.question)
+    common = shared if reused + _WORTH_SAVING <= shared < turn else kept.shared
+    if not common and len(ends) > 1:
+        # Templates add messages of their own, such as for tools, so the roles do not count them.
+        is_first_turn = roles.count("user") == 1 and roles[-1] == "user"
+        before_user = ends[-2] if is_first_turn else ends[0]
+        common = before_user if before_user >= _WORTH_SAVING else 0
+    return Marks(
+        turn=turn,
+        shared=common,
+        question=turn if roles[-1:] == ["user"] else kept.question,
+        start=reused if reused + _USUAL_HEADER < turn else kept.start,
+    )

@@ -15,6 +15,7 @@ from forerun.engine.shaping import Shaper
 from forerun.errors import RequestError
 from forerun.sampling.params import SamplingParams, check_whole
 from forerun.text.codec import Codec
+from forerun.text.ends import ENDS
 
 MAX_LOGPROBS = 100
 MAX_STOPS = 256
@@ -40,6 +41,9 @@ class Preparer:
         self._eos_ids = eos_ids
         # A fine-tune often keeps its base model's eos_token_id, and ends turns with another token.
         self._chat_eos_ids = eos_ids if codec.eos_id is None else eos_ids | {codec.eos_id}
+        self._message_end_ids = self._chat_eos_ids | codec.special_ids.intersection(
+            map(codec.token_id, ENDS)
+        )
         # Embeddings are often padded past the tokenizer's end. Only an EOS there means anything.
         self._padding = set(codec.ids_past_the_end(vocab_size)) - eos_ids
         self._encoder = PromptEncoder(codec, context)
@@ -88,6 +92,7 @@ class Preparer:
             grammar=shape.grammar,
             reading=shape.reading,
             chat=chat,
+            message_end_ids=self._message_end_ids,
             continues_text=not chat or chat.continue_final,
             warnings=tuple(warnings),
         )

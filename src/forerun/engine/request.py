@@ -75,6 +75,7 @@ class Request:
     grammar: Constraint | None = None
     reading: Reading | None = None  # None if the reply can hold nothing but content
     chat: Chat | None = None  # for a draft model that has a template of its own
+    message_end_ids: frozenset[int] = frozenset()  # with which a template may end a message
     continues_text: bool = False  # the reply extends the prompt's text, so a leading space counts
     warnings: tuple[str, ...] = ()  # one line for each thing given that is not used as it was given
     choice: int = 0  # which of several replies to one seeded prompt this is

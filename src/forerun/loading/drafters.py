@@ -186,7 +186,7 @@ class _Loader:
                 "--draft quantized needs the files of a model that the native back end knows. "
                 "Use --draft lookup, or a small model."
             )
-        if checkpoint.quantized:
+        if checkpoint.quantized or any(linear.dtype for linear in checkpoint.spec.linears):
             raise ForerunError(
                 f"{checkpoint.name} is quantised already, so --draft quantized would cost as much "
                 "as the target. Use --draft auto."

@@ -7,7 +7,11 @@ from typing import Any
 
 from forerun.backends import select
 from forerun.backends.interface import Model
-from forerun.backends.native.machine import default_threads, return_freed_memory, spare_address_space
+from forerun.backends.native.machine import (
+    default_threads,
+    return_freed_memory,
+    spare_address_space,
+)
 from forerun.checkpoint.interface import Checkpoint
 from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.interface import Drafter

@@ -8,6 +8,7 @@ import torch
 from safetensors.numpy import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+import forerun
 from forerun.backends.select import load_model
 from forerun.checkpoint.source import open_checkpoint
 from forerun.errors import ForerunError
@@ -126,6 +127,8 @@ def test_mxfp4_as_published_is_multiplied_as_it_is(tmp_path):
     load_model(open_checkpoint(packed), memory=own.info.weight_bytes * 11 // 10)
     with pytest.raises(ForerunError, match="--memory"):
         load_model(open_checkpoint(packed), dtype="f32", memory=own.info.weight_bytes * 11 // 10)
+    with pytest.raises(ForerunError, match="quantised already"):
+        forerun.load(packed, draft="quantized")
 
 
 def test_mxfp4_that_does_not_fit_its_config_or_its_scales_is_refused(tmp_path):

@@ -98,7 +98,7 @@ def test_a_damaged_header(path, after, skip, data, cause):
 @pytest.mark.parametrize(
     ("metadata", "cause"),
     [
-        ({"general.architecture": "mamba"}, "architecture 'mamba'.*runs gemma3, granite, llama"),
+        ({"general.architecture": "mamba"}, "architecture 'mamba'.*runs gemma3, gemma4, gpt-oss"),
         ({"general.architecture": "\x1b[2J"}, "architecture"),
         ({"general.architecture": "clip"}, "a vision or audio projector"),
         ({"general.type": "mmproj"}, "a vision or audio projector"),

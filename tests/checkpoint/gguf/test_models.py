@@ -127,6 +127,7 @@ def test_gpt_oss_goes_on_after_the_end_of_its_reasoning(tmp_path):
     ("family", "keys", "cause"),
     [
         ("llama", {"llama.expert_count": 8}, "mixture of experts"),
+        ("qwen3_moe", {"qwen3moe.expert_shared_feed_forward_length": 8}, "a shared expert"),
         ("qwen3_moe", {"qwen3moe.expert_used_count": 7}, "num_experts_per_tok is 7"),
         ("qwen3_5_text", {"qwen35.attention.recurrent_layers": [True]}, "list of 3"),
         ("qwen3_5_text", {"qwen35.nextn_predict_layers": 3}, "nextn_predict_layers"),

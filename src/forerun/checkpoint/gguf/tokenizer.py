@@ -11,17 +11,13 @@ from forerun.checkpoint.gguf.splitting import SPLITTINGS
 from forerun.errors import ForerunError
 from forerun.models.fields import Fields
 from forerun.models.gguf.dialect import Dialect
+from forerun.text.ends import ENDS
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # GGUF's types of token
 _SPACE = "▁"
 _PADDING = re.compile(r"\[PAD\d+\]")
 _MAX_TOKEN_LENGTH = 1024
 _KEY = "tokenizer.ggml."
-# The converter keeps only one of a model's EOS ids. As in llama.cpp, others are known by spelling.
-ENDS = (
-    *("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<｜end▁of▁sentence｜>"),
-    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<turn|>"),
-)
 _Json = dict[str, Any]
 
 

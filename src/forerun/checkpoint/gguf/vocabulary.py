@@ -5,10 +5,11 @@ from functools import cached_property
 from tokenizers import Tokenizer
 
 from forerun.checkpoint.gguf.header import Header
-from forerun.checkpoint.gguf.tokenizer import ENDS, tokenizer_json
+from forerun.checkpoint.gguf.tokenizer import tokenizer_json
 from forerun.models.fields import Fields
 from forerun.models.gguf.dialect import Dialect
 from forerun.text.codec import Codec
+from forerun.text.ends import ENDS
 from forerun.text.tokenizer_files import is_jinja
 
 # Templates call tokens by the names on the left.
@@ -39,6 +40,7 @@ class Vocabulary:
 
     @cached_property
     def eos_ids(self) -> frozenset[int]:
+        """The converter keeps only one. As in llama.cpp, others are known by their spelling."""
         stated = frozenset(i for kind in ("eos", "eot", "eom") for i in self._ids(kind))
         if not stated:
             return stated

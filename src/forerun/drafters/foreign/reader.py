@@ -13,6 +13,7 @@ from forerun.text.spelling import Ids, Speller, shared_length, split_unfinished,
 
 _UNSETTLED = 4  # the last tokens of a text, which more text may cut differently
 _REWRITTEN = 16  # more tokens than a template puts between the last message and the reply
+_MARK_EVERY = 128  # tokens: what a cache that forgets may read again if the text is cut anew
 _CHOICES = 4  # tokens taken from a row. Some will be the same guess, or none, for the target
 _LEAST_PROBABILITY = 1e-30  # keeps a logarithm finite
 
@@ -44,6 +45,7 @@ class Reader:
         self._ids = ids
         self._unspelled = b""  # the start of a character that the vocabulary has only whole
         self._cache = model.new_cache()
+        self._marks: list[int] = []  # near the end of the prompt, and of the reply so far
         self._anchor = len(ids)
         self._rows: dict[Ids, _Row] = {}  # by the tokens after the anchor
         self._pending: dict[tuple[int, int], int] = {}  # the cache's, by their parent and token
@@ -63,7 +65,8 @@ class Reader:
 
     def mark(self) -> None:
         """Keep the text so far within reach, but for its end, which a next turn may rewrite."""
-        self._cache.mark([len(self._ids) - _REWRITTEN])
+        self._marks = [len(self._ids) - _REWRITTEN]
+        self._cache.mark(self._marks)
 
     def extend(self, data: bytes, window: int) -> None:
         """The text has grown. Past `window` tokens, it goes on from the more recent half."""
@@ -80,6 +83,9 @@ class Reader:
             valid = 0
         self._anchor, self._rows = self._find_anchor(), {}
         self._commit(max(0, min(valid, self._anchor - 1)))
+        if self._marks and len(self._cache) > self._marks[-1] + _MARK_EVERY:
+            self._marks[1:] = [len(self._cache)]
+            self._cache.mark(self._marks)
 
     def end_round(self) -> None:
         """Drop the rows of guesses that will not be verified."""

@@ -48,6 +48,7 @@ def describe(config: Fields) -> ModelSpec:
 
 def _from_gguf(header: Fields, config: dict[str, Any]) -> dict[str, Any]:
     """The file does not say whether the weights add up to 1. In every published model they do."""
+    header.refuse("expert_shared_feed_forward_length", "a shared expert")
     return {**gguf_experts.settings(header), "norm_topk_prob": True}
 
 
