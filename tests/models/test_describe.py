@@ -203,7 +203,7 @@ def test_dtype_under_either_key(keys, expected):
         ({"model_type": "qwen3_moe", "quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
         ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "fp8"}}, "fp8"),
         ({"model_type": "lfm2", "layer_types": ["sliding_attention"] * 3}, "'sliding_attention'"),
-        ({"model_type": "lfm2", "conv_L_cache": 65}, "conv_L_cache is 65"),
+        ({"model_type": "lfm2", "conv_L_cache": 65, "full_attn_idxs": []}, "conv_L_cache is 65"),
         ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "later tokens"),
         ({"model_type": "gemma4_text", "num_kv_shared_layers": 1}, "a layer of each type"),
         ({"model_type": "gemma4_text", "vocab_size_per_layer_input": 299}, "per_layer_input"),

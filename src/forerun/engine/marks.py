@@ -31,13 +31,10 @@ def place_marks(request: Request, earlier: Marks, reused: int, shared: int) -> M
 
     `shared` is the most that it has in common with any known text, whether reachable or not.
     """
-    prompt, roles = (
-        request.prompt_ids,
-        [m["role"] for m in request.chat.messages] if request.chat else [],
-    )
-    ends = [
-        i + 1 for i, token in enumerate(prompt[:-1]) if roles and token in request.message_end_ids
-    ]
+    prompt = request.prompt_ids
+    roles = [message["role"] for message in request.chat.messages] if request.chat else []
+    end_ids = request.message_end_ids if roles else ()
+    ends = [i + 1 for i, token in enumerate(prompt[:-1]) if token in end_ids]
     has_header = ends and len(prompt) - ends[-1] <= _LONGEST_HEADER
     turn = ends[-1] if has_header else max(0, len(prompt) - _USUAL_HEADER)
     kept = Marks(*(length if length <= reused else 0 for length in earlier))

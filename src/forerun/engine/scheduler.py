@@ -151,9 +151,8 @@ class Scheduler:
                 cache, earlier = prefix.cache.fork(length), prefix.draft_states
                 self.store.reuse(prefix, length)
             if self._budget.max_saved:
-                job.marks = place_marks(
-                    job.request, prefix.marks if prefix else Marks(), length, shared
-                )
+                inherited = prefix.marks if prefix else Marks()
+                job.marks = place_marks(job.request, inherited, length, shared)
                 job.sequence.context.marks = job.marks.lengths(self._budget.max_saved)
             cache.mark(job.sequence.context.marks)
         job.sequence.attach(cache)

@@ -54,7 +54,7 @@ def _check_memory(name: str, spec: ModelSpec, dtype: str, asked: str, budget: in
     def size(dtype: str) -> float:
         finer = spec.table_parameters * max(0.0, BYTES_PER_WEIGHT["q8"] - BYTES_PER_WEIGHT[dtype])
         # What is stored quantised has four bits, and is unpacked only if floats are asked for.
-        width = BYTES_PER_WEIGHT[dtype if dtype in FLOATS and dtype == asked else "q4"]
+        width = BYTES_PER_WEIGHT[dtype if dtype in FLOATS and asked in FLOATS else "q4"]
         rest = width * sum(linear.num_parameters for linear in packed)
         return floats * BYTES_PER_WEIGHT[dtype] + rest + finer + _working_bytes(budget)
 

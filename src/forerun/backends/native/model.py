@@ -17,9 +17,7 @@ from forerun.errors import ForerunError
 from forerun.models.spec import ModelSpec
 
 _MAX_CONTEXT = 2**23
-# Recurrent layers keep a record of each token until its chunk is committed. Where those would take
-# more than this share of the weights' memory, chunks are shorter.
-_RECORDS_SHARE = 0.04
+_RECORDS_SHARE = 0.04  # of the weights' memory, for the records of one chunk
 _SHORTEST_CHUNK = 48
 
 
@@ -45,9 +43,6 @@ class NativeModel:
         self._layout = CacheLayout(spec, cache_dtype, max_context)
         self._empty = _kernels.Cache(self._layout.shape)
         self._lowered = lower(spec, self._layers, tensors, self._layout)
-        records = (
-            _RECORDS_SHARE * self._lowered.weight_bytes / max(1, self._layout.shape.record_bytes)
-        )
         self.info = ModelInfo(
             name=name,
             backend="native",
@@ -63,7 +58,7 @@ class NativeModel:
             cache_bytes_per_token=self._layout.bytes_per_token,
             cache_bounds=self._layout.bounds,
             reads=self._lowered.reads,
-            chunk_tokens=min(CPU_CHUNK, max(1, int(records / _SHORTEST_CHUNK)) * _SHORTEST_CHUNK),
+            chunk_tokens=_chunk_tokens(self._lowered.weight_bytes, self._layout.shape.record_bytes),
         )
 
     def new_cache(self) -> NativeCache:
@@ -109,3 +104,9 @@ class NativeModel:
         if not kept or not all(0 <= index < count for index in layers):
             raise ForerunError(f"{name} has layers 0 to {count - 1}. Skip some of those, not all.")
         return NativeModel(name, self._spec, self._tensors, self.cache_dtype, self._threads, kept)
+
+
+def _chunk_tokens(weight_bytes: int, record_bytes: int) -> int:
+    """Recurrent layers keep a record of each token until its chunk is committed."""
+    room = _RECORDS_SHARE * weight_bytes / max(1, record_bytes)
+    return min(CPU_CHUNK, max(1, int(room / _SHORTEST_CHUNK)) * _SHORTEST_CHUNK)

@@ -75,9 +75,8 @@ class ModelTensors:
             *starts, width = accumulate((padded(linear.outputs) for linear in group), initial=0)
             outputs = width if len(linears) > 1 or group[0].experts else group[0].outputs
             halves = [start // HALF_PANEL for start in starts]
-            products.append(
-                self._fuse(group, dtype, outputs, halves, 1)._replace(first_column=column)
-            )
+            product = self._fuse(group, dtype, outputs, halves, 1)
+            products.append(product._replace(first_column=column))
             column += width
         return products
 
@@ -117,9 +116,8 @@ class ModelTensors:
     def _dtype(self, linear: Linear) -> str:
         """Nothing is quantised twice."""
         stored = self._weight(linear)
-        keeps = self._asked == "auto" or (
-            self._asked not in FLOATS and (linear.exact or stored.quantized)
-        )
+        is_final = linear.exact or stored.quantized
+        keeps = self._asked == "auto" or (is_final and self._asked not in FLOATS)
         return stored.dtype if keeps else self._asked
 
     def _format(self, linear: Linear) -> str:
