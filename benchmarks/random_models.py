@@ -7,8 +7,6 @@ choose their experts nearly independently. Real text shares more of them.
 
 import tempfile
 import zlib
-from collections.abc import Iterator
-from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,7 @@ import numpy as np
 
 from forerun.models.fields import Fields
 from forerun.models.gguf import config, tensors
-from forerun.models.spec import Linear, Norm, Values
+from forerun.models.spec import Linear, Norm, Values, parts_of
 from tests.tiny import edit_json, make_checkpoint
 from tests.tiny_gguf import Type, quantize, vocabulary
 
@@ -107,7 +105,7 @@ def write(name: str, path: Path) -> None:
     _, spec = config.translate(family, metadata, dict.fromkeys(tables, (vocab_size,)), factors)
     values = [f"blk.{i}.attn_v.weight" for i in range(len(spec.layers))]
     spec = tensors.as_stored(spec, family.GGUF, values, len(spec.layers))
-    parts = {part.name: part for part in _parts(spec) if part.name}
+    parts = {part.name: part for part in parts_of(spec) if part.name}
     if tied:
         del parts["output"]
 
@@ -127,14 +125,6 @@ def write(name: str, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-
-
-def _parts(holder: object) -> Iterator[Linear | Norm | Values]:
-    if isinstance(holder, Linear | Norm | Values):
-        yield holder
-    elif is_dataclass(holder) or isinstance(holder, tuple):
-        for part in holder if isinstance(holder, tuple) else vars(holder).values():
-            yield from _parts(part)
 
 
 def _vocabulary(size: int) -> dict[str, Any]:

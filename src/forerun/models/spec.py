@@ -270,7 +270,7 @@ class ModelSpec:
     @property
     def linears(self) -> list[Linear]:
         """All but the tables."""
-        parts = _parts((self.layers, self.layer_inputs and self.layer_inputs.projection))
+        parts = parts_of((self.layers, self.layer_inputs and self.layer_inputs.projection))
         return [part for part in parts if isinstance(part, Linear)]
 
     @property
@@ -279,7 +279,7 @@ class ModelSpec:
 
     @property
     def num_parameters(self) -> int:
-        parts = dict.fromkeys(_parts((self.layers, self.norm, self.layer_inputs)))  # some recur
+        parts = dict.fromkeys(parts_of((self.layers, self.norm, self.layer_inputs)))  # some recur
         return sum(part.num_parameters for part in parts) + self.table_parameters
 
     @property
@@ -293,9 +293,9 @@ class ModelSpec:
         return self.num_parameters - unread
 
 
-def _parts(holder: object) -> Iterator[Linear | Values | Norm]:
+def parts_of(holder: object) -> Iterator[Linear | Values | Norm]:
     if isinstance(holder, Linear | Values | Norm):
         yield holder
     elif not isinstance(holder, Rope) and (is_dataclass(holder) or isinstance(holder, tuple)):
         for part in holder if isinstance(holder, tuple) else vars(holder).values():
-            yield from _parts(part)
+            yield from parts_of(part)
