@@ -62,12 +62,12 @@ struct Product {
   bool long_shares;  // whether each thread reads enough in a row to prefetch far ahead
 };
 
-// Where one token of a pass sits. Its first `direct` positions are in the slots of the same
-// number; the rest, up to its own, are in `tail`.
+// Where one token of a pass sits. It sees the positions up to `last`, which as a rule is its own.
+// The first `direct` are in the slots of the same number, and the rest are in `tail`.
 struct Place {
   uint8_t* const* pages[kPageKinds];
   int row;  // among all of the pass
-  int position, slot, direct;
+  int position, last, slot, direct;
   const int* tail;
 };
 

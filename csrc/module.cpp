@@ -73,6 +73,20 @@ void multiply(const Matrix& matrix, Array<const float, 2> x, Array<float, 2> out
   for (int r = 0; r < count; r++) std::copy_n(outputs[r], out.shape(1), out.data() + r * out.shape(1));
 }
 
+void unpack(const Matrix& matrix, const Ints& outputs, Array<float, 2> out, int threads) {
+  require(out.shape(0) == outputs.size() && out.shape(0) <= kMaxSize && out.shape(1) == size_t(matrix.inputs()),
+          "the array does not fit the matrix");
+  for (int output : outputs) require(output >= 0 && output < matrix.outputs(), "the matrix has no such row");
+  nb::gil_scoped_release released;
+  Team team(threads);
+  for (int w = 0; w < team.workers(); w++) team.scratch(w).floats(padded(matrix.inputs()));
+  team.for_each(int(outputs.size()), [&](int r, int worker) {
+    float* values = team.scratch(worker).floats(0);
+    kernels().unpack(matrix.packed(), outputs[r], 1, values);
+    std::copy_n(values, out.shape(1), out.data() + r * out.shape(1));
+  });
+}
+
 using Arrays = std::vector<std::pair<int, Array<float, 2>>>;
 
 std::vector<Program::Array> views(const Arrays& arrays) {
@@ -85,15 +99,15 @@ std::vector<Program::Array> views(const Arrays& arrays) {
 }
 
 void run(Program& program, const std::vector<std::tuple<Cache*, Ints, Ints, Ints>>& segments, const Arrays& results,
-         int threads, const Arrays& inputs) {
+         int threads, const Arrays& inputs, const Arrays& taps) {
   Batch batch;
   for (const auto& [cache, parents, tokens, logit_rows] : segments) {
     require(cache, "a segment needs a cache");
     batch.add(*cache, parents, tokens, logit_rows);
   }
-  const auto given = views(inputs), wanted = views(results);
+  const auto given = views(inputs), wanted = views(results), tapped = views(taps);
   nb::gil_scoped_release released;
-  program.run(batch, given, wanted, threads);
+  program.run(batch, given, wanted, tapped, threads);
 }
 
 nb::ndarray<nb::numpy, float, nb::ndim<1>> softmax(const Floats& scores, double temperature) {
@@ -139,6 +153,7 @@ NB_MODULE(_kernels, m) {
       .value("gelu_tanh", Activation::gelu_tanh).value("clamped_silu", Activation::clamped_silu);
   nb::enum_<Stores>(m, "Stores")
       .value("nothing", Stores::nothing).value("keys", Stores::keys).value("keys_and_values", Stores::keys_and_values);
+  nb::enum_<Sight>(m, "Sight").value("causal", Sight::causal).value("all", Sight::all).value("committed", Sight::committed);
   nb::enum_<Weighting>(m, "Weighting")
       .value("softmax_of_all", Weighting::softmax_of_all).value("softmax_of_chosen", Weighting::softmax_of_chosen)
       .value("sigmoid", Weighting::sigmoid);
@@ -164,6 +179,7 @@ NB_MODULE(_kernels, m) {
       })
       .def("fill", fill<Dtype>)
       .def("fill", fill<Quant>)
+      .def("unpack", unpack, "outputs"_a, "out"_a.noconvert(), "threads"_a)
       .def("multiply", multiply, "x"_a, "out"_a.noconvert(), "threads"_a);
 
   nb::class_<KeysAndValues>(m, "KeysAndValues").def(nb::init<int, int, int>());
@@ -201,12 +217,12 @@ NB_MODULE(_kernels, m) {
            "scale"_a = 1.f, "softcap"_a = 0.f, "first_column"_a = 0, "gate"_a = nb::none(), "experts"_a = 0)
       .def("attention", [](Program& program, int qkv, int out, int layer, int heads, float scale, const Rope& rope,
                            float softcap, MaybeNorm query_norm, MaybeNorm key_norm, MaybeNorm value_norm, Floats sinks,
-                           Stores stores) {
+                           Stores stores, Sight sight) {
              program.attention(qkv, out, {layer, heads, scale, rope, softcap, or_none(query_norm), or_none(key_norm),
-                                          or_none(value_norm), copy(sinks), stores});
+                                          or_none(value_norm), copy(sinks), stores, sight});
            }, "qkv"_a, "out"_a, "layer"_a, "heads"_a, "scale"_a, "rope"_a, "softcap"_a = 0.f, "query_norm"_a = nb::none(),
            "key_norm"_a = nb::none(), "value_norm"_a = nb::none(), "sinks"_a = nb::none(),
-           "stores"_a = Stores::keys_and_values)
+           "stores"_a = Stores::keys_and_values, "sight"_a = Sight::causal)
       .def("convolve", [](Program& program, int in, int out, int layer, Floats weights, Floats bias, bool silu) {
              program.convolve(in, out, layer, copy(weights), copy(bias), silu);
            }, "source"_a, "out"_a, "layer"_a, "weights"_a, "bias"_a.none(), "silu"_a)
@@ -222,9 +238,14 @@ NB_MODULE(_kernels, m) {
       .def("add_normalized", &Program::add_normalized)
       .def("add", &Program::add)
       .def("copy", &Program::copy)
+      .def("paste", [](Program& program, int in, int out, int first_column, MaybeNorm norm) {
+             program.paste(in, out, first_column, or_none(norm));
+           }, "source"_a, "out"_a, "first_column"_a, "norm"_a.none())
+      .def("tap", &Program::tap)
       .def("zeros", &Program::zeros)
       .def("select", &Program::select)
-      .def("run", run, "segments"_a, "results"_a.noconvert(), "threads"_a, "inputs"_a.noconvert() = nb::list());
+      .def("run", run, "segments"_a, "results"_a.noconvert(), "threads"_a, "inputs"_a.noconvert() = nb::list(),
+           "taps"_a.noconvert() = nb::list());
 
   m.def("softmax", softmax);
   m.def("truncate", [](Array<float, 1> probs, int64_t top_k, double top_p, double min_p) {

@@ -22,7 +22,28 @@ def _experts(config, tensors, *, split=True):
     }
 
 
+def _mtp(config, tensors):
+    """It becomes one more block, with its experts stacked like any other's."""
+    layer = config["num_hidden_layers"]
+    own = {"fc": "eh_proj", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm"}
+    own["norm"] = "shared_head_norm"
+    for role in ("gate", "up", "down") if "mtp.layers.0.mlp.gate.weight" in tensors else ():
+        names = (
+            f"mtp.layers.0.mlp.experts.{i}.{role}_proj.weight" for i in range(config["num_experts"])
+        )
+        tensors[f"mtp.layers.0.mlp.experts.{role}_proj"] = np.stack([tensors.pop(n) for n in names])
+    for name in [name for name in tensors if name.startswith("mtp.")]:
+        rest = name.removeprefix("mtp.").removeprefix("layers.0.")
+        first, _, kind = rest.partition(".")
+        start = (
+            f"blk.{layer}.nextn.{own[first]}" if first in own else f"model.layers.{layer}.{first}"
+        )
+        tensors[f"{start}.{kind}"] = tensors.pop(name)
+    return {"block_count": layer + 1, "nextn_predict_layers": 1}
+
+
 def _qwen3_5(config, tensors):
+    mtp = _mtp(config, tensors) if "mtp.fc.weight" in tensors else {}
     key_heads, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
     values_size = heads * config["linear_value_head_dim"]
 
@@ -44,15 +65,19 @@ def _qwen3_5(config, tensors):
             del tensors[name]
             values = tiled(-np.exp(values) if part == "A_log" else values, heads)
             tensors[name.replace("dt_bias", "dt_proj.bias")] = values
-    return _experts(config, tensors) | {
-        "ssm.conv_kernel": config["linear_conv_kernel_dim"],
-        "ssm.state_size": config["linear_key_head_dim"],
-        "ssm.group_count": key_heads,
-        "ssm.time_step_rank": heads,
-        "ssm.inner_size": values_size,
-        "full_attention_interval": config["full_attention_interval"],
-        "rope.dimension_sections": [2, 2, 2, 0],
-    }
+    return (
+        _experts(config, tensors)
+        | mtp
+        | {
+            "ssm.conv_kernel": config["linear_conv_kernel_dim"],
+            "ssm.state_size": config["linear_key_head_dim"],
+            "ssm.group_count": key_heads,
+            "ssm.time_step_rank": heads,
+            "ssm.inner_size": values_size,
+            "full_attention_interval": config["full_attention_interval"],
+            "rope.dimension_sections": [2, 2, 2, 0],
+        }
+    )
 
 
 def _lfm2(config, tensors):

@@ -198,8 +198,8 @@ def make_checkpoint(
     if generation_config is not None:
         write_json(folder / "generation_config.json", generation_config)
 
-    shapes = _shapes(config) if model_type in ALIKE else shapes_in_transformers(config)
-    tensors = {name: _values(name, shape, seed, noise) for name, shape in shapes.items()}
+    shapes = llama_shapes(config) if model_type in ALIKE else shapes_in_transformers(config)
+    tensors = {name: random_values(name, shape, seed, noise) for name, shape in shapes.items()}
     for name in tensors if model_type.startswith(("qwen3_5", "gemma4")) else ():
         if model_type.startswith("gemma4"):  # whose attention has no scale but its norms
             tensors[name] *= 0.3 if ".post_" in name or "q_norm" in name else 1
@@ -250,8 +250,12 @@ def save_tensors(path, tensors, dtype="f32"):
     """Write a safetensors file. The safetensors package cannot write bf16 from NumPy."""
     header, body = {"__metadata__": {"format": "pt"}}, bytearray()
     for name, values in tensors.items():
-        kind = "u8" if np.asarray(values).dtype == np.uint8 else dtype
-        values = np.asarray(values, {"u8": "u1", "f16": "<f2"}.get(kind, "<f4"))
+        kind = {"uint8": "u8", "int64": "i64", "bool": "bool"}.get(
+            np.asarray(values).dtype.name, dtype
+        )
+        values = np.asarray(
+            values, {"u8": "u1", "i64": "<i8", "bool": "?", "f16": "<f2"}.get(kind, "<f4")
+        )
         if kind == "bf16":
             bits = values.view("<u4")
             values = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2")  # ties to even
@@ -263,7 +267,7 @@ def save_tensors(path, tensors, dtype="f32"):
     Path(path).write_bytes(len(encoded).to_bytes(8, "little") + encoded + body)
 
 
-def _shapes(config):
+def llama_shapes(config):
     model_type, hidden = config["model_type"], config["hidden_size"]
     inner, heads = config["intermediate_size"], config["num_attention_heads"]
     head_dim = config.get("head_dim") or hidden // heads
@@ -310,7 +314,7 @@ def _shapes(config):
     return shapes
 
 
-def _values(name, shape, seed, noise):
+def random_values(name, shape, seed=0, noise=0.0):
     def normal(stream):
         rng = np.random.default_rng([seed, zlib.crc32(name.encode()), stream])
         return rng.standard_normal(shape, np.float32)

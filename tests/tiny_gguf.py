@@ -74,7 +74,7 @@ def convert(folder, path, kind="F32", *, metadata=(), edit=None, dequantized=Non
     config = json.loads((folder / "config.json").read_text())
     architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
     arch = next(a for a, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(arch, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(arch, config["num_hidden_layers"] + 1)  # and one for MTP
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     keys, tensors = _rope(config, head_dim)
     held, originals = {}, load_file(folder / "model.safetensors")

@@ -134,7 +134,7 @@ class Reciter:
     def new_cache(self):
         return _TokenCache([])
 
-    def forward(self, segments, *, taps=False):
+    def forward(self, segments, *, taps=None):
         rows = []
         for segment in segments:
             cache = segment.cache

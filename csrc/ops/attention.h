@@ -66,7 +66,7 @@ class AttentionTask {
     for (int q = 0; q < count; q++) {
       begin_ = lesser(begin_, start(q) / kPage * kPage);
       shared_ = lesser(shared_, place(q).direct);
-      end_ = greater(end_, place(q).slot + 1);
+      end_ = greater(end_, greater(place(q).slot, place(q).last) + 1);
     }
   }
 
@@ -130,12 +130,12 @@ class AttentionTask {
   // Turns one query's scores by slot into weights by position, and returns their sum.
   float weigh(int q) {
     const Place& p = place(q);
-    const int from = start(q), to = ceil_div(p.position + 1, kSumLanes) * kSumLanes;
-    for (int i = greater(from, p.direct); i <= p.position; i++) *score(q, i) = *score(q, slot_of(p, i));
+    const int from = start(q), to = ceil_div(p.last + 1, kSumLanes) * kSumLanes;
+    for (int i = greater(from, p.direct); i <= p.last; i++) *score(q, i) = *score(q, slot_of(p, i));
     if (a_.softcap)
       for (int i = begin_; i < to; i += kLanes) store(score(q, i), softcap(load<F>(score(q, i)), a_.softcap));
     for (int i = begin_; i < from; i++) *score(q, i) = -kInfinity;
-    for (int i = p.position + 1; i < to; i++) *score(q, i) = -kInfinity;
+    for (int i = p.last + 1; i < to; i++) *score(q, i) = -kInfinity;
     const F sink = splat(a_.sinks ? a_.sinks[head(q)] : -kInfinity);
     F peak = sink;
     for (int i = begin_; i < to; i += kLanes) peak = greater(peak, load<F>(score(q, i)));
@@ -162,7 +162,7 @@ class AttentionTask {
 
   void add_own_values(int q) {
     const Place& p = place(q);
-    for (int position = greater(shared_, start(q)); position <= p.position; position++) {
+    for (int position = greater(shared_, start(q)); position <= p.last; position++) {
       const int slot = slot_of(p, position);
       const uint8_t* value = values(slot) + slot % kPage * kPanel * kSize;
       const F weight = splat(*score(q, position));

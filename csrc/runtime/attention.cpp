@@ -14,17 +14,19 @@ void Program::attention(int qkv, int out, AttentionOptions o) {
   require(o.layer >= 0 && size_t(o.layer) < cache_.attention.size(), "no such layer");
   const KeysAndValues shape = cache_.attention[o.layer];
   const int size = shape.head_dim;
-  require(o.heads > 0 && o.heads % shape.kv_heads == 0, "heads must be a multiple of KV heads");
-  require(width(out) == int64_t(o.heads) * size, "the heads do not fit their buffer");
+  require(o.heads >= 0 && o.heads % shape.kv_heads == 0, "heads must be a multiple of KV heads");
+  require(o.heads == 0 || width(out) == int64_t(o.heads) * size, "the heads do not fit their buffer");
   const int keys = padded(shape.kv_heads * size);
   require(padded(width(qkv)) == padded(o.heads * size) + int(o.stores) * keys, "the projections do not fit their buffer");
   require(o.rope.frequencies.size() * 2 <= size_t(size) && o.rope.growth_period > 0, "RoPE does not fit the heads");
   pad(o.query_norm.weight, size), pad(o.key_norm.weight, size), pad(o.value_norm.weight, size), pad(o.sinks, o.heads);
   record([=, this, rope = rope_index(o.rope)](Pass& pass) {
     const Rows in = o.stores == Stores::nothing ? pass.buffers[qkv] : pass.whole(qkv);
-    const Batch::Selection& rows = size_t(in.count) == pass.batch.tokens_.size() ? pass.batch.all_ : pass.batch.with_logits_;
+    const Batch::Selection& causal = size_t(in.count) == pass.batch.tokens_.size() ? pass.batch.all_ : pass.batch.with_logits_;
+    Batch::Selection other;
+    const Batch::Selection& rows = o.sight == Sight::causal ? causal : other = pass.batch.seeing(o.sight, causal);
     require(size_t(in.count) == rows.places.size(), "row counts differ");
-    const Rows& mixed = pass.write(out, in.count);
+    const Rows mixed = o.heads ? pass.write(out, in.count) : Rows{};
     attend(pass, {o.heads, shape.kv_heads, size, shape.window, o.scale, o.softcap, o.stores, cache_.dtype, shape.kind(),
                   shape.offset, shape.key_bytes, shape.head_bytes, o.query_norm.view(), o.key_norm.view(),
                   o.value_norm.view(), data_or_null(o.sinks), rows.places.data(), int(o.rope.frequencies.size()),

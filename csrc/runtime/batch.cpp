@@ -28,15 +28,25 @@ void Batch::add(Cache& cache, const std::vector<int>& parents, const std::vector
     int ancestor = node;
     for (; ancestor >= chain; ancestor = parents[ancestor]) tail.push_back(committed + ancestor);
     std::reverse(tail.begin(), tail.end());
-    const int direct = committed + ancestor + 1;
+    const int direct = committed + ancestor + 1, position = direct + int(tail.size()) - 1;
     all_.places.push_back({{segment.tables[kWhole].data(), segment.tables[kSliding].data()}, first_row + node - first,
-                           direct + int(tail.size()) - 1, committed + node, direct, tail.data()});
+                           position, position, committed + node, direct, tail.data()});
   }
   tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
   for (int row : logit_rows) with_logits_.places.push_back(all_.places[first_row + row]);
   all_.counts.push_back(int(tokens.size()));
   with_logits_.counts.push_back(int(logit_rows.size()));
   slots_ = std::max(slots_, committed + pending);
+}
+
+Batch::Selection Batch::seeing(Sight sight, Selection rows) const {
+  Place* place = rows.places.data();
+  for (size_t i = 0; i < segments_.size(); i++) {
+    const int seen = segments_[i]->cache.length() + (sight == Sight::all ? int(segments_[i]->parents.size()) : 0);
+    require(seen > 0, "the cache holds nothing to attend to");
+    for (int row = 0; row < rows.counts[i]; row++, place++) place->direct = seen, place->last = seen - 1;
+  }
+  return rows;
 }
 
 Batch::Segment::Segment(const Cache& shared, const std::vector<int>& all_parents, int first_node, int first_row)

@@ -8,6 +8,9 @@
 
 namespace forerun {
 
+// What a token attends to besides the committed ones: itself and its ancestors, all that is pending, or nothing.
+enum class Sight { causal, all, committed };
+
 class Batch {
  public:
   // `parents` covers all pending tokens of the cache; `tokens` are the last of them.
@@ -33,6 +36,8 @@ class Batch {
     std::vector<Place> places;
     std::vector<int> counts;  // for each segment
   };
+
+  Selection seeing(Sight sight, Selection rows) const;  // for a sight other than causal
 
   std::vector<std::unique_ptr<Segment>> segments_;
   std::vector<int> tokens_;

@@ -124,6 +124,19 @@ void Program::copy(int in, int out, int first_column, float scale) {
   });
 }
 
+void Program::paste(int in, int out, int first_column, Norm norm) {
+  require(in != out && first_column >= 0 && first_column <= width(out) - width(in), "the columns lie outside their buffer");
+  pad(norm.weight, width(in));
+  record([=](Pass& pass) {
+    const Rows x = pass.buffers[in], y = pass.write(out, x.count);
+    pass.reserve_scratch(x.stride());
+    for (int r = 0; r < x.count; r++) {
+      if (!norm.weight.empty()) kernels().normalize(x[r], norm.weight.data(), x.width, norm.eps, pass.scratch(0));
+      std::copy_n(norm.weight.empty() ? x[r] : pass.scratch(0), x.width, y[r] + first_column);
+    }
+  });
+}
+
 void Program::zeros(int like, int out) {
   width(like), width(out);
   record([=](Pass& pass) {
@@ -134,19 +147,40 @@ void Program::zeros(int like, int out) {
 
 void Program::select(int buffer) {
   width(buffer);
-  record([=](Pass& pass) {
+  record([=, next_tap = num_taps_](Pass& pass) {
+    const std::vector<Place>& wanted = pass.batch.with_logits_.places;
+    auto needs_all = [&](const Array& tap) { return tap.index >= next_tap && tap.rows != wanted.size(); };
+    if (size_t(pass.buffers[buffer].count) == wanted.size() || std::ranges::any_of(pass.taps, needs_all)) return;
     const Rows rows = pass.whole(buffer);
     int& count = pass.buffers[buffer].count = 0;
-    for (const Place& place : pass.batch.with_logits_.places) memmove(rows[count++], rows[place.row], rows.stride() * sizeof(float));
+    for (const Place& place : wanted) memmove(rows[count++], rows[place.row], rows.stride() * sizeof(float));
   });
 }
 
-void Program::run(const Batch& batch, const std::vector<Array>& inputs, const std::vector<Array>& results, int threads) {
+int Program::tap(int buffer) {
+  width(buffer);
+  record([=, index = num_taps_](Pass& pass) {
+    const Rows rows = pass.buffers[buffer];
+    const std::vector<Place>& wanted = pass.batch.with_logits_.places;
+    for (const Array& tap : pass.taps) {
+      if (tap.index != index) continue;
+      const bool all = tap.rows == size_t(rows.count);
+      require(tap.width == size_t(rows.width) && (all || tap.rows == wanted.size()), "a tap does not fit its array");
+      if (!all) pass.whole(buffer);
+      for (size_t r = 0; r < tap.rows; r++) std::copy_n(rows[all ? int(r) : wanted[r].row], tap.width, tap.data + r * tap.width);
+    }
+  });
+  return num_taps_++;
+}
+
+void Program::run(const Batch& batch, const std::vector<Array>& inputs, const std::vector<Array>& results,
+                  const std::vector<Array>& taps, int threads) {
+  for (const Array& tap : taps) require(tap.index >= 0 && tap.index < num_taps_, "no such tap");
   for (const auto& segment : batch.segments_)
     require(segment->cache.shape() == cache_, "the cache belongs to another model");
   std::lock_guard lock(mutex_);
   Team team(threads);
-  Pass pass{batch, team, {}, {}, {}, {}};
+  Pass pass{batch, taps, team, {}, {}, {}, {}};
   for (const Rope& rope : ropes_) pass.rotations.push_back(rotations(rope, batch));
   // Rows that no op writes are never touched, and so take no memory.
   for (Buffer& buffer : buffers_) {
@@ -154,15 +188,15 @@ void Program::run(const Batch& batch, const std::vector<Array>& inputs, const st
     pass.buffers.push_back({buffer.storage.floats(capacity * padded(buffer.width)), 0, buffer.width});
   }
   for (const Array& input : inputs) {
-    require(size_t(width(input.buffer)) == input.width, "an input does not fit its buffer");
-    const Rows& rows = pass.write(input.buffer, input.rows);
+    require(size_t(width(input.index)) == input.width, "an input does not fit its buffer");
+    const Rows& rows = pass.write(input.index, input.rows);
     for (int r = 0; r < rows.count; r++) std::copy_n(input.data + r * input.width, input.width, rows[r]);
   }
   for (const auto& op : ops_) op(pass);
   for (const Array& result : results) {
-    require(size_t(width(result.buffer)) == result.width && size_t(pass.buffers[result.buffer].count) == result.rows,
+    require(size_t(width(result.index)) == result.width && size_t(pass.buffers[result.index].count) == result.rows,
             "a result does not fit its array");
-    const Rows rows = pass.buffers[result.buffer];
+    const Rows rows = pass.buffers[result.index];
     team.for_each(rows.count, [&](int r, int) { std::copy_n(rows[r], result.width, result.data + r * result.width); });
   }
 }

@@ -54,6 +54,7 @@ struct AttentionOptions {
   Norm query_norm, key_norm, value_norm;
   Vector sinks;
   Stores stores = Stores::keys_and_values;
+  Sight sight = Sight::causal;
 };
 
 struct DeltaOptions {
@@ -68,9 +69,9 @@ enum class Weighting { softmax_of_all, softmax_of_chosen, sigmoid };
 class Program {
  public:
   using Weights = std::shared_ptr<Matrix>;
-  // The caller's array for a buffer: an input before the pass, or a result after it.
+  // The caller's array for a buffer, as an input before the pass or a result after it, or for a tap.
   struct Array {
-    int buffer;
+    int index;
     float* data;
     size_t rows, width;
   };
@@ -84,9 +85,15 @@ class Program {
   void add_normalized(int in, int out, Norm norm);  // a residual connection, after a norm
   void add(int in, int out);
   void copy(int in, int out, int first_column, float scale);  // as many columns as `out` has
+  void paste(int in, int out, int first_column, Norm norm);   // into as many columns as `in` has
   void zeros(int like, int out);                              // as many rows as `like` has
-  void select(int buffer);                                    // keeps only the rows whose logits are wanted
+  // Keeps only the rows whose logits are wanted, unless a later tap is asked for every row.
+  void select(int buffer);
+  // A pass may ask for what the buffer holds at this point, in every row or in those whose logits
+  // are wanted: the array's size says which. Taps are numbered from 0.
+  int tap(int buffer);
 
+  // With no heads, it only stores the keys and values, and `out` is not used.
   void attention(int qkv, int out, AttentionOptions options);
 
   // `weights` has all channels for each tap, the oldest first.
@@ -98,7 +105,8 @@ class Program {
   void route(int scores, int in, int out, int top_k, Weighting weighting, Vector scales);
   void mix(int in, int out, float scale);
 
-  void run(const Batch& batch, const std::vector<Array>& inputs, const std::vector<Array>& results, int threads);
+  void run(const Batch& batch, const std::vector<Array>& inputs, const std::vector<Array>& results,
+           const std::vector<Array>& taps, int threads);
 
  private:
   struct Routing {
@@ -109,6 +117,7 @@ class Program {
   };
   struct Pass {
     const Batch& batch;
+    const std::vector<Array>& taps;
     Team& team;
     std::vector<Rows> buffers;
     std::vector<size_t> capacities;  // in rows
@@ -135,6 +144,7 @@ class Program {
   std::mutex mutex_;
   std::vector<Rope> ropes_;  // the distinct ones, so that layers share their tables
   std::vector<Buffer> buffers_;
+  int num_taps_ = 0;
   std::vector<std::function<void(Pass&)>> ops_;
 };
 

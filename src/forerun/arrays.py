@@ -1,6 +1,7 @@
-"""The array type that the packages pass to each other."""
+"""The array types that the packages pass to each other."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
+Ids = NDArray[np.intp]

@@ -14,10 +14,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from forerun.backends.interface import Model, Segment, chain
+from forerun.backends.interface import NEWEST_FINAL, Model, Segment, Taps, chain
 from forerun.backends.select import load_model
 from forerun.checkpoint.source import open_checkpoint
 from forerun.errors import ForerunError
+from forerun.models.spec import FINAL
 from tests.backends.torch.zoo import WINDOW, make_model, plain_logits, random_tokens, save_model
 from tests.tiny import make_checkpoint
 
@@ -121,7 +122,7 @@ def test_pending_tokens_are_continued_before_a_commit(subject):
     tokens, held = random_tokens(6), subject.model.new_cache()
     output = subject.model.forward([chain(held, tokens[:4])])
     assert output.logits.shape == (0, subject.model.info.vocab_size)
-    assert output.hidden is None
+    assert not output.states
     logits = subject.model.forward([Segment(held, tokens[4:], [3, 4], [1])]).logits
     subject.check(logits, [tokens])
     assert len(held) == 0
@@ -221,34 +222,59 @@ def test_a_batch_scores_each_segment_as_if_alone(subject):
 def test_taps_are_what_the_output_layer_turns_into_the_logits(subject):
     model = subject.model
     segments = [chain(model.new_cache(), [3, 4, 5], [0, 2]), chain(model.new_cache(), [6], [0])]
-    output = model.forward(segments, taps=True)
-    assert (output.hidden.shape, output.hidden.dtype) == ((3, model.info.hidden_size), np.float32)
+    output = model.forward(segments, taps=NEWEST_FINAL)
+    assert (output.states[FINAL].shape, output.states[FINAL].dtype) == (
+        (3, model.info.hidden_size),
+        np.float32,
+    )
     with torch.no_grad():
-        by_reference = subject.reference.get_output_embeddings()(torch.tensor(output.hidden))
-    for logits in (output.logits, model.project(output.hidden), by_reference.numpy()):
+        by_reference = subject.reference.get_output_embeddings()(torch.tensor(output.states[FINAL]))
+    for logits in (output.logits, model.project(output.states[FINAL]), by_reference.numpy()):
         subject.check(logits, [[3], [3, 4, 5], [6]])
 
 
 @on(ALL)
 def test_an_output_outlives_the_next_pass(subject):
-    first = subject.model.forward([chain(subject.model.new_cache(), [3], [0])], taps=True)
-    hidden = first.hidden.copy()
-    subject.model.forward([chain(subject.model.new_cache(), [4], [0])], taps=True)
+    first = subject.model.forward([chain(subject.model.new_cache(), [3], [0])], taps=NEWEST_FINAL)
+    hidden = first.states[FINAL].copy()
+    subject.model.forward([chain(subject.model.new_cache(), [4], [0])], taps=NEWEST_FINAL)
     subject.check(first.logits, [[3]])
-    np.testing.assert_array_equal(first.hidden, hidden)
+    np.testing.assert_array_equal(first.states[FINAL], hidden)
 
 
-@on([*BOTH, "torch-gemma3_text", "torch-bloom"])
-def test_layer_states_point_as_the_references_do(subject):
-    tokens = random_tokens(12)
-    with torch.inference_mode():
-        expected = subject.reference(torch.tensor([tokens]), output_hidden_states=True)
-    states = subject.model.layer_states(tokens)
-    assert len(states) == len(expected.hidden_states) == subject.model.info.num_layers + 1
+# The other references report other states: after a head's own layer, or of each layer's output.
+@on([name for name in ALL if name not in ("torch-roformer", "torch-mamba")])
+@pytest.mark.parametrize("every_row", [False, True])
+def test_taps_are_the_references_hidden_states(subject, every_row):
+    model, texts, rows = subject.model, [random_tokens(12), [5, 6, 7]], [[3, 11], [2]]
+    last = model.info.num_layers
+    segments = [chain(model.new_cache(), *each) for each in zip(texts, rows, strict=True)]
+    output = model.forward(segments, taps=Taps(frozenset([*range(last + 1), FINAL]), every_row))
+    subject.check(output.logits, [texts[0][:4], texts[0], texts[1]])
+    expected = []
+    for tokens, own in zip(texts, rows, strict=True):
+        with torch.inference_mode():
+            states = subject.reference(torch.tensor([tokens]), output_hidden_states=True)
+        expected.append(torch.cat(states.hidden_states)[:, slice(None) if every_row else own])
     # The reference's last state has been through the final norm.
-    for ours, (theirs,) in zip(states[:-1], expected.hidden_states[:-1], strict=True):
-        assert torch.cosine_similarity(torch.tensor(ours), theirs).min() > 0.99999
-    assert not np.allclose(states[-1], states[-2], atol=1e-3)
+    for tap, theirs in zip([*range(last), FINAL], torch.cat(expected, 1), strict=True):
+        np.testing.assert_allclose(output.states[tap], theirs, atol=2e-4, rtol=2e-4)
+    assert not np.allclose(output.states[last], output.states[last - 1], atol=1e-3)
+    if norm := getattr(subject.reference.base_model, "norm", None):
+        normed = norm(torch.tensor(output.states[last])).detach()
+        np.testing.assert_allclose(normed, output.states[FINAL], atol=2e-4)
+    with pytest.raises(ValueError, match="taps go from 0"):
+        model.forward(segments[:1], taps=Taps(frozenset([last + 1])))
+
+
+@on(BOTH)
+def test_rows_of_the_tables_are_the_references(subject):
+    model, reference, tokens = subject.model, subject.reference, [9, 0, 258]
+    for ours, table in (
+        (model.embeddings(tokens), reference.get_input_embeddings()),
+        (model.output_rows(tokens), reference.get_output_embeddings()),
+    ):
+        np.testing.assert_array_equal(ours, table.weight.detach()[tokens])
 
 
 @on(BOTH)

@@ -185,8 +185,8 @@ def test_rounding_ties_are_told_from_faults(tiny_target, monkeypatch, backend, l
     with load_runtime(settings) as runtime:
         forward = runtime.target.forward
 
-        def two_leaders(segments, *, taps=False):
-            output = forward(segments, taps=taps)
+        def two_leaders(segments, **options):
+            output = forward(segments, **options)
             logits = output.logits.copy()
             logits[:, :2] = 20, 20 - 20 * lead
             return replace(output, logits=logits)

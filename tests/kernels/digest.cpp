@@ -63,7 +63,7 @@ class Run {
       Batch batch;
       batch.add(cache, parents, tokens, all);
       Vector out(rows * kVocab), probs(padded(kVocab));
-      program.run(batch, {}, {{logits, out.data(), size_t(rows), kVocab}}, 2);
+      program.run(batch, {}, {{logits, out.data(), size_t(rows), kVocab}}, {}, 2);
       std::vector<int> path;
       for (int node = rows - 1; node >= 0; node = parents[node]) path.insert(path.begin(), node);
       cache.commit(path, 2);

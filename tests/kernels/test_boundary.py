@@ -21,6 +21,7 @@ from forerun._kernels import (
     Norm,
     Program,
     Rope,
+    Sight,
     Stores,
     Weighting,
 )
@@ -67,12 +68,20 @@ def delta(made, qkv=0, gates=2, out=3, layer=0, rates=2):
 
 
 def run(
-    parents=(-1,), tokens=(1,), rows=(0,), out=None, cache=None, threads=1, then=None, inputs=()
+    parents=(-1,),
+    tokens=(1,),
+    rows=(0,),
+    out=None,
+    cache=None,
+    threads=1,
+    then=None,
+    inputs=(),
+    taps=(),
 ):
     out, made = ones(1, 8) if out is None else out, program()
     if then:
         then(made)
-    made.run([(cache or Cache(SHAPE), parents, tokens, rows)], [(0, out)], threads, inputs)
+    made.run([(cache or Cache(SHAPE), parents, tokens, rows)], [(0, out)], threads, inputs, taps)
     return out
 
 
@@ -98,6 +107,20 @@ def test_the_calls_below_work_with_good_arguments():
     "call",
     [
         lambda: run(tokens=[10]),
+        lambda: run(taps=[(0, ones(1, 8))]),
+        lambda: run(then=lambda made: made.tap(0), taps=[(0, ones(2, 8))]),
+        lambda: run(then=lambda made: made.tap(0), taps=[(0, ones(1, 9))]),
+        lambda: run(then=lambda made: made.tap(3), taps=[(-1, ones(1, 4))]),
+        lambda: run(then=lambda made: made.attention(1, 0, 0, 1, 1.0, ROPE, sight=Sight.committed)),
+        lambda: program().tap(6),
+        lambda: program().paste(0, 1, 89, None),
+        lambda: program().paste(0, 1, -1, None),
+        lambda: program().paste(0, 0, 0, None),
+        lambda: program().paste(0, 1, 0, Norm(ones(9), 1e-6)),
+        lambda: program().attention(1, 0, 0, 0, 1.0, ROPE),
+        lambda: pack(ones(10, 8), "q8").unpack([10], ones(1, 8), 1),
+        lambda: pack(ones(10, 8), "q8").unpack([-1], ones(1, 8), 1),
+        lambda: pack(ones(10, 8), "q8").unpack([1, 2], ones(1, 8), 1),
         lambda: run(tokens=[-1]),
         lambda: run(tokens=[2**40]),
         lambda: run(tokens=[]),

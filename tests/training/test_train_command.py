@@ -14,12 +14,13 @@ import torch
 import transformers
 
 import forerun
-from forerun.backends.interface import chain
+from forerun.backends.interface import NEWEST_FINAL, chain
 from forerun.cli.main import run
-from forerun.drafters.medusa import HEADS_FILE
+from forerun.drafters.tapped.medusa import HEADS_FILE
 from forerun.engine.request import Options
 from forerun.engine.settings import Settings
 from forerun.loading.runtime import load_runtime
+from forerun.models.spec import FINAL
 from forerun.training import loop, pipeline
 from forerun.training.config import TrainingConfig
 from forerun.training.distill import Distillation
@@ -112,9 +113,11 @@ def test_stored_rows_are_those_of_the_target(shop, reports):
             ids = [*example.prompt.tolist(), *example.reply[:-1].tolist()]
             rows = range(len(example.prompt) - 1, len(ids))
             segment = chain(runtime.target.new_cache(), ids, rows)
-            output = runtime.target.forward([segment], taps=True)
+            output = runtime.target.forward([segment], taps=NEWEST_FINAL)
             top = torch.tensor(output.logits).softmax(-1).topk(20)
-            np.testing.assert_array_equal(example.hidden, output.hidden[:-1].astype(np.float16))
+            np.testing.assert_array_equal(
+                example.hidden, output.states[FINAL][:-1].astype(np.float16)
+            )
             np.testing.assert_array_equal(example.top_ids, top.indices)
             np.testing.assert_allclose(example.top_probs, top.values, rtol=1e-3)
 

@@ -4,11 +4,12 @@ Every pass appends a small tree of tokens to a cache. A prompt chunk is a chain,
 a tree of one token, and a batch is a list of segments.
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from forerun.arrays import Floats
+from forerun.models.spec import FINAL
 
 
 class Cache(Protocol):
@@ -54,12 +55,29 @@ class Segment:
     logit_rows: Sequence[int]  # ascending indices into `tokens`; may be empty
 
 
+class Taps(NamedTuple):
+    """The hidden states that a pass is to return.
+
+    Tap i is the input of layer i, so tap `num_layers` is the output of the last, before its norm.
+    """
+
+    layers: frozenset[int] = frozenset()
+    every_row: bool = False  # or only the logit rows, so that the others may stop early
+
+    def joined(self, other: "Taps") -> "Taps":
+        return Taps(self.layers | other.layers, self.every_row or other.every_row)
+
+
+NO_TAPS = Taps()
+NEWEST_FINAL = Taps(frozenset([FINAL]))
+
+
 @dataclass(frozen=True)
 class Output:
-    """One row for each logit row of each segment, in order."""
+    """Rows are in the order of the segments."""
 
-    logits: Floats  # (rows, vocab_size)
-    hidden: Floats | None = None  # (rows, hidden_size): the output layer's input, if tapped
+    logits: Floats  # (logit rows, vocab_size)
+    states: Mapping[int, Floats] = field(default_factory=dict)  # by tap: (rows, hidden_size)
 
 
 class CacheBounds(NamedTuple):
@@ -96,6 +114,7 @@ class ModelInfo:
     cache_bytes_per_token: int
     cache_bounds: CacheBounds | None = None  # None if a cache can go back to any length
     reads: tuple[WeightShare, ...] = ()  # by default, every row reads all weights
+    prompt_layers: int | None = None  # that a row without logits goes through, if not all
     chunk_tokens: int | None = None  # of a prompt in one pass, if not the device's usual number
     free_device_bytes: int | None = None  # room for caches after loading, if the device tells
     trees: bool = True  # if not, the pending tokens of a cache must form a chain
@@ -119,20 +138,30 @@ class Model(Protocol):
 
     def new_cache(self) -> Cache: ...
 
-    def forward(self, segments: Sequence[Segment], *, taps: bool = False) -> Output:
+    def forward(self, segments: Sequence[Segment], *, taps: Taps = NO_TAPS) -> Output:
         """Run one pass over segments with distinct caches. If it raises, no cache has changed."""
 
     def project(self, hidden: Floats) -> Floats:
         """The output layer, without multiplier or cap: (rows, hidden_size) -> (rows, vocab)."""
 
-    def layer_states(self, tokens: Sequence[int]) -> Floats:
-        """The hidden states before each layer and after the last, each up to a positive factor.
+    def output_rows(self, tokens: Sequence[int]) -> Floats:
+        """The output layer's weights for these tokens. Raises ForerunError if it cannot."""
 
-        Their shape is (num_layers + 1, tokens, hidden_size). Raises ForerunError if it cannot.
-        """
+    def embeddings(self, tokens: Sequence[int]) -> Floats:
+        """Without any multiplier: (tokens, hidden_size). Raises ForerunError if it cannot."""
 
     def without_layers(self, layers: Collection[int]) -> "Model":
         """This model minus some layers, sharing its weights. Raises ForerunError if it cannot."""
+
+
+def split(output: Output, segments: Sequence[Segment], taps: Taps) -> Iterator[Output]:
+    """Each segment's part of a pass's output."""
+    first_logits = first_state = 0
+    for segment in segments:
+        logits = slice(first_logits, first_logits := first_logits + len(segment.logit_rows))
+        count = len(segment.tokens if taps.every_row else segment.logit_rows)
+        rows = slice(first_state, first_state := first_state + count)
+        yield Output(output.logits[logits], {tap: own[rows] for tap, own in output.states.items()})
 
 
 def chain(cache: Cache, tokens: Sequence[int], logit_rows: Sequence[int] = ()) -> Segment:

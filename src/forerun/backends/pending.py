@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from forerun.backends.interface import ModelInfo, Segment
+from forerun.backends.interface import ModelInfo, Segment, Taps
+from forerun.models.spec import FINAL
+
+
+def check_taps(taps: Taps, info: ModelInfo) -> None:
+    if not all(FINAL <= tap <= info.num_layers for tap in taps.layers):
+        raise ValueError(f"taps go from 0 to {info.num_layers}, not {sorted(taps.layers)}")
 
 
 class PendingTree:

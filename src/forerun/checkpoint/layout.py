@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from forerun.checkpoint.gguf import files as gguf_files
 from forerun.errors import ForerunError
+from forerun.models.drafts.recognise import drafter_kind
 from forerun.text.files import read_json_object, read_text, replacement_advice
 
 CONFIG = "config.json"
@@ -24,6 +25,7 @@ SMALL_FILES = (
 OLDER_FILES = ("chat_template.json", "added_tokens.json")
 
 HEADS_FILE = "medusa_lm_head.safetensors"
+_PICKLED = "pytorch_model.bin"
 _PICKLED_HEADS = "medusa_lm_head.pt"
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _SHARD = re.compile(r"model[^/]*-\d+-of-\d+\.safetensors")
@@ -56,7 +58,7 @@ def is_whole(folder: Path, files: Collection[str]) -> bool:
     needed = [CONFIG, *(name for name in SMALL_FILES if name in files)]
     if HEADS_FILE in files:
         needed.append(HEADS_FILE)
-    elif not any(map(_VOCABULARY.fullmatch, files)):
+    elif not any(map(_VOCABULARY.fullmatch, files)) and not _is_drafter(folder):
         return False
     elif WEIGHTS in files:
         needed.append(WEIGHTS)
@@ -68,6 +70,14 @@ def is_whole(folder: Path, files: Collection[str]) -> bool:
     return all((folder / name).is_file() for name in needed)
 
 
+def _is_drafter(folder: Path) -> bool:
+    """One that reads the target's states has no tokenizer."""
+    try:
+        return drafter_kind(read_json_object(folder / CONFIG)) is not None
+    except ForerunError:
+        return False
+
+
 def diagnose(missing: str, files: Collection[str], *, on_hub: bool) -> str:
     """What the files are instead, and the remedy. It finishes the sentence "X has no Y"."""
 
@@ -75,12 +85,8 @@ def diagnose(missing: str, files: Collection[str], *, on_hub: bool) -> str:
         return min((name for name in files if name.lower().endswith(suffixes)), default=None)
 
     if _PICKLED_HEADS in files and HEADS_FILE not in files and missing != CONFIG:
-        return (
-            f", only Medusa heads as a pickle ({_PICKLED_HEADS}), which is never loaded. Put it in "
-            "a folder with its config.json, and convert it there: python -c "
-            f"\"import torch, safetensors.torch as s; s.save_file(torch.load('{_PICKLED_HEADS}', "
-            f"'cpu', weights_only=True), '{HEADS_FILE}')\""
-        )
+        how = _conversion(_PICKLED_HEADS, HEADS_FILE)
+        return f", only Medusa heads as a pickle ({_PICKLED_HEADS}), {how}"
     if missing not in (CONFIG, WEIGHTS):
         return ". Download the whole model again."
     if any(name in files for name in _ADAPTER):
@@ -100,6 +106,8 @@ def diagnose(missing: str, files: Collection[str], *, on_hub: bool) -> str:
         return f", only an unfinished download ({found!r}). Download it again."
     if found := first(".safetensors"):
         return f" or {INDEX} to say what {found!r} is. Download the whole model again."
+    if _PICKLED in files and not any(map(_VOCABULARY.fullmatch, files)):  # as EAGLE's are
+        return f", only a pickle ({_PICKLED!r}), {_conversion(_PICKLED, WEIGHTS)}"
     if found := first(".bin", ".pt", ".pth", ".ckpt"):
         return (
             f", only pickle weights ({found!r}), which can run code and are never loaded. If you "
@@ -108,6 +116,14 @@ def diagnose(missing: str, files: Collection[str], *, on_hub: bool) -> str:
     if found := first(".npz"):
         return f", only MLX weights ({found!r}). Use the safetensors model they were made from."
     return ". Download the model's safetensors weights."
+
+
+def _conversion(pickle: str, wanted: str) -> str:
+    return (
+        "which is never loaded. Put it in a folder with its config.json, and convert it there: "
+        f"python -c \"import torch, safetensors.torch as s; s.save_file(torch.load('{pickle}', "
+        f"'cpu', weights_only=True), '{wanted}')\""
+    )
 
 
 def unused_files(folder: Path, files: Collection[str]) -> Iterator[str]:

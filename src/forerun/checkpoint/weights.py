@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun._kernels import Quant
-from forerun.arrays import Floats
+from forerun.arrays import Floats, Ids
 from forerun.errors import ForerunError
 from forerun.text.files import replacement_advice
 
 FLOATS = MappingProxyType({"f32": 4, "bf16": 2, "f16": 2})  # bytes
+_INTEGERS = MappingProxyType({"i32": "<i4", "i64": "<i8"})
 # For each dtype that can be read, the values and the bytes in one block.
 BLOCKS = MappingProxyType(
     {dtype: (1, size) for dtype, size in FLOATS.items()}
@@ -168,6 +169,18 @@ class Weights(Mapping[str, Tensor]):
         if tensor.quantized and len(shape) == 1:
             raise damaged(tensor.path, f"has quantised {name}, which is not a matrix")
         return replace(tensor, shape=tuple(shape))
+
+    def integers(self, name: str, count: int) -> Ids:
+        """The values of a tensor that lists so many whole numbers."""
+        tensor = self._tensors.get(name)
+        if not tensor or tensor.dtype not in _INTEGERS or tensor.shape != (count,):
+            raise ForerunError(
+                f"The weights in {self._where} have no tensor {name} of {count} integers. "
+                f"{self._remedy}"
+            )
+        values = np.empty(count, _INTEGERS[tensor.dtype])
+        tensor.read_bytes(0, values.view(np.uint8))
+        return values.astype(np.intp)
 
 
 def damaged(path: Path, fault: str) -> ForerunError:

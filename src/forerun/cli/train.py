@@ -162,4 +162,12 @@ def _print(report: "Report", as_json: bool) -> None:
         f"{report.gamma} guesses a pass.\n\n"
     )
     output.print_table(None, ("", "before", "after", "change", "95% interval"), rows)
+    if report.speedup is None:
+        output.write("The held-out replies are too short to tell what speed to expect.\n")
+    else:
+        output.write(
+            f"Expect {report.speedup:.2f} times plain speed on such prompts: on this machine, "
+            f"drafting and checking {report.gamma} guesses takes {report.round_cost:.2f} plain "
+            "passes.\n"
+        )
     output.write(f"Use it with --draft {shlex.quote(str(Path(report.out).resolve()))}\n")

@@ -4,7 +4,7 @@ A `Drafter` is shared by all requests. For each request it opens a `DraftState`,
 that the drafter knows about that request, its KV cache included. The engine's thread alone calls
 them, in this order:
 
-    open, then for each round: propose (as often as it pays), end_draft, scored, commit; and close
+    open; for each round: propose (as often as it pays), end_draft, scored, receive, commit; close
 """
 
 from abc import ABC, abstractmethod
@@ -32,7 +32,6 @@ class Context:
     chat: Chat | None = None
     target_cache: Cache | None = None  # while the request runs: some of `tokens`, never the last
     marks: Sequence[int] = ()  # the lengths from which later requests are likely to start
-    hidden: Floats | None = None  # the target's state from which tokens[-1] was picked, if needed
 
 
 class DraftState:
@@ -58,6 +57,12 @@ class DraftState:
 
     def scored(self, paths: Sequence[Path], logits: Floats) -> None:
         """The target's logits at these places, refused or not, before `context.tokens` grows."""
+
+    def receive(self, states: Floats) -> None:
+        """The drafter's taps, side by side, for the newest tokens in the target's cache.
+
+        Every token of the reply has its turn. Of the prompt, only the last is sure to.
+        """
 
     def commit(self) -> None:
         """The round has ended, and `context.tokens` has grown."""
@@ -86,7 +91,7 @@ Answer = dict[Path, list[Guess]]
 
 @dataclass(frozen=True)
 class Footprint:
-    """The memory that a drafter takes."""
+    """The memory and the work that a drafter takes."""
 
     step_bytes: int = 0  # the weights that one step reads: the policy's first idea of its cost
     own_bytes: int = 0  # the weights that it does not share with the target
@@ -94,6 +99,8 @@ class Footprint:
     cache_bounds: CacheBounds | None = None  # as in `ModelInfo`
     max_cache_bytes: int | None = None  # for one request, if it keeps only a window of the text
     free_device_bytes: int | None = None  # as in `ModelInfo`
+    # If it wants the taps of a whole prompt: what that adds to the target's time for the prompt.
+    prefill_share: float | None = None
 
 
 class Drafter(ABC, Generic[State]):
@@ -102,7 +109,8 @@ class Drafter(ABC, Generic[State]):
     # that pays. Any other is asked once a round, about the root, and answers with a whole tree.
     stepwise = False
     trees = True  # whether a stepwise one can continue several branches in one step
-    needs_hidden = False  # whether it reads `Context.hidden`
+    by_levels = False  # whether a stepwise one can continue only what follows a place it has read
+    taps: Sequence[int] = ()  # the target's hidden states that it receives, as in `Taps`
     footprint = Footprint()
 
     @abstractmethod

@@ -105,6 +105,17 @@ _FAMILIES = (
 )
 
 
+_GEMMA_4 = {1536: "E2B", 2560: "E4B", 2816: "26B-A4B", 3840: "12B", 5376: "31B"}  # by width
+
+
+def assistant(config: Mapping[str, Any]) -> str | None:
+    """The hub id of the assistant that was published with this Gemma 4, if it is one."""
+    text = nested if isinstance(nested := config.get("text_config"), dict) else config
+    size = _GEMMA_4.get(text.get("hidden_size", 0))
+    is_gemma = str(text.get("model_type")).startswith("gemma4")
+    return f"google/gemma-4-{size}-it-assistant" if is_gemma and size else None
+
+
 def sibling(
     config: Mapping[str, Any], token_id: Callable[[str], int | None], name: str
 ) -> str | None:

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from forerun.backends.interface import Model
+from forerun.backends.interface import Model, Taps, chain
 from forerun.errors import ForerunError
 from forerun.text.codec import Codec
 from forerun.text.spelling import Speller
@@ -31,7 +31,10 @@ def named_layers(spec: str) -> set[int]:
 
 def least_changing_layers(model: Model, codec: Codec) -> set[int]:
     """Those whose output points most nearly as their input does (Men et al. 2024, ShortGPT)."""
-    states = model.layer_states(_sample(model, codec))  # (layers + 1, tokens, hidden_size)
+    layers, sample = range(model.info.num_layers + 1), _sample(model, codec)
+    taps = Taps(frozenset(layers), every_row=True)
+    output = model.forward([chain(model.new_cache(), sample)], taps=taps)
+    states = np.stack([output.states[tap] for tap in layers])  # (taps, tokens, hidden_size)
     directions = states / np.linalg.norm(states, axis=-1, keepdims=True).clip(1e-30)
     likeness = (directions[:-1] * directions[1:]).sum(-1).mean(-1)
     count = max(1, round(_SKIPPED_SHARE * len(likeness)))

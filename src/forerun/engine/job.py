@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from forerun.arrays import Floats
-from forerun.backends.interface import Output
+from forerun.backends.interface import NEWEST_FINAL, NO_TAPS, Output
 from forerun.drafters.interface import Drafter, DraftState
 from forerun.engine.marks import Marks
 from forerun.engine.meter import Meter
@@ -15,6 +15,7 @@ from forerun.engine.results import Event
 from forerun.engine.sequence import Choice, TokenSequence
 from forerun.engine.writer import ReplyWriter
 from forerun.errors import ForerunError
+from forerun.models.spec import FINAL
 from forerun.policy.draft import Node
 from forerun.text.codec import Codec
 
@@ -39,14 +40,14 @@ class Job:
         self.request = request
         self.gamma = gamma  # None leaves the draft's size to the policy
         self.group = object() if group is None else group  # those of one call share their places
-        self.needs_hidden = hidden_states
+        self.taps = NEWEST_FINAL if hidden_states else NO_TAPS  # that its caller wants
         self.cancelled = False
         self.sequence = TokenSequence(request)
         self.draft_states: DraftStates = {}  # while it runs
         self.marks = Marks()
         self.meter = Meter(len(request.prompt_ids), clock)
         self._writer = ReplyWriter(request, codec)
-        self._hidden_states: list[Floats | None] = []
+        self._hidden_states: list[Floats] = []
         self._emit = emit
 
     def cancel(self) -> None:
@@ -62,11 +63,11 @@ class Job:
     def advance(self, rows: Sequence[Node], output: Output) -> tuple[list[Choice], Event]:
         """Write what a scored draft adds to the reply, up to where the reply ends."""
         choices, tokens, writer = [], [], self._writer
-        for choice in self.sequence.verify(rows, output):
+        for choice in self.sequence.verify(rows, output.logits):
             choices.append(choice)
             tokens.append(writer.write(choice.token, choice.origin, output.logits[choice.row]))
-            if self.needs_hidden:
-                self._hidden_states.append(self.sequence.context.hidden)
+            if self.taps.layers:  # the rows are the last of the states
+                self._hidden_states.append(output.states[FINAL][choice.row - len(rows)].copy())
             if writer.finish_reason:
                 break
         self.meter.count(rows, choices)
@@ -78,5 +79,5 @@ class Job:
             reply=writer.reply(self.meter.stats(), ending),
             ending=ending,
             tally=self.meter.tally,
-            hidden_states=np.array(self._hidden_states, np.float32) if self.needs_hidden else None,
+            hidden_states=np.array(self._hidden_states, np.float32) if self.taps.layers else None,
         )

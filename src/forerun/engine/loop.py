@@ -1,9 +1,10 @@
 """The one decoding loop: draft, verify, accept."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
-from forerun.backends.interface import Model, Output
+from forerun.backends.interface import Model, Output, Taps, split
 from forerun.engine.job import Job
 from forerun.engine.results import Event
 from forerun.engine.scheduler import Scheduler
@@ -56,10 +57,8 @@ class Loop:
 
     def _verify(self, round_: Round, entries: Sequence[_Entry]) -> _News:
         segments = [job.sequence.segment(known, rows) for job, known, rows in entries]
-        taps = any(
-            job.needs_hidden or any(drafter.needs_hidden for drafter in job.draft_states)
-            for job, _, _ in entries
-        )
+        wanted = (self._speculator.taps(round_, entry.job) for entry in entries)
+        taps = reduce(Taps.joined, wanted)
         start = self._clock()
         try:
             output = self._target.forward(segments, taps=taps)
@@ -67,7 +66,7 @@ class Loop:
             failure = error.with_traceback(None)  # whose frames hold the failed pass's memory
         else:
             timing = Timing(sum(len(s.tokens) for s in segments), self._clock() - start)
-            return self._accept(round_, entries, output, timing)
+            return self._accept(round_, entries, split(output, segments, taps), timing)
         return self._recover(round_, entries, failure)
 
     def _recover(self, round_: Round, entries: Sequence[_Entry], error: Exception) -> _News:
@@ -83,18 +82,15 @@ class Loop:
         return [self._fail(job, error)]
 
     def _accept(
-        self, round_: Round, entries: Sequence[_Entry], output: Output, timing: Timing
+        self, round_: Round, entries: Sequence[_Entry], outputs: Iterable[Output], timing: Timing
     ) -> _News:
         round_.observation.passes.append(timing)
         news: _News = []
-        first = 0
-        for entry in entries:
-            own = slice(first, first := first + len(entry.rows))
-            hidden = None if output.hidden is None else output.hidden[own]
+        for entry, output in zip(entries, outputs, strict=True):
             if entry.job in round_.drafts:
                 entry.job.meter.tally.target_s += timing.seconds
             try:
-                if event := self._advance(round_, entry, Output(output.logits[own], hidden)):
+                if event := self._advance(round_, entry, output):
                     news.append((entry.job, event))
             except Exception as error:
                 news.append(self._fail(entry.job, error))
@@ -106,7 +102,12 @@ class Loop:
             self._speculator.scored(job, rows, output.logits)
         choices, event = job.advance(rows, output) if rows else ([], None)
         job.sequence.commit(known, choices)
-        self._speculator.commit(round_, job, [choice.token for choice in choices])
+        states = {}
+        for tap, own in output.states.items():
+            before = len(own) - len(rows)  # tokens of the prompt, which are all kept
+            kept = [*range(before), *(before + choice.row for choice in choices)]
+            states[tap] = own[kept]
+        self._speculator.commit(round_, job, [choice.token for choice in choices], states)
         if event and event.reply:
             round_.observation.reply_lengths.append(job.sequence.written)
             self._scheduler.retire(job)

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from forerun.backends.interface import Cache, Output, Segment
+from forerun.arrays import Floats
+from forerun.backends.interface import Cache, Segment
 from forerun.drafters.interface import Context
 from forerun.engine.request import Request
 from forerun.engine.results import BONUS, CORRECTED, PLAIN
@@ -70,9 +71,9 @@ class TokenSequence:
         parents = [*range(-1, count - 1), *(index[row.path[:-1]] for row in rows[1:])]
         return Segment(self.cache, tokens, parents, list(index.values()))
 
-    def verify(self, rows: Sequence[Node], output: Output) -> Iterator[Choice]:
+    def verify(self, rows: Sequence[Node], logits: Floats) -> Iterator[Choice]:
         """Walk down a scored draft, appending each token. The caller may stop after any of them."""
-        sampler, logits = self.context.sampler, output.logits
+        sampler = self.context.sampler
         index: dict[Guess, int] = {row: i for i, row in enumerate(rows)}
         if sampler.mode == "unseeded":
             walk = acceptance.accept_by_rejection(
@@ -85,7 +86,6 @@ class TokenSequence:
         row = 0
         for token, guess in walk:
             self.tokens.append(token)
-            self.context.hidden = None if output.hidden is None else output.hidden[row].copy()
             if guess is None:
                 origin = CORRECTED if rows[row].children else BONUS if row else PLAIN
                 yield Choice(token, origin, row, None)

@@ -6,8 +6,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from forerun.arrays import Floats
-from forerun.backends.interface import ModelInfo
+from forerun.backends.interface import ModelInfo, Taps
 from forerun.drafters.interface import Ask, Drafter
 from forerun.engine.job import DraftStates, Job
 from forerun.engine.settings import MAX_GAMMA
@@ -40,7 +42,11 @@ class Speculator:
         size = max(1, target.pass_bytes())
         traits = {
             drafter.name: DrafterTraits(
-                drafter.stepwise, drafter.trees, drafter.footprint.step_bytes / size
+                drafter.stepwise,
+                drafter.trees,
+                drafter.footprint.step_bytes / size,
+                drafter.by_levels,
+                drafter.footprint.prefill_share,
             )
             for drafter in drafters
         }
@@ -91,6 +97,15 @@ class Speculator:
             job.meter.tally.draft_s += self._clock() - plan.started
         return round_
 
+    def taps(self, round_: Round, job: Job) -> Taps:
+        """The hidden states that the target's pass must give for this request."""
+        taps, prefills = job.taps, round_.plan.prefills.get(round_.demands[job], ())
+        for drafter in job.draft_states:
+            if drafter.taps:
+                whole = drafter.name in prefills and drafter.footprint.prefill_share is not None
+                taps = taps.joined(Taps(frozenset(drafter.taps), whole))
+        return taps
+
     def scored(self, job: Job, rows: Sequence[Node], logits: Floats) -> None:
         """Show a request's drafters the target's logits for its rows."""
         paths = [row.path for row in rows]
@@ -98,12 +113,19 @@ class Speculator:
             with self._guarded(drafter, [job]):
                 job.draft_states[drafter].scored(paths, logits)
 
-    def commit(self, round_: Round, job: Job, emitted: Sequence[int]) -> None:
-        """Tell a request's drafters what the target's pass has added to its cache and reply."""
+    def commit(
+        self, round_: Round, job: Job, emitted: Sequence[int], states: Mapping[int, Floats]
+    ) -> None:
+        """Tell a request's drafters what the target's pass has added to its cache and reply.
+
+        `states` are the taps of the newest tokens in that cache.
+        """
         if job in round_.drafts:
             round_.observation.verified.append((round_.drafts[job], emitted))
         for drafter in self._serving(job):
             with self._guarded(drafter, [job]):
+                if drafter.taps and len(states[drafter.taps[0]]):
+                    self._hand_over(round_, drafter, job, states)
                 if emitted:
                     job.draft_states[drafter].commit()
                 if drafter.name in round_.plan.prefills.get(round_.demands[job], ()):
@@ -163,11 +185,22 @@ class Speculator:
             return True
         return False
 
+    def _hand_over(
+        self, round_: Round, drafter: Drafter[Any], job: Job, states: Mapping[int, Floats]
+    ) -> None:
+        start = self._clock()
+        taps = np.concatenate([states[tap] for tap in drafter.taps], axis=1)
+        job.draft_states[drafter].receive(taps)
+        if job not in round_.drafts and drafter.footprint.prefill_share is not None:
+            job.draft_states[drafter].prefill(len(job.sequence.cache))
+            timing = Timing(len(taps), self._clock() - start)
+            round_.observation.readings.append((drafter.name, timing))
+
     def _prefill(self, round_: Round, drafter: Drafter[Any], job: Job, length: int) -> None:
         state = job.draft_states[drafter]
         start, before = self._clock(), state.unread
         state.prefill(length)
-        if drafter.stepwise and (rows := before - state.unread):
+        if drafter.stepwise and not drafter.taps and (rows := before - state.unread):
             round_.observation.steps.append((drafter.name, Timing(rows, self._clock() - start)))
 
     def _serving(self, job: Job) -> list[Drafter[Any]]:

@@ -4,7 +4,6 @@ import filecmp
 import logging
 import os
 from collections import Counter
-from dataclasses import dataclass
 from typing import Any
 
 from forerun.backends import select
@@ -18,32 +17,27 @@ from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.foreign.drafter import ForeignDrafter
 from forerun.drafters.interface import Drafter
 from forerun.drafters.lookup import HISTORY_TOKENS, LookupDrafter
-from forerun.drafters.medusa import load_medusa
 from forerun.drafters.model import ModelDrafter
 from forerun.drafters.plugin import PluginDrafter, make_plugin
 from forerun.drafters.recycle import RecycleDrafter
 from forerun.drafters.self_draft import SelfDrafter
-from forerun.drafters.siblings import sibling
+from forerun.drafters.siblings import assistant, sibling
 from forerun.drafters.skip import least_changing_layers, named_layers
+from forerun.drafters.tapped.dtype import CACHED_PARAMETERS
+from forerun.drafters.tapped.medusa import load_medusa
 from forerun.engine.budget import memory_left
 from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
+from forerun.loading.published import Published, open_mtp, open_published
+from forerun.loading.tapped import load_tapped
+from forerun.loading.target import Target
 from forerun.text.codec import Codec
 
 _log = logging.getLogger("forerun")
-_KEYWORDS = "auto, none, lookup, recycle, quantized, skip[:LAYERS] and py:module:factory"
+_KEYWORDS = "auto, none, lookup, recycle, mtp, quantized, skip[:LAYERS] and py:module:factory"
 GENERAL_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for a target without a sibling
 _GENERAL_FROM_BYTES = 10**9  # against a smaller target, its step costs over a tenth of a pass
-_CACHED_PARAMETERS = 4e6  # a draft this small is read from the processor's cache in any dtype
 _Q4_FROM = 0.06  # q4 guesses worse than q8, and wins once q8 is this share of the target's bytes
-
-
-@dataclass(frozen=True)
-class Target:
-    model: Model
-    codec: Codec
-    config: dict[str, Any]
-    checkpoint: Checkpoint | None  # None for a model that the caller holds
 
 
 def load_codec(checkpoint: Checkpoint, trust_remote_code: bool) -> Codec:
@@ -84,6 +78,7 @@ class _Loader:
         self._target = target
         self._threads = threads
         self._vocab_size = target.model.info.vocab_size
+        self._published: dict[tuple[str, str], Drafter[Any]] = {}
         self._lookup = LookupDrafter(HISTORY_TOKENS if settings.share_replies else 0)
         self._recycle = RecycleDrafter(across_requests=settings.share_replies)
 
@@ -98,6 +93,8 @@ class _Loader:
             return [self._lookup]
         if spec == "recycle":
             return [self._recycle]
+        if spec == "mtp":
+            return [self._mtp()]
         if spec == "quantized":
             return [self._quantized()]
         if spec == "skip" or spec.startswith("skip:"):
@@ -114,12 +111,45 @@ class _Loader:
 
     def _auto(self) -> list[Drafter[Any]]:
         target, info = self._target, self._target.model.info
+        if info.on_cpu and (built_in := self._made_for_target()):  # they run on the CPU's kernels
+            return [*built_in, self._lookup]
         own = sibling(target.config, target.codec.token_id, info.name)
         if own and (model := self._if_available(own)):
             return [*model, self._lookup]  # a sibling knows the target's languages already
         takes_general = own != GENERAL_DRAFT and info.pass_bytes() >= _GENERAL_FROM_BYTES
         model = self._if_available(GENERAL_DRAFT) if takes_general else []
         return [*model, self._lookup, self._recycle]
+
+    def _made_for_target(self) -> list[Drafter[Any]]:
+        """The drafter that the target's own makers trained with it, if there is one."""
+        target = self._target
+        if name := assistant(target.config):
+            return self._if_available(name)
+        try:
+            layer = target.checkpoint and open_mtp(target.checkpoint, target)
+            return [self._tapped(layer)] if layer else []
+        except ForerunError as error:
+            _log.warning(f"Going on without the MTP layer: {error}")
+            return []
+
+    def _mtp(self) -> Drafter[Any]:
+        target = self._target
+        if layer := target.checkpoint and open_mtp(target.checkpoint, target):
+            return self._tapped(layer)
+        raise ForerunError(
+            "--draft mtp needs the files of a Qwen3.5 model with its MTP layer, and "
+            f"{target.model.info.name} has none. If that layer is in a separate mtp-*.gguf, "
+            "give that file as --draft. Otherwise use --draft auto."
+        )
+
+    def _tapped(self, published: Published) -> Drafter[Any]:
+        key = published.name, published.spec.kind  # `auto` may have picked what is also named
+        if key not in self._published:
+            dtype, memory = self._settings.draft_dtype, self._memory_left()
+            self._published[key] = load_tapped(
+                published, self._target, dtype, self._threads, memory
+            )
+        return self._published[key]
 
     def _if_available(self, name: str) -> list[Drafter[Any]]:
         try:
@@ -133,7 +163,9 @@ class _Loader:
         if isinstance(checkpoint, FolderCheckpoint) and (
             checkpoint.has(HEADS_FILE) or "medusa_num_heads" in checkpoint.config
         ):
-            return load_medusa(checkpoint, target.model, self._threads)
+            return load_medusa(checkpoint, target.model, self._threads, settings.draft_dtype)
+        if published := open_published(checkpoint, target):
+            return self._tapped(published)
         # On a CPU the native kernels draft fastest, whatever runs the target.
         dtype = settings.draft_dtype
         info = target.model.info
@@ -175,7 +207,7 @@ class _Loader:
 
     def _fastest_dtype(self, checkpoint: Checkpoint) -> str:
         parameters = checkpoint.spec.active_parameters
-        if checkpoint.quantized or parameters < _CACHED_PARAMETERS:
+        if checkpoint.quantized or parameters < CACHED_PARAMETERS:
             return "auto"
         return "q4" if parameters > _Q4_FROM * self._target.model.info.pass_bytes() else "q8"
 

@@ -18,7 +18,9 @@ from forerun.drafters.interface import Drafter
 from forerun.engine.runtime import Runtime
 from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
-from forerun.loading.drafters import Target, load_codec, load_drafters
+from forerun.loading.drafters import load_codec, load_drafters
+from forerun.loading.target import Target
+from forerun.models.drafts.recognise import drafter_kind
 from forerun.text.codec import Codec
 
 _log = logging.getLogger("forerun")
@@ -65,6 +67,11 @@ def load_runtime(settings: Settings) -> Runtime:
 def _from_files(settings: Settings, checkpoint: Checkpoint, threads: int) -> Target:
     if settings.tokenizer is not None:
         raise ForerunError("tokenizer goes with a transformers model. For files, leave it out.")
+    if kind := drafter_kind(checkpoint.config):
+        raise ForerunError(
+            f"{checkpoint.name} is a drafter ({kind}), and cannot write text alone. Pass it as "
+            "--draft, beside the model that it was trained for."
+        )
     backend = select.choose_backend(
         checkpoint,
         dtype=settings.dtype,

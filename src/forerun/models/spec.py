@@ -14,6 +14,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, is_dataclass
 from typing import ClassVar, Literal, NamedTuple
 
+# A tap is a place where hidden states are read: the input of the layer of that number, or this one.
+FINAL = -1  # after the last norm: what the output layer reads
+
 
 class ClampedSilu(NamedTuple):
     """(value + 1) * gate * sigmoid(slope * gate), with value within and gate below the limit."""
@@ -70,6 +73,7 @@ class Norm:
     eps: float
     offset: float = 0.0
     multiplier: float = 1.0
+    interleaved: bool = False  # whether its two halves are stored taking turns
 
     @property
     def num_parameters(self) -> int:

@@ -32,6 +32,7 @@ class Estimates:
         self.steps = {name: PassCosts() for name in drafters}
         self.guesses = HitRates(_GUESS_MEMORY)  # by kind of guess
         self.first_guesses = HitRates(_DRAFTER_MEMORY)  # by drafter
+        self.reading_seconds = dict.fromkeys(drafters, 0.0)  # for the taps of a prompt's token
         self.reply_length = _FIRST_REPLY_LENGTH
 
     def step_seconds(self, drafter: str, rows: int) -> float:
@@ -52,12 +53,15 @@ class Estimates:
         accepted = 0.0
         for gamma in range(1, min(_LONGEST_CHAIN, MAX_DRAFT_ROWS // requests) + 1):
             accepted += alpha**gamma
-            seconds = gamma * step + self.target(requests * (1 + gamma))
+            steps = gamma if self.drafters[drafter].stepwise else 1
+            seconds = steps * step + self.target(requests * (1 + gamma))
             best = max(best, Forecast(requests * (1 + accepted) / seconds, accepted))
         return best if best.rate > _MARGIN * plain.rate else plain
 
     def prefill_seconds(self, drafter: str, tokens: int) -> float:
         if tokens <= 1:  # that much rides along with a step
             return 0.0
+        if (share := self.drafters[drafter].prefill_share) is not None:
+            return max(share * self.target(tokens), tokens * self.reading_seconds[drafter])
         by_size = _PREFILL_FACTOR * self.drafters[drafter].size * self.target(tokens)
         return max(by_size, self.step_seconds(drafter, tokens))

@@ -114,7 +114,10 @@ class Plan:
                 gain = node.reach * (1 - node.covered) * alpha - node_price
                 if gain > 0 and drafter not in node.asked and len(node.path) < draft.depth:
                     # The drafter has to read other drafters' guesses on its way there.
-                    unread = {n for n in draft.lineage(node) if drafter not in n.asked} - picked
+                    unread = {n for n in draft.lineage(node) if drafter not in n.asked}
+                    if len(unread) > 1 and estimates.drafters[drafter].by_levels:
+                        continue
+                    unread -= picked
                     surplus += gain - node_price * (len(unread) - 1)
                     picked |= unread
             if picked:

@@ -12,6 +12,7 @@ _PROBE_SHARE = 0.01  # of the time goes to each idle drafter, to see whether it 
 _PLAIN_EVERY = 64  # rounds. The cost of not drafting has to stay known, and this loses about 1%
 _FIRST_PLAIN = 3  # the round, counted from 0: the earliest whose timing is not a cold one
 _SHORTEST_DRAFTED = 3  # tokens of a reply. Its first is never drafted, and its last need not be
+_TIMED_READING = 32  # tokens. Fewer take as long as reading the weights does
 _LENGTH_WEIGHT = 0.25  # of the newest reply in the running mean, so that a new workload soon shows
 
 
@@ -58,6 +59,10 @@ class Policy:
         estimates = self._estimates
         for drafter, timing in observation.steps:
             estimates.steps[drafter].observe(*timing)
+        for drafter, (rows, seconds) in observation.readings:
+            if rows >= _TIMED_READING:  # it at most doubles, since one reading may have stalled
+                last = estimates.reading_seconds[drafter]
+                estimates.reading_seconds[drafter] = min(seconds / rows, 2 * last or seconds)
         for timing in observation.passes:
             for costs in (estimates.target, *estimates.steps.values()):
                 costs.age()
@@ -92,7 +97,7 @@ class Policy:
         return max(forecasts, key=lambda pair: pair[1], default=(None, estimates.plain(requests)))
 
     def _repays(self, drafter: str, forecast: Forecast, demand: Demand, requests: int) -> bool:
-        """Whether the rest of a reply should repay a stepwise drafter's catching up with it."""
+        """Whether the rest of a reply should repay a drafter's catching up with it."""
         estimates = self._estimates
         if drafter not in demand.unread:
             return False
@@ -129,7 +134,13 @@ class Policy:
         """The drafters that will be used, and so should keep up with the target's prefill."""
         if demand.room < _SHORTEST_DRAFTED:
             return []
-        names = list(self._able([demand], stepwise=False))
+        estimates = self._estimates
+        names = [
+            name
+            for name in self._able([demand], stepwise=False)
+            if estimates.drafters[name].prefill_share is None
+            or self._repays(name, estimates.forecast(name, requests), demand, requests)
+        ]
         stepper, forecast = self._best_stepper([demand], requests)
         if stepper and self._repays(stepper, forecast, demand, requests):
             names.append(stepper)

@@ -11,6 +11,9 @@ class DrafterTraits(NamedTuple):
     stepwise: bool
     trees: bool  # whether one of its steps can continue several branches
     size: float  # the weights that a step reads, as a share of the target's
+    by_levels: bool = False  # whether a step can only continue the children of places it has read
+    # If it reads the target's states: what that adds to the target's time for a prompt.
+    prefill_share: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +38,7 @@ class Observation:
 
     passes: list[Timing] = field(default_factory=list)  # the target's: one, unless that failed
     steps: list[tuple[str, Timing]] = field(default_factory=list)  # each call of a drafter
+    readings: list[tuple[str, Timing]] = field(default_factory=list)  # of a prompt's taps
     asked: set[str] = field(default_factory=set)  # the drafters that guessed
     verified: list[tuple[Draft, Sequence[int]]] = field(default_factory=list)  # with its new tokens
     reply_lengths: list[int] = field(default_factory=list)  # of those that ended

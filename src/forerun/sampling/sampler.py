@@ -57,6 +57,11 @@ class Sampler:
             self._random = FreshRandomness()
         return self._random
 
+    @property
+    def changes_logits(self) -> bool:
+        """Whether anything but the temperature stands between the logits and a token's rank."""
+        return bool(len(self._biased) or self._penalised or self.constraint)
+
     def push(self, token: int) -> None:
         self._counts[token] += 1
         self._length += 1

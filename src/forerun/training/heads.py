@@ -19,17 +19,21 @@ from forerun.backends.select import load_model
 from forerun.checkpoint.folder import FolderCheckpoint
 from forerun.checkpoint.layout import HEADS_FILE
 from forerun.checkpoint.source import open_checkpoint
-from forerun.drafters.medusa import (
+from forerun.drafters.interface import Context
+from forerun.drafters.tapped.medusa import (
     Head,
     Medusa,
     describe_target,
     guess_tree,
     load_medusa,
+    shortlist_dtype,
 )
 from forerun.engine.runtime import Runtime
 from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
 from forerun.sampling.guess import Guess
+from forerun.sampling.params import SamplingParams
+from forerun.sampling.sampler import Sampler
 from forerun.training.evaluation import Drafts
 from forerun.training.method import Replayer
 from forerun.training.replies import Example
@@ -152,7 +156,9 @@ class HeadTraining:
             trust_remote_code=settings.trust_remote_code,
         )
         width = gamma if target.info.trees else 1
-        before = Medusa([Head()] * self._num_heads, target, threads)
+        before = Medusa(
+            [Head()] * self._num_heads, target, threads, shortlist_dtype("auto", target)
+        )
         after = load_medusa(FolderCheckpoint(str(folder), folder), target, threads)
         return (
             lambda examples: tree_drafts(before, examples, width, gamma),
@@ -162,10 +168,17 @@ class HeadTraining:
 
 def tree_drafts(medusa: Medusa, examples: Sequence[Example], width: int, gamma: int) -> Drafts:
     """The heads' best `gamma` guesses, from the stored hidden states."""
+    prompts = (example.prompt.tolist() for example in examples)
+    states = [
+        medusa.open(Context(ids, len(ids), Sampler(SamplingParams(), ids))) for ids in prompts
+    ]
 
     def drafts(places: Sequence[tuple[int, int]]) -> list[Sequence[Guess]]:
-        hidden = np.array([examples[index].hidden[place] for index, place in places], np.float32)
-        logits = medusa.logits(hidden, gamma)
-        return [guess_tree(logits[:, row], width, gamma) for row in range(len(places))]
+        for index, place in places:
+            example, context = examples[index], states[index].context
+            context.tokens[context.num_prompt :] = example.reply[: place + 1].tolist()
+            states[index].receive(example.hidden[place : place + 1].astype(np.float32))
+        scores = medusa.scores([states[index] for index, _ in places], gamma)
+        return [guess_tree(own, width, gamma) for own in scores]
 
     return drafts

@@ -29,6 +29,7 @@ from forerun.training.loop import fit, has_bf16, make_batches
 from forerun.training.method import Method
 from forerun.training.progress import Progress
 from forerun.training.replies import Replies, split
+from forerun.training.timing import round_cost
 
 DEFAULT_GAMMA = 5
 # The shares of the time budget by which these must end. The rest is for saving and measuring.
@@ -51,6 +52,8 @@ class Report:
     gamma: int
     acceptance: Change
     tokens_per_pass: Change
+    round_cost: float | None  # in plain passes; None if the replies were too short to time
+    speedup: float | None  # to expect over plain decoding
 
 
 def training_device(name: str | None) -> torch.device:
@@ -143,6 +146,8 @@ def train(method: Method, settings: Settings, options: Options, config: Training
             _log.info("saved %s", config.out)
         module.to("meta")  # frees its memory
         before, after = _measure(method, config.out, replies, held_out, gamma)
+        drafting = replace(settings, draft=(config.out,), gamma=gamma)
+        cost = round_cost(drafting, (replies.read(key) for key in held_out))
 
     acceptance, tokens_per_pass = compare(before, after)
     return Report(
@@ -155,6 +160,8 @@ def train(method: Method, settings: Settings, options: Options, config: Training
         gamma=gamma,
         acceptance=acceptance,
         tokens_per_pass=tokens_per_pass,
+        round_cost=cost,
+        speedup=cost and tokens_per_pass.after / cost,
     )
 
 

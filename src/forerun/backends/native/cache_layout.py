@@ -1,20 +1,22 @@
 """Which part of a cache each layer of a model has."""
 
+from collections.abc import Mapping
+
 from forerun._kernels import PAGE, CacheShape, ConvolutionShape, DeltaShape, Dtype, KeysAndValues
 from forerun.backends.interface import CacheBounds
-from forerun.models.spec import Attention, DeltaNet, ModelSpec, ShortConvolution
+from forerun.models.spec import Attention, DeltaNet, Layer, ShortConvolution
 
 
 class CacheLayout:
     """Each dict takes a layer to its number among the parts of that kind."""
 
-    def __init__(self, spec: ModelSpec, dtype: str, max_context: int) -> None:
+    def __init__(self, layers: Mapping[int, Layer], dtype: str, max_context: int) -> None:
         self.attention: dict[int, int] = {}
         self.convolutions: dict[int, int] = {}
         self.deltas: dict[int, int] = {}
         attention, convolutions = list[KeysAndValues](), list[ConvolutionShape]()
         deltas: list[DeltaShape] = []
-        for index, mixer in enumerate(layer.mixer for layer in spec.layers):
+        for index, mixer in ((index, layer.mixer) for index, layer in layers.items()):
             if isinstance(mixer, Attention) and mixer.shares is not None:
                 self.attention[index] = self.attention[mixer.shares]
             elif isinstance(mixer, Attention):

@@ -45,6 +45,12 @@ def load_model(
         ) from None
 
 
+def check_room(name: str, size: float, dtype: str, budget: int | None) -> None:
+    """For a drafter's weights."""
+    if size > _available(budget):
+        raise _too_large(name, size, f"in {dtype}", budget, "Free some, or use another --draft.")
+
+
 def _check_memory(name: str, spec: ModelSpec, dtype: str, asked: str, budget: int | None) -> None:
     """`dtype` is what `asked` comes to."""
     packed = [linear for linear in spec.linears if linear.dtype]

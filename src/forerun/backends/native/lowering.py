@@ -12,19 +12,18 @@ from forerun.backends.native.feed_forward import feed_forward
 from forerun.backends.native.mixers import mix
 from forerun.backends.native.recorder import Recorder
 from forerun.backends.native.tensors import ModelTensors, Product
-from forerun.models.spec import Attention, Injection, Layer, LayerInputs, ModelSpec, Norm
-
-_TINY = 1e-30  # keeps a stream of zeros finite
+from forerun.models.spec import FINAL, Attention, Injection, Layer, LayerInputs, ModelSpec
 
 
 @dataclass(frozen=True)
 class Lowered:
     program: Program
-    hidden: int  # the buffers in which a pass leaves its hidden states and its logits
-    logits: int
-    layer_states: list[int]  # and the stream before each layer and after the last, if asked to
+    logits: int  # a buffer
+    taps: dict[int, int]  # the program's number for each
     layer_inputs: "_LayerInputs | None"
+    embeddings: Matrix
     lm_head: Matrix
+    prompt_layers: int
     weight_bytes: int
     reads: tuple[WeightShare, ...]
 
@@ -34,29 +33,15 @@ class Lowered:
 
 
 def lower(
-    spec: ModelSpec,
-    layers: Collection[int],
-    tensors: ModelTensors,
-    cache: CacheLayout,
-    *,
-    layer_states: bool = False,
+    spec: ModelSpec, layers: Collection[int], tensors: ModelTensors, cache: CacheLayout
 ) -> Lowered:
     """A pass through those of the spec's layers, over a cache with a place for all of them."""
     program = Program(cache.shape)
     ops, x = Recorder(program, tensors), program.buffer(spec.hidden_size)  # the residual stream
-    embeddings, lm_head = tensors.tables()
-    states: list[int] = []
-
-    def keep_state() -> None:
-        if layer_states:
-            states.append(program.buffer(spec.hidden_size))
-            ops.add(
-                program.normalize, x, states[-1], tensors.norm(Norm(None, spec.hidden_size, _TINY))
-            )
-
+    embeddings, lm_head = tensors.tables(spec)
     ops.embed(embeddings, x, spec.embedding_multiplier)
     inputs = _LayerInputs(spec.layer_inputs, ops, x) if spec.layer_inputs else None
-    keep_state()
+    ops.add(program.tap, x)
     # A layer that is left out still fills its cache, if others read that.
     filling = {_cache_owner(spec.layers[index], index) for index in layers}
     for index in sorted({*layers, *filling}):
@@ -66,15 +51,16 @@ def lower(
             for buffer in (x, mixed, *(inputs.buffers if inputs else ())):
                 ops.add(program.select, buffer)
         if index in layers:
-            _after_mixing(layer, ops, x, mixed)
+            after_mixing(layer, ops, x, mixed)
             if inputs and layer.injection:
                 inputs.inject(layer.injection, ops, x, index)
-            if layer.output_scale:
-                ops.add(program.copy, x, x, 0, tensors.values(layer.output_scale).item())
-            keep_state()
+            scale_output(layer, ops, x)
+            ops.add(program.tap, x)
 
     logits, scale = ops.buffer("logits", spec.vocab_size), spec.logit_multiplier
     ops.add(program.normalize, x, x, tensors.norm(spec.norm))
+    ops.add(program.tap, x)
+    ops.add(program.select, x)  # if a tap has kept all rows so far
     ops.multiply(
         Product(lm_head), x, logits, Epilogue.store, scale=scale, softcap=spec.logit_softcap
     )
@@ -84,7 +70,17 @@ def lower(
         sizes[share] += matrices[layout].nbytes
     reads = tuple(WeightShare(size, share) for share, size in sizes.items())
     weight_bytes = sum(matrix.nbytes for matrix in matrices.values())
-    return Lowered(program, x, logits, states, inputs, matrices[lm_head], weight_bytes, reads)
+    return Lowered(
+        program=program,
+        logits=logits,
+        taps={tap: number for number, tap in enumerate([*range(len(layers) + 1), FINAL])},
+        layer_inputs=inputs,
+        embeddings=matrices[embeddings],
+        lm_head=matrices[lm_head],
+        prompt_layers=sum(index < max(filling) for index in layers),
+        weight_bytes=weight_bytes,
+        reads=reads,
+    )
 
 
 def _cache_owner(layer: Layer, index: int) -> int:
@@ -92,12 +88,17 @@ def _cache_owner(layer: Layer, index: int) -> int:
     return index if shares is None else shares
 
 
-def _after_mixing(layer: Layer, ops: Recorder, x: int, mixed: int) -> None:
+def after_mixing(layer: Layer, ops: Recorder, x: int, mixed: int) -> None:
     mixer, multiplier = layer.mixer, layer.residual_multiplier
     if mixer.output_gate:
         ops.gate_buffer(mixer.output_gate, mixer.gate_activation, x, mixer.pre_norm, mixed)
     ops.add_projection(mixer.o_proj, mixed, x, mixer.post_norm, multiplier)
     feed_forward(layer.mlp, ops, x, multiplier)
+
+
+def scale_output(layer: Layer, ops: Recorder, x: int) -> None:
+    if layer.output_scale:
+        ops.add(ops.program.copy, x, x, 0, ops.tensors.values(layer.output_scale).item())
 
 
 class _LayerInputs:

@@ -53,6 +53,13 @@ def multiply(matrix: Matrix, x: Floats, threads: int) -> Floats:
     return out
 
 
+def unpack(matrix: Matrix, outputs: Sequence[int], threads: int) -> Floats:
+    """Some rows of the values that were packed."""
+    out = np.empty((len(outputs), matrix.inputs), np.float32)
+    matrix.unpack(outputs, out, threads)
+    return out
+
+
 class Part(NamedTuple):
     """A tensor's place in a matrix: each 16 of its rows go to a half panel."""
 

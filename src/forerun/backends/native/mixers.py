@@ -5,10 +5,18 @@ from functools import singledispatch
 import numpy as np
 
 from forerun import _kernels
-from forerun._kernels import Stores
+from forerun._kernels import Sight, Stores
 from forerun.backends.native.cache_layout import CacheLayout
 from forerun.backends.native.recorder import Recorder
-from forerun.models.spec import Attention, Convolution, DeltaNet, Mixer, Norm, ShortConvolution
+from forerun.models.spec import (
+    Attention,
+    Convolution,
+    DeltaNet,
+    Linear,
+    Mixer,
+    Norm,
+    ShortConvolution,
+)
 
 _LENGTH_EPS = 1e-6  # added to the squared length of a delta net's queries and keys
 
@@ -20,25 +28,49 @@ def mix(mixer: Mixer, ops: Recorder, x: int, cache: CacheLayout, layer: int) -> 
 
 @mix.register
 def _attention(a: Attention, ops: Recorder, x: int, cache: CacheLayout, layer: int) -> int:
-    stored = [linear for linear in (a.k_proj, a.v_proj) if linear]
-    qkv = ops.project("qkv", x, a.pre_norm, a.q_proj, *stored)
-    mixed, tensors = ops.buffer("mixed", a.q_proj.outputs), ops.tensors
+    return attend(a, ops, x, a.pre_norm, cache.attention[layer])
+
+
+def attend(
+    a: Attention, ops: Recorder, x: int, norm: Norm | None, part: int, sight: Sight = Sight.causal
+) -> int:
+    """Attention to norm(x), over this part of the cache."""
+    qkv = ops.project("qkv", x, norm, a.q_proj, *_stored(a))
+    mixed = ops.buffer("mixed", a.q_proj.outputs)
+    _add_attention(a, ops, qkv, mixed, part, a.num_heads, sight)
+    return mixed
+
+
+def remember(a: Attention, ops: Recorder, x: int, norm: Norm | None, part: int) -> None:
+    """Only put the keys and values of norm(x) into the cache."""
+    stored = ops.project("keys and values", x, norm, *_stored(a))
+    _add_attention(a, ops, stored, stored, part, 0, Sight.causal)
+
+
+def _stored(a: Attention) -> list[Linear]:
+    return [linear for linear in (a.k_proj, a.v_proj) if linear]
+
+
+def _add_attention(
+    a: Attention, ops: Recorder, qkv: int, out: int, part: int, heads: int, sight: Sight
+) -> None:
+    tensors = ops.tensors
     ops.add(
         ops.program.attention,
         qkv,
-        mixed,
-        layer=cache.attention[layer],
-        heads=a.num_heads,
+        out,
+        layer=part,
+        heads=heads,
         scale=a.scale,
         rope=_kernels.Rope(**vars(a.rope)),
         softcap=a.softcap,
         query_norm=a.q_norm and tensors.norm(a.q_norm),
         key_norm=a.k_norm and tensors.norm(a.k_norm),
         value_norm=a.v_norm and tensors.norm(a.v_norm),
-        sinks=a.sinks and tensors.values(a.sinks),
-        stores=Stores(len(stored)),
+        sinks=tensors.values(a.sinks) if a.sinks and heads else None,
+        stores=Stores(len(_stored(a))),
+        sight=sight,
     )
-    return mixed
 
 
 @mix.register

@@ -6,17 +6,18 @@ import numpy as np
 
 from forerun import _kernels
 from forerun.arrays import Floats
-from forerun.backends.interface import ModelInfo, Output, Segment
+from forerun.backends.interface import NO_TAPS, ModelInfo, Output, Segment, Taps
 from forerun.backends.native.cache import NativeCache
 from forerun.backends.native.cache_layout import CacheLayout
 from forerun.backends.native.lowering import lower
-from forerun.backends.native.matrix import multiply
+from forerun.backends.native.matrix import multiply, unpack
 from forerun.backends.native.tensors import ModelTensors
+from forerun.backends.pending import check_taps
 from forerun.backends.prefill import CPU_CHUNK
 from forerun.errors import ForerunError
 from forerun.models.spec import ModelSpec
 
-_MAX_CONTEXT = 2**23
+MAX_CONTEXT = 2**23
 _RECORDS_SHARE = 0.04  # of the weights' memory, for the records of one chunk
 _SHORTEST_CHUNK = 48
 
@@ -39,10 +40,10 @@ class NativeModel:
         self._tensors = tensors
         self._threads = threads
         self._layers = layers or range(len(spec.layers))
-        max_context = min(spec.max_context, _MAX_CONTEXT)
-        self._layout = CacheLayout(spec, cache_dtype, max_context)
-        self._empty = _kernels.Cache(self._layout.shape)
-        self._lowered = lower(spec, self._layers, tensors, self._layout)
+        max_context = min(spec.max_context, MAX_CONTEXT)
+        self.layout = CacheLayout(dict(enumerate(spec.layers)), cache_dtype, max_context)
+        self._empty = _kernels.Cache(self.layout.shape)
+        self._lowered = lower(spec, self._layers, tensors, self.layout)
         self.info = ModelInfo(
             name=name,
             backend="native",
@@ -52,19 +53,21 @@ class NativeModel:
             vocab_size=spec.vocab_size,
             hidden_size=spec.hidden_size,
             num_layers=len(self._layers),
-            context=min(spec.context, _MAX_CONTEXT),
+            context=min(spec.context, MAX_CONTEXT),
             max_context=max_context,
             weight_bytes=self._lowered.weight_bytes,
-            cache_bytes_per_token=self._layout.bytes_per_token,
-            cache_bounds=self._layout.bounds,
+            cache_bytes_per_token=self.layout.bytes_per_token,
+            cache_bounds=self.layout.bounds,
             reads=self._lowered.reads,
-            chunk_tokens=_chunk_tokens(self._lowered.weight_bytes, self._layout.shape.record_bytes),
+            prompt_layers=self._lowered.prompt_layers,
+            chunk_tokens=_chunk_tokens(self._lowered.weight_bytes, self.layout.shape.record_bytes),
         )
 
     def new_cache(self) -> NativeCache:
         return NativeCache(self._empty.empty(), self._threads, forgets=bool(self.info.cache_bounds))
 
-    def forward(self, segments: Sequence[Segment], *, taps: bool = False) -> Output:
+    def forward(self, segments: Sequence[Segment], *, taps: Taps = NO_TAPS) -> Output:
+        check_taps(taps, self.info)
         grown: dict[NativeCache, list[int]] = {}
         batch = []
         for segment in segments:
@@ -76,27 +79,25 @@ class NativeModel:
             batch.append((cache.memory, grown[cache], segment.tokens, segment.logit_rows))
         rows = sum(len(segment.logit_rows) for segment in segments)
         logits = np.empty((rows, self.info.vocab_size), np.float32)
-        results = [(self._lowered.logits, logits)]
-        hidden = np.empty((rows, self.info.hidden_size), np.float32) if taps else None
-        if hidden is not None:
-            results.append((self._lowered.hidden, hidden))
-        inputs = self._lowered.inputs([token for segment in segments for token in segment.tokens])
-        self._lowered.program.run(batch, results, self._threads, inputs)
+        tokens = [token for segment in segments for token in segment.tokens]
+        shape = len(tokens) if taps.every_row else rows, self.info.hidden_size
+        states = {tap: np.empty(shape, np.float32) for tap in taps.layers}
+        lowered = self._lowered
+        tapped = [(lowered.taps[tap], array) for tap, array in states.items()]
+        results = [(lowered.logits, logits)]
+        lowered.program.run(batch, results, self._threads, lowered.inputs(tokens), tapped)
         for cache, parents in grown.items():
             cache.tree.parents = parents
-        return Output(logits, hidden)
+        return Output(logits, states)
 
     def project(self, hidden: Floats) -> Floats:
         return multiply(self._lowered.lm_head, hidden, self._threads)
 
-    def layer_states(self, tokens: Sequence[int]) -> Floats:
-        lowered = lower(self._spec, self._layers, self._tensors, self._layout, layer_states=True)
-        shape = len(lowered.layer_states), len(tokens), self.info.hidden_size
-        states, rows = np.empty(shape, np.float32), range(len(tokens))
-        segment = self._empty.empty(), [row - 1 for row in rows], tokens, rows
-        results = list(zip(lowered.layer_states, states, strict=True))
-        lowered.program.run([segment], results, self._threads, lowered.inputs(tokens))
-        return states
+    def output_rows(self, tokens: Sequence[int]) -> Floats:
+        return unpack(self._lowered.lm_head, tokens, self._threads)
+
+    def embeddings(self, tokens: Sequence[int]) -> Floats:
+        return unpack(self._lowered.embeddings, tokens, self._threads)
 
     def without_layers(self, layers: Collection[int]) -> "NativeModel":
         kept = [layer for index, layer in enumerate(self._layers) if index not in layers]

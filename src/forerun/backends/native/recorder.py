@@ -22,7 +22,7 @@ class Recorder:
         self.tensors = tensors
         self.read_shares: dict[Layout, float] = {}  # of each matrix, what one row reads
         self._buffers: dict[tuple[str, int, int], int] = {}
-        self._ops: list[Callable[[], None]] = []
+        self._ops: list[Callable[[], object]] = []
         self._tables: list[Layout] = []
         self._matrices: Mapping[Layout, Matrix] = {}
 
@@ -32,7 +32,7 @@ class Recorder:
             self._buffers[key] = self.program.buffer(width, rows_per_token)
         return self._buffers[key]
 
-    def add(self, op: Callable[..., None], *arguments: Any, **options: Any) -> None:
+    def add(self, op: Callable[..., object], *arguments: Any, **options: Any) -> None:
         """A method of the program that takes no matrix."""
         self._ops.append(partial(op, *arguments, **options))
 
@@ -123,9 +123,13 @@ class Recorder:
         self.read_shares[layout] = top_k / max(1, experts)
         self._ops.append(lambda: self.program.linear(self._matrices[layout], source, out, *options))
 
+    @property
+    def layouts(self) -> list[Layout]:
+        return [*self.read_shares, *self._tables]
+
     def finish(self) -> Mapping[Layout, Matrix]:
         """Pack the matrices, which are returned, and put the ops into the program."""
-        self._matrices = self.tensors.pack([*self.read_shares, *self._tables])
+        self._matrices = self.tensors.pack(self.layouts)
         while self._ops:
             self._ops.pop(0)()
         return self._matrices

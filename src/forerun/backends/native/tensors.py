@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, groupby
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from forerun import _kernels
-from forerun.arrays import Floats
+from forerun.arrays import Floats, Ids
 from forerun.backends.native.matrix import (
     HALF_PANEL,
     Layout,
@@ -37,10 +37,19 @@ class Product(NamedTuple):
     experts: int = 0  # if not 0, the matrix is theirs, one after another
 
 
+class Described(Protocol):
+    """A `ModelSpec`, or a drafter's."""
+
+    @property
+    def linears(self) -> Sequence[Linear]: ...
+    @property
+    def spare(self) -> tuple[str, ...]: ...
+
+
 class ModelTensors:
     """Matrices are first only described, as `Layout`s, so that `pack` can place them together."""
 
-    def __init__(self, spec: ModelSpec, weights: Weights, dtype: str, threads: int) -> None:
+    def __init__(self, spec: Described, weights: Weights, dtype: str, threads: int) -> None:
         self._spec = spec
         self._weights = weights
         self._asked = dtype
@@ -56,13 +65,23 @@ class ModelTensors:
     def norm(self, norm: Norm, multiplier: float = 1.0) -> _kernels.Norm:
         size = (norm.size,)
         weight = self.values(Values(norm.name, size)) if norm.name else np.ones(size, np.float32)
+        if norm.interleaved:
+            weight = np.concatenate([weight[::2], weight[1::2]])
         return _kernels.Norm((norm.offset + weight) * (norm.multiplier * multiplier), norm.eps)
 
     def values(self, values: Values) -> Floats:
         return self._require(values.name, "weight", values.shape).read()
 
+    def vector(self, linear: Linear) -> tuple[Floats, float]:
+        """The weights and the bias of a projection with one output."""
+        return self.weight(linear).read().ravel(), self._rows(linear, "bias", 0).read().item()
+
+    def integers(self, name: str, count: int) -> Ids:
+        self._used.add(name)
+        return self._weights.integers(name, count)
+
     def table(self, table: Linear) -> Table:
-        return Table(self._weight(table))
+        return Table(self.weight(table))
 
     def stacked(self, *linears: Linear) -> list[Product]:
         """Projections of one input, side by side and each padded to whole panels.
@@ -89,20 +108,19 @@ class ModelTensors:
             return None
         return self._fuse([gate, up], dtype, 2 * padded(gate.outputs), [0, 1], 2)
 
-    def tables(self) -> tuple[Layout, Layout]:
+    def tables(self, spec: ModelSpec) -> tuple[Layout, Layout]:
         """The embeddings and the output matrix, which are one layout if they are one matrix."""
-        spec = self._spec
         tables = [spec.embed_tokens, spec.lm_head]
         if spec.tied:
-            stored = [t for t in tables if self._has(t.name)]
+            stored = [t for t in tables if self.has(t.name)]
             tables = stored or tables[:1]
-            if _same(self._weight(tables[0]), self._weight(tables[-1])):
+            if _same(self.weight(tables[0]), self.weight(tables[-1])):
                 tables = tables[-1:]
 
         def layout(table: Linear) -> Layout:
             # The output matrix suffers most from four bits, so it keeps eight, as in llama.cpp.
             dtype = "q8" if self._asked == "q4" else self._format(table)
-            return Layout(dtype, table.outputs, (Part(self._weight(table)),))
+            return Layout(dtype, table.outputs, (Part(self.weight(table)),))
 
         return layout(tables[0]), layout(tables[-1])
 
@@ -115,7 +133,7 @@ class ModelTensors:
 
     def _dtype(self, linear: Linear) -> str:
         """Nothing is quantised twice."""
-        stored = self._weight(linear)
+        stored = self.weight(linear)
         is_final = linear.exact or stored.quantized
         keeps = self._asked == "auto" or (is_final and self._asked not in FLOATS)
         return stored.dtype if keeps else self._asked
@@ -136,7 +154,7 @@ class ModelTensors:
             half, lane = np.divmod(np.arange(linear.outputs), HALF_PANEL)
             for expert in range(experts):
                 first = start + expert * outputs // HALF_PANEL
-                parts.append(Part(self._weight(linear, expert), first, step))
+                parts.append(Part(self.weight(linear, expert), first, step))
                 if linear.bias:
                     places = (first + half * step) * HALF_PANEL + lane
                     bias[places] = self._rows(linear, "bias", expert).read()
@@ -144,11 +162,11 @@ class ModelTensors:
         layout = Layout(dtype, len(bias), tuple(parts))
         return Product(layout, bias if biased else None, 0, linears[0].experts)
 
-    def _weight(self, linear: Linear, expert: int = 0) -> Tensor:
+    def weight(self, linear: Linear, expert: int = 0) -> Tensor:
         return self._rows(linear, "weight", expert, linear.inputs)
 
     def _rows(self, linear: Linear, kind: str, expert: int, *row_shape: int) -> Tensor:
-        if linear.otherwise and not self._has(linear.name):
+        if linear.otherwise and not self.has(linear.name):
             return self._rows(linear.otherwise, kind, expert, *row_shape)
         first, height = linear.within or (0, linear.outputs)
         name = linear.name.replace("{}", str(expert))
@@ -169,7 +187,7 @@ class ModelTensors:
         self._used.add(stored := self._stored_name(name, kind))
         return self._weights.require(stored, shape)
 
-    def _has(self, name: str) -> bool:
+    def has(self, name: str) -> bool:
         return self._stored_name(name, "weight") in self._weights
 
     def _stored_name(self, name: str, kind: str) -> str:
@@ -177,18 +195,24 @@ class ModelTensors:
         bare = self._prefixes.stored_name(name if kind == "weight" else f"{name}_{kind}")
         return bare if usual not in self._weights and bare in self._weights else usual
 
-    def _report_unused(self) -> None:
+    @property
+    def unused(self) -> set[str]:
+        """The stored tensors that nothing has asked for so far."""
         spare = tuple(map(self._prefixes.stored_name, self._spec.spare))
-        # Old checkpoints store RoPE's frequencies, which follow from the config.
-        unused = {
+        is_multimodal = self._prefixes != Prefixes()
+        return {
             name
             for name in self._weights.keys() - self._used
-            if not name.endswith("inv_freq") and not name.startswith(spare)
+            # Old checkpoints store RoPE's frequencies, which follow from the config.
+            if not name.endswith("inv_freq")
+            and not name.startswith(spare)
+            and (not is_multimodal or name.startswith(self._prefixes))
         }
+
+    def _report_unused(self) -> None:
         if self._prefixes != Prefixes():
             _log.info("This checkpoint is multimodal. Only its text model is loaded.")
-            unused = {name for name in unused if name.startswith(self._prefixes)}
-        if unused:
+        if unused := self.unused:
             _log.warning(
                 f"{self._weights.config} has no place for {len(unused)} of the stored tensors, "
                 f"such as {min(unused)!r:.80}. They are left out; check that it fits them."

@@ -5,6 +5,7 @@ from typing import Generic, Protocol, Self, TypeVar
 
 import torch
 
+from forerun.arrays import Floats
 from forerun.backends.pending import PendingTree
 from forerun.backends.torch.device import within_memory
 
@@ -66,6 +67,16 @@ class TorchCache(Generic[M]):
         memory = within_memory(lambda: self.memory.copy(length), FEWER_TOKENS)
         return TorchCache(memory, rollback=True, committed=length)
 
+    def keys_and_values(self, layer: int, start: int) -> tuple[Floats, Floats]:
+        """Of the committed tokens from `start` on, each as (tokens, heads * head_dim)."""
+        if not isinstance(self.memory, KeyValues):
+            raise ValueError("this cache holds no keys and values")
+        keys, values = (
+            states[0, :, start : len(self)].transpose(0, 1).flatten(1).cpu().float().numpy()
+            for states in self.memory.layer(layer)
+        )
+        return keys, values
+
     def _check_keeping(self, num_slots: int) -> None:
         if not self._rollback and num_slots != self.num_slots:
             raise ValueError("a recurrent state cannot be rolled back")
@@ -87,6 +98,9 @@ class KeyValues:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Store new states from slot `start` on, and return views of all slots up to their end."""
         return self._write((layer, 0), start, keys), self._write((layer, 1), start, values)
+
+    def layer(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._buffers[layer, 0], self._buffers[layer, 1]
 
     def _write(self, name: tuple[int, int], start: int, states: torch.Tensor) -> torch.Tensor:
         end = start + states.shape[2]

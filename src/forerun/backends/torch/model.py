@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -10,13 +9,15 @@ import torch
 from torch import nn
 
 from forerun.arrays import Floats
-from forerun.backends.interface import ModelInfo, Output, Segment, chain
+from forerun.backends.interface import NO_TAPS, ModelInfo, Output, Segment, Taps, chain
+from forerun.backends.pending import check_taps
 from forerun.backends.torch.cache import FEWER_TOKENS, TorchCache
 from forerun.backends.torch.device import using_threads, within_memory
 from forerun.backends.torch.network import Network
 from forerun.backends.torch.runner import Runner, Span
 from forerun.backends.torch.twin import find_layers, make_twin, skip_layers
 from forerun.errors import ForerunError
+from forerun.models.spec import FINAL
 
 
 class TorchModel:
@@ -31,7 +32,8 @@ class TorchModel:
     def new_cache(self) -> TorchCache[Any]:
         return TorchCache(self.runner.new_memory(), rollback=self.runner.rollback)
 
-    def forward(self, segments: Sequence[Segment], *, taps: bool = False) -> Output:
+    def forward(self, segments: Sequence[Segment], *, taps: Taps = NO_TAPS) -> Output:
+        check_taps(taps, self.info)
         if len({id(segment.cache) for segment in segments}) < len(segments):
             raise ValueError("the segments of a pass need distinct caches")
         spans = [self._check(segment) for segment in segments]
@@ -47,22 +49,21 @@ class TorchModel:
             raise ValueError("the cache belongs to another back end")
         return Span(segment, cache, cache.tree.positions(segment, self.info), cache.memory)
 
-    def _run(self, spans: Sequence[Span[Any]], taps: bool) -> Output:
+    def _run(self, spans: Sequence[Span[Any]], taps: Taps) -> Output:
         if not spans:
-            hidden = np.empty((0, self.info.hidden_size), np.float32) if taps else None
-            return Output(np.empty((0, self.info.vocab_size), np.float32), hidden)
+            states = {tap: np.empty((0, self.info.hidden_size), np.float32) for tap in taps.layers}
+            return Output(np.empty((0, self.info.vocab_size), np.float32), states)
         with torch.inference_mode(), using_threads(self._threads):
-            scores = self.runner.run(self.network, spans)
-            if not taps:
-                return Output(_to_host(scores.logits))
-            if scores.hidden is None:
-                raise self._no_output_layer()
-            return Output(_to_host(scores.logits), _to_host(scores.hidden))
+            scores = self.runner.run(self.network, spans, taps)
+            if hidden := taps.layers - scores.states.keys():
+                raise self._hides("output layer" if FINAL in hidden else "layers' states")
+            states = {tap: _to_host(state) for tap, state in scores.states.items()}
+            return Output(_to_host(scores.logits), states)
 
     def project(self, hidden: Floats) -> Floats:
         head = self.network.head
         if head is None:
-            raise self._no_output_layer()
+            raise self._hides("output layer")
         if hidden.ndim != 2 or hidden.shape[1] != self.info.hidden_size:
             raise ValueError(f"expected rows of {self.info.hidden_size} values, not {hidden.shape}")
         with torch.inference_mode(), using_threads(self._threads):
@@ -74,28 +75,22 @@ class TorchModel:
             return torch.tensor(hidden).to(self.network.device, self.network.module.dtype)
         return torch.tensor(hidden).to(weight)
 
-    def _no_output_layer(self) -> ForerunError:
-        return ForerunError(
-            f"{self.info.name} hides its output layer; use a draft other than heads"
-        )
+    def output_rows(self, tokens: Sequence[int]) -> Floats:
+        if getattr(self.network.head, "bias", None) is not None:
+            raise ForerunError(f"the output layer of {self.info.name} is more than its rows")
+        return self._rows(self.network.head, tokens, "output layer")
 
-    def layer_states(self, tokens: Sequence[int]) -> Floats:
-        stack = find_layers(self.network.module, self.info.num_layers)
-        states: list[torch.Tensor] = []
+    def embeddings(self, tokens: Sequence[int]) -> Floats:
+        return self._rows(self.network.module.get_input_embeddings(), tokens, "embeddings")
 
-        def record(_layer: nn.Module, args: Any, keywords: Any, result: Any) -> None:
-            if not states:
-                states.append(args[0] if args else keywords["hidden_states"])
-            states.append(result if torch.is_tensor(result) else result[0])
+    def _rows(self, table: nn.Module | None, tokens: Sequence[int], name: str) -> Floats:
+        weight = getattr(table, "weight", None)
+        if not torch.is_tensor(weight) or weight.is_meta or not weight.is_floating_point():
+            raise self._hides(name)
+        return _to_host(weight.detach()[list(tokens)])
 
-        with ExitStack() as hooks:
-            for layer in stack or ():
-                hooks.enter_context(layer.register_forward_hook(record, with_kwargs=True))
-            self.forward([chain(self.new_cache(), tokens)])
-        size = len(tokens) * self.info.hidden_size
-        if [state.numel() for state in states] != [size] * (self.info.num_layers + 1):
-            raise ForerunError(f"{self.info.name} hides its layers' states; use another draft")
-        return np.stack([_to_host(state).reshape(len(tokens), -1) for state in states])
+    def _hides(self, part: str) -> ForerunError:
+        return ForerunError(f"{self.info.name} hides its {part}; use a draft that needs none")
 
     def without_layers(self, layers: Collection[int]) -> "TorchModel":
         name, num_layers, layers = self.info.name, self.info.num_layers, set(layers)

@@ -2,12 +2,17 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from forerun.backends.interface import NO_TAPS, Taps
 from forerun.backends.torch.attention import safe_attention
+from forerun.backends.torch.taps import tapping
+from forerun.backends.torch.twin import find_layers
 from forerun.models.context import context_limits
 from forerun.models.fields import Fields
 
@@ -19,7 +24,7 @@ _UNSTATED_CONTEXT = 32768  # for models without position embeddings
 
 class Scores(NamedTuple):
     logits: torch.Tensor  # (rows, vocab_size)
-    hidden: torch.Tensor | None  # (rows, hidden_size); None if the model bypasses its output layer
+    states: dict[int, torch.Tensor]  # by tap, as far as the model shows them
 
 
 class Network:
@@ -37,6 +42,13 @@ class Network:
         arguments = inspect.signature(module.forward).parameters
         self.takes_positions = "position_ids" in arguments
         self.cache_name = next((name for name in _CACHE_NAMES if name in arguments), None)
+        self.num_layers: int = getattr(
+            self.config, "decoder_layers", getattr(self.config, "num_hidden_layers", 0)
+        )
+
+    @cached_property
+    def layers(self) -> nn.ModuleList | None:
+        return find_layers(self.module, self.num_layers)
 
     def integers(self, values: Sequence[Any]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.device)
@@ -50,8 +62,13 @@ class Network:
         cache: Any = None,
         positions: Sequence[Sequence[int]] | None = None,
         padding: torch.Tensor | None = None,
+        taps: Taps = NO_TAPS,
+        new_rows: Sequence[int] | None = None,
     ) -> tuple[Scores, Any]:
-        """Score `rows`, which index the flattened `tokens`. Also returns the model's cache."""
+        """Score `rows`, which index the flattened `tokens`. Also returns the model's cache.
+
+        `new_rows` are all the rows that belong to the pass, if some are padding or the past.
+        """
         inputs = {"input_ids": self.integers(tokens), "use_cache": use_cache, "return_dict": True}
         if cache is not None:
             inputs[self.cache_name or _CACHE_NAMES[0]] = cache
@@ -60,25 +77,27 @@ class Network:
         if padding is not None:
             inputs["attention_mask"] = padding
         index = self.integers(rows or [0])  # not every output layer accepts an empty input
-        tapped: list[torch.Tensor] = []
+        if new_rows is None:
+            new_rows = range(sum(map(len, tokens)))
+        tapped_rows = self.integers(new_rows if taps.every_row else rows)
+        selected = False
 
         def select(_head: nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor:
-            tapped.append(args[0].flatten(0, -2)[index.to(args[0].device)])
-            return tapped[-1][None]
+            nonlocal selected
+            selected = True
+            return args[0].flatten(0, -2)[index.to(args[0].device)][None]
 
-        # A hook, since `logits_to_keep` is not in every model and cannot differ along a batch.
-        hook = self.head.register_forward_pre_hook(select) if self.head is not None else None
-        try:
+        with ExitStack() as hooks:
+            states = hooks.enter_context(tapping(taps, self.layers, self.head, tapped_rows))
+            # A hook, since `logits_to_keep` is not in every model and cannot differ along a batch.
+            if self.head is not None:
+                hooks.enter_context(self.head.register_forward_pre_hook(select))
             with safe_attention(self.device):
                 output = self.module(**inputs)
-        finally:
-            if hook is not None:
-                hook.remove()
         logits = output.logits.flatten(0, -2)
-        if tapped:
-            scores = Scores(logits[: len(rows)], tapped[-1][: len(rows)])
-        else:
-            scores = Scores(logits[index.to(logits.device)][: len(rows)], None)
+        if not selected:
+            logits = logits[index.to(logits.device)]
+        scores = Scores(logits[: len(rows)], states)
         cache = getattr(output, self.cache_name or _CACHE_NAMES[0], None)
         if use_cache and cache is None:
             raise TypeError("the model has no cache, or keeps its state in its layers")

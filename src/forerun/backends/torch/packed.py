@@ -19,6 +19,7 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from forerun.backends.interface import Taps
 from forerun.backends.torch.cache import KeyValues
 from forerun.backends.torch.network import Network, Scores
 from forerun.backends.torch.runner import PassCache, Runner, Span
@@ -44,7 +45,7 @@ class PackedRunner(Runner[KeyValues]):
     def new_memory(self) -> KeyValues:
         return KeyValues()
 
-    def run(self, network: Network, spans: Sequence[Span[KeyValues]]) -> Scores:
+    def run(self, network: Network, spans: Sequence[Span[KeyValues]], taps: Taps) -> Scores:
         starts = accumulate((span.size for span in spans[:-1]), initial=0)
         return network(
             [[token for span in spans for token in span.segment.tokens]],
@@ -55,6 +56,7 @@ class PackedRunner(Runner[KeyValues]):
             ],
             cache=_PackedCache(spans, self._eager),
             positions=[[position for span in spans for position in span.positions]],
+            taps=taps,
         )[0]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from forerun.backends.interface import Taps
 from forerun.backends.torch.cache import KeyValues
 from forerun.backends.torch.network import Network, Scores
 from forerun.backends.torch.runner import PassCache, Runner, Span, join
@@ -27,8 +28,8 @@ class PaddedRunner(Runner[KeyValues]):
     def new_memory(self) -> KeyValues:
         return KeyValues()
 
-    def run(self, network: Network, spans: Sequence[Span[KeyValues]]) -> Scores:
-        return join([self._run_group(network, group) for group in self._groups(spans)])
+    def run(self, network: Network, spans: Sequence[Span[KeyValues]], taps: Taps) -> Scores:
+        return join([self._run_group(network, group, taps) for group in self._groups(spans)])
 
     def _groups(self, spans: Sequence[Span[KeyValues]]) -> Iterator[list[Span[KeyValues]]]:
         group = [spans[0]]
@@ -40,10 +41,10 @@ class PaddedRunner(Runner[KeyValues]):
                 group = [span]
         yield group
 
-    def _run_group(self, network: Network, spans: Sequence[Span[KeyValues]]) -> Scores:
+    def _run_group(self, network: Network, spans: Sequence[Span[KeyValues]], taps: Taps) -> Scores:
         cache = _PaddedCache(spans)
         if len(spans) > 1 and cache.width > network.context:  # some masks stop at the context
-            return join([self._run_group(network, [span]) for span in spans])
+            return join([self._run_group(network, [span], taps) for span in spans])
         starts = network.integers([cache.past - span.cache.num_slots for span in spans])
         ends = network.integers([cache.past + span.size for span in spans])
         columns = torch.arange(cache.width, device=network.device)
@@ -57,6 +58,8 @@ class PaddedRunner(Runner[KeyValues]):
             cache=cache,
             positions=[_padded(s.positions, cache.new) for s in spans] if self._batches else None,
             padding=((starts[:, None] <= columns) & (columns < ends[:, None])).long(),
+            taps=taps,
+            new_rows=[i * cache.new + row for i, s in enumerate(spans) for row in range(s.size)],
         )[0]
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from forerun.arrays import Floats
-from forerun.backends.interface import ModelInfo, Segment, chain
+from forerun.backends.interface import NEWEST_FINAL, ModelInfo, Segment, chain
 from forerun.backends.torch.device import OutOfMemoryError, free_bytes
 from forerun.backends.torch.linear import speed_up_linears
 from forerun.backends.torch.model import TorchModel, weight_bytes
@@ -27,6 +27,7 @@ from forerun.backends.torch.replay import ReplayRunner
 from forerun.backends.torch.runner import Runner
 from forerun.backends.torch.twin import make_twin
 from forerun.errors import ForerunError
+from forerun.models.spec import FINAL
 
 logger = logging.getLogger("forerun")
 
@@ -38,7 +39,7 @@ def fit_model(module: nn.Module, name: str, threads: int) -> TorchModel:
     plain = Network(make_twin(module))
     texts = _texts(plain.config.vocab_size)
     with torch.inference_mode():
-        scores, _ = plain(texts, range(12), use_cache=False)
+        scores, _ = plain(texts, range(12), use_cache=False, taps=NEWEST_FINAL)
     expected = scores.logits.cpu().float().numpy().reshape(2, 6, -1)
     info = _describe(plain, scores, name, threads)
     # Rounding moves half-precision and quantised logits a little, and may flip an expert.
@@ -116,7 +117,7 @@ def _check(model: TorchModel, texts: list[list[int]], expected: Floats, toleranc
 
 
 def _describe(network: Network, scores: Scores, name: str, threads: int) -> ModelInfo:
-    device, dtype, config = network.device, network.module.dtype, network.config
+    device, dtype = network.device, network.module.dtype
     on_cpu = f"cpu, {threads} thread{'s' * (threads > 1)}"
     return ModelInfo(
         name=name,
@@ -125,8 +126,8 @@ def _describe(network: Network, scores: Scores, name: str, threads: int) -> Mode
         device="cpu" if device.type == "cpu" else str(device),
         runs_on=on_cpu if device.type == "cpu" else str(device),
         vocab_size=scores.logits.shape[1],
-        hidden_size=0 if scores.hidden is None else scores.hidden.shape[1],
-        num_layers=getattr(config, "decoder_layers", getattr(config, "num_hidden_layers", 0)),
+        hidden_size=scores.states[FINAL].shape[1] if scores.states else 0,
+        num_layers=network.num_layers,
         context=network.context,
         max_context=network.max_context,
         weight_bytes=weight_bytes(network.module),

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from forerun.backends.interface import Taps
 from forerun.backends.torch.network import Network, Scores
 from forerun.backends.torch.runner import Runner, Span, join
 
@@ -49,7 +50,7 @@ class RecurrentRunner(Runner[State]):
     def new_memory(self) -> State:
         return State()
 
-    def run(self, network: Network, spans: Sequence[Span[State]]) -> Scores:
+    def run(self, network: Network, spans: Sequence[Span[State]], taps: Taps) -> Scores:
         parts = []
         for span in spans:
             cache = span.memory.scratch()
@@ -60,6 +61,7 @@ class RecurrentRunner(Runner[State]):
                     [row - at for row in span.segment.logit_rows if at <= row < at + step],
                     cache=cache,
                     positions=[span.positions[at : at + step]],
+                    taps=taps,
                 )
                 parts.append(scores)
             span.memory = State(cache)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from forerun.backends.interface import Taps
 from forerun.backends.torch.network import Network, Scores
 from forerun.backends.torch.runner import Runner, Span, join
 
@@ -27,11 +28,13 @@ class ReplayRunner(Runner[Tokens]):
     def new_memory(self) -> Tokens:
         return Tokens([])
 
-    def run(self, network: Network, spans: Sequence[Span[Tokens]]) -> Scores:
+    def run(self, network: Network, spans: Sequence[Span[Tokens]], taps: Taps) -> Scores:
         parts = []
         for span in spans:
             past = span.cache.num_slots
             span.memory = Tokens([*span.memory.ids[:past], *span.segment.tokens])
             rows = [past + row for row in span.segment.logit_rows]
-            parts.append(network([span.memory.ids], rows, use_cache=False)[0])
+            new = range(past, past + span.size)
+            scores, _ = network([span.memory.ids], rows, use_cache=False, taps=taps, new_rows=new)
+            parts.append(scores)
         return join(parts)

@@ -7,7 +7,7 @@ from typing import Generic
 import torch
 from transformers import Cache
 
-from forerun.backends.interface import Segment
+from forerun.backends.interface import Segment, Taps
 from forerun.backends.torch.cache import KeyValues, M, TorchCache
 from forerun.backends.torch.network import Network, Scores
 
@@ -36,7 +36,7 @@ class Runner(Generic[M]):
     def new_memory(self) -> M:
         raise NotImplementedError
 
-    def run(self, network: Network, spans: Sequence[Span[M]]) -> Scores:
+    def run(self, network: Network, spans: Sequence[Span[M]], taps: Taps) -> Scores:
         """The logit rows of all spans, in order. Slots in use must be left as they are."""
         raise NotImplementedError
 
@@ -60,5 +60,5 @@ class PassCache(Cache):
 def join(parts: Sequence[Scores]) -> Scores:
     if len(parts) == 1:
         return parts[0]
-    hidden = [part.hidden for part in parts if part.hidden is not None]
-    return Scores(torch.cat([part.logits for part in parts]), torch.cat(hidden) if hidden else None)
+    states = {tap: torch.cat([part.states[tap] for part in parts]) for tap in parts[0].states}
+    return Scores(torch.cat([part.logits for part in parts]), states)

@@ -30,6 +30,10 @@ _NOT_MODELS = {
     "imatrix": "an importance matrix, not a model. Give the model's own file",
     "mmproj": "a vision or audio projector. Give the language model that goes with it",
 }
+_NOT_MODELS |= dict.fromkeys(
+    ("dflash", "eagle3", "gemma4-assistant"),
+    "a drafter that Forerun reads only from safetensors. Give --draft the one it was made from",
+)
 _NOT_MODELS |= dict.fromkeys(("clip", "clip-vision", "projector"), _NOT_MODELS["mmproj"])
 
 

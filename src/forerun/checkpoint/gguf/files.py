@@ -11,6 +11,7 @@ _NAME = re.compile(r"(?P<stem>.+?)(-(?P<part>\d{5})-of-(?P<count>\d{5}))?\.gguf"
 _QUANT = re.compile(r"(?<![a-z0-9])((UD-)?([IT]?Q\d\w*|B?FP?16|FP?32|MXFP4\w*))(?![a-z0-9])", re.I)
 # Files that are published beside a model, under the same quantisation's name.
 _COMPANION = re.compile(r"(^|/)(mtp|dflash|eagle3)-|mmproj|(^|[/.])imatrix(_[a-z]+)?\.gguf", re.I)
+_MTP = re.compile(r"(^|/)mtp-[^/]*\.gguf$", re.I)  # one of those, which --draft may ask for by name
 
 
 def splits(first: str) -> list[str]:
@@ -64,9 +65,10 @@ def download(hub_id: str, quant: str) -> Path:
 def _matching(files: Collection[str], quant: str) -> list[str]:
     """By the file's name, or else by its quantisation, which may leave out a leading UD-."""
     wanted, names = quant.lower(), models(files)
+    every = [*names, *(name for name in sorted(files) if _MTP.search(name))]
     inside = re.compile(rf"(?<![a-z0-9]){re.escape(wanted)}([-.]|_imat)")  # Q4_K_M-f16 and the like
     found = (
-        [name for name in names if wanted in (name.lower(), name.lower().rpartition("/")[2])]
+        [name for name in every if wanted in (name.lower(), name.lower().rpartition("/")[2])]
         or [name for name in names if _quant(name).lower() == wanted]
         or [name for name in names if _quant(name).lower() == f"ud-{wanted}"]
         or [name for name in names if _QUANT.fullmatch(wanted) and inside.search(name.lower())]

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import fields, is_dataclass, replace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from forerun.models.blocks import stored_as_one
 from forerun.models.gguf.dialect import Dialect
@@ -25,6 +25,7 @@ _NAMES = {
     "mlp.down_proj": "ffn_down",
 }
 _LAYERS = "model.layers."
+_Part = TypeVar("_Part")
 
 
 def as_stored(spec: ModelSpec, dialect: Dialect, stored: Collection[str], blocks: int) -> ModelSpec:
@@ -32,8 +33,12 @@ def as_stored(spec: ModelSpec, dialect: Dialect, stored: Collection[str], blocks
     converter = _Converter(dialect, stored)
     spare = [converter.renamed(name) for name in spec.spare if name.startswith(_LAYERS)]
     spare += [f"blk.{layer}." for layer in range(len(spec.layers), blocks)]
-    converted: ModelSpec = converter.convert(spec)
-    return replace(converted, spare=tuple(spare))
+    return replace(converted(spec, dialect, stored), spare=tuple(spare))
+
+
+def converted(part: _Part, dialect: Dialect, stored: Collection[str]) -> _Part:
+    """The same for any part of a spec."""
+    return cast(_Part, _Converter(dialect, stored).convert(part))
 
 
 class _Converter:

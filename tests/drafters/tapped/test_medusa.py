@@ -12,13 +12,14 @@ from forerun.backends.interface import Segment, chain
 from forerun.backends.select import load_model
 from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.interface import Ask, Context
-from forerun.drafters.medusa import (
+from forerun.drafters.tapped.medusa import (
     HEADS_FILE,
     MAX_NODES,
     describe_target,
     guess_tree,
     load_medusa,
 )
+from forerun.drafters.tapped.shortlist import Scores
 from forerun.errors import ForerunError
 from forerun.sampling import acceptance
 from tests.tiny import VOCAB_SIZE, edit_json, make_checkpoint, save_tensors
@@ -61,6 +62,22 @@ def open_heads(folder, target):
     return load_medusa(open_checkpoint(folder), target, 1)
 
 
+def state_of(medusa, hidden):
+    state = medusa.open(Context([1], 1, None))
+    state.receive(hidden[None])
+    return state
+
+
+def logits_of(medusa, hidden, depth):
+    """(heads, rows, vocab_size)."""
+    scores = medusa.scores([state_of(medusa, row) for row in hidden], depth)
+    return np.array([[head.logits for head in row] for row in scores]).swapaxes(0, 1)
+
+
+def tree_of(logits, width, size):
+    return guess_tree([Scores(np.arange(len(row)), row) for row in logits], width, size)
+
+
 def paths(guesses, prefix=()):
     for guess in guesses:
         yield (path := (*prefix, guess.token))
@@ -87,7 +104,7 @@ def test_heads_follow_the_published_formula(
     tensors = random_heads(5, num_layers, own_output)  # the config says 2 heads of 1 layer
     medusa = open_heads(write_heads(tmp_path, tensors, dtype), target)
     hidden = np.random.default_rng(1).normal(size=(4, SIZE)).astype(np.float32)
-    logits = medusa.logits(hidden, 9)
+    logits = logits_of(medusa, hidden, 9)
     assert logits.shape == (5, 4, VOCAB_SIZE)
     shared = open_checkpoint(tiny_target).weights()["lm_head.weight"].read()
     for head in range(5):
@@ -109,7 +126,7 @@ def test_the_tree_holds_the_likeliest_paths(size):
         for depth in (1, 2, 3)
         for path in itertools.product(range(6), repeat=depth)
     }
-    tree = guess_tree(logits, 6, size)
+    tree = tree_of(logits, 6, size)
     assert sorted(paths(tree)) == sorted(sorted(chances, key=chances.get, reverse=True)[:size])
     assert [g.confidence for g in tree] == pytest.approx(sorted(probs[0])[::-1][: len(tree)], 1e-4)
     assert all(guess.draft_probs is None for guess in tree)
@@ -117,25 +134,24 @@ def test_the_tree_holds_the_likeliest_paths(size):
 
 def test_a_head_that_gives_nan_ends_the_tree():
     logits = np.float32([[0, 1], [np.nan, 0], [1, 0]])
-    assert list(paths(guess_tree(logits, 2, 9))) == [(1,), (0,)]
+    assert list(paths(tree_of(logits, 2, 9))) == [(1,), (0,)]
 
 
 def test_each_ask_gets_its_own_depth_and_width(tmp_path, target):
     medusa = open_heads(write_heads(tmp_path, random_heads()), target)
     states = np.random.default_rng(2).normal(size=(3, SIZE)).astype(np.float32)
     asks = [
-        Ask(medusa.open(Context([1], 1, None, hidden=hidden)), [()], depth, width)
+        Ask(state_of(medusa, hidden), [()], depth, width)
         for hidden, depth, width in [
-            (None, 3, 4),
             (states[0], 1, 3),
             (states[1], 8, 1),
             (states[2], 2, 9),
             (states[2], 0, 9),
         ]
     ]
-    blind, wide, deep, full, none = (list(paths(answer[()])) for answer in medusa.propose(asks))
-    logits = medusa.logits(states, 3)
-    assert blind == none == []
+    wide, deep, full, none = (list(paths(answer[()])) for answer in medusa.propose(asks))
+    logits = logits_of(medusa, states, 3)
+    assert none == []
     assert wide == [(token,) for token in np.argsort(-logits[0, 0])[:MAX_NODES]]
     assert deep == [tuple(logits[:depth, 1].argmax(-1)) for depth in (1, 2, 3)]
     assert (len(full), max(map(len, full))) == (MAX_NODES, 2)
@@ -145,7 +161,7 @@ def test_each_ask_gets_its_own_depth_and_width(tmp_path, target):
 def test_logits_in_a_tree_equal_those_of_each_path_as_a_chain(tiny_target, dtype):
     model, prompt = load(tiny_target, dtype), list(b"a prompt")
     logits = np.random.default_rng(3).normal(0, 3, (4, VOCAB_SIZE)).astype(np.float32)
-    nodes = sorted(paths(guess_tree(logits, 4, MAX_NODES)), key=len)
+    nodes = sorted(paths(tree_of(logits, 4, MAX_NODES)), key=len)
     assert len(nodes[-1]) > 2
     cache = model.new_cache()
     model.forward([chain(cache, prompt)])

@@ -4,7 +4,6 @@ The target picks a token from a hidden state. From the same state, head k guesse
 places after that one. No head sees another's guess, so each may follow any guess of the one before.
 """
 
-import heapq
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from forerun import _kernels
 from forerun._kernels import Matrix
 from forerun.arrays import Floats
 from forerun.backends.interface import Model
@@ -23,11 +21,20 @@ from forerun.checkpoint.layout import HEADS_FILE
 from forerun.checkpoint.safetensors import read_safetensors
 from forerun.checkpoint.weights import BLOCKS, Weights
 from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState, Footprint
+from forerun.drafters.tapped.dtype import CACHED_PARAMETERS, fastest_dtype
+from forerun.drafters.tapped.guesses import MAX_NODES, best_tree, likeliest
+from forerun.drafters.tapped.shortlist import (
+    OutputLayer,
+    PackedTable,
+    Scores,
+    Shortlist,
+    common_size,
+)
 from forerun.errors import ForerunError
+from forerun.models.spec import FINAL
 from forerun.sampling.guess import Guess
 
 FORMAT_VERSION = 1
-MAX_NODES = 32
 
 _TENSOR_NAME = re.compile(r"(\d{1,3})\.(\d{1,3})\.(linear\.weight|linear\.bias|weight)")
 _PROBE_SIZE = 128
@@ -40,66 +47,68 @@ _PROBE_ERROR = dict.fromkeys(("q4", *BLOCKS), 0.25) | {
     "q8": 0.02,
 }
 
-Ranking = Sequence[tuple[int, float]]  # (token, probability), likeliest first
-
 
 @dataclass(frozen=True)
 class Head:
     blocks: Sequence[tuple[Matrix, Floats]] = ()  # each is x + SiLU(Wx + b)
     output: Matrix | None = None  # None shares the target's output layer
 
-    @property
-    def nbytes(self) -> int:
-        blocks = sum(weight.nbytes for weight, _ in self.blocks)
-        return blocks + (self.output.nbytes if self.output else 0)
 
+class MedusaState(DraftState):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.shortlist = Shortlist(context)
+        self.newest: Floats | None = None  # the target's state, from which the last token came
 
-class _MedusaState(DraftState):
     @property
     def can_guess(self) -> bool:
-        return self.context.hidden is not None
+        return self.newest is not None
+
+    def receive(self, states: Floats) -> None:
+        self.newest = states[-1].copy()
 
 
-class Medusa(Drafter[DraftState]):
+class Medusa(Drafter[MedusaState]):
     name = "medusa"
-    needs_hidden = True
+    taps = (FINAL,)
 
-    def __init__(self, heads: Sequence[Head], target: Model, threads: int) -> None:
+    def __init__(self, heads: Sequence[Head], target: Model, threads: int, dtype: str) -> None:
+        """`dtype` is that of the shortlist."""
         self.heads = heads
-        self._target = target
         self._threads = threads
-        self.footprint = Footprint(own_bytes=sum(head.nbytes for head in heads))
+        own = [PackedTable(head.output, threads) for head in heads if head.output]
+        self._output = OutputLayer(own or [target], np.arange(target.info.vocab_size), threads)
+        if own or target.info.on_cpu:  # a GPU scores all tokens sooner
+            self._output.trim(dtype)
+        blocks = sum(weight.nbytes for head in heads for weight, _ in head.blocks)
+        self.footprint = Footprint(
+            step_bytes=blocks + self._output.nbytes,
+            own_bytes=blocks + self._output.nbytes + sum(table.matrix.nbytes for table in own),
+        )
 
-    def open(self, context: Context, earlier: DraftState | None = None) -> DraftState:
-        return _MedusaState(context)
+    def open(self, context: Context, earlier: MedusaState | None = None) -> MedusaState:
+        return MedusaState(context)
 
-    def propose(self, asks: Sequence[Ask[DraftState]]) -> list[Answer]:
-        answers: list[Answer] = [{(): []} for _ in asks]
-        states = {
-            index: ask.state.context.hidden
-            for index, ask in enumerate(asks)
-            if ask.state.context.hidden is not None and ask.depth > 0
-        }
-        if states:
-            depth = max(asks[index].depth for index in states)
-            logits = self.logits(np.stack(list(states.values())), depth)
-            for row, index in enumerate(states):
-                ask = asks[index]
-                # Alternatives cost the heads nothing, so if any are welcome, the policy gets all.
-                width = MAX_NODES if ask.width > 1 else 1
-                answers[index][()] = guess_tree(logits[: ask.depth, row], width, MAX_NODES)
-        return answers
+    def propose(self, asks: Sequence[Ask[MedusaState]]) -> list[Answer]:
+        scores = self.scores([ask.state for ask in asks], max(ask.depth for ask in asks))
+        # Alternatives cost the heads nothing, so if any are welcome, the policy gets all.
+        return [
+            {(): guess_tree(own[: ask.depth], MAX_NODES if ask.width > 1 else 1, MAX_NODES)}
+            for ask, own in zip(asks, scores, strict=True)
+        ]
 
-    def logits(self, hidden: Floats, depth: int) -> Floats:
-        """Run the first `depth` heads: (rows, hidden_size) -> (heads, rows, vocab_size)."""
-        heads = self.heads[:depth]
-        states = [self._run_blocks(head, hidden) for head in heads]
-        outputs = [head.output for head in heads if head.output is not None]
-        if outputs:
-            pairs = zip(outputs, states, strict=True)
-            return np.stack([multiply(output, x, self._threads) for output, x in pairs])
+    def scores(self, states: Sequence[MedusaState], depth: int) -> list[Sequence[Scores]]:
+        """For each request, those of the first `depth` heads."""
+        hidden = np.array([state.newest for state in states], np.float32)
+        heads, shortlists = self.heads[: max(1, depth)], [state.shortlist for state in states]
+        inputs = [self._run_blocks(head, hidden) for head in heads]
+        if heads[0].output:
+            by_head = (self._output.scores(x, shortlists, i) for i, x in enumerate(inputs))
+            return list(zip(*by_head, strict=True))
         # One call for all heads, so that the shared matrix is read once.
-        return self._target.project(np.concatenate(states)).reshape(len(heads), len(hidden), -1)
+        rows = np.stack(inputs, axis=1).reshape(-1, hidden.shape[1])
+        scores = self._output.scores(rows, [each for each in shortlists for _ in heads])
+        return [scores[first : first + len(heads)] for first in range(0, len(scores), len(heads))]
 
     def _run_blocks(self, head: Head, x: Floats) -> Floats:
         for weight, bias in head.blocks:
@@ -109,37 +118,23 @@ class Medusa(Drafter[DraftState]):
         return x
 
 
-def guess_tree(logits: Floats, width: int, size: int) -> list[Guess]:
-    """The `size` likeliest paths through the heads' choices, from (heads, vocab_size) logits."""
-    rankings: list[Ranking] = []
-    for row in logits:
-        if not np.isfinite(row.max()):
-            break
-        tokens, shares = _kernels.top(_kernels.softmax(row, 1.0), min(width, size, len(row)))
-        rankings.append([(int(t), float(share)) for t, share in zip(tokens, shares, strict=True)])
-
-    roots: list[Guess] = []
-    # (-chance of the path, a unique tie-break, chance of its parent, depth, rank, its siblings)
-    frontier: list[tuple[float, int, float, int, int, list[Guess]]] = []
-
-    def offer(order: int, reach: float, depth: int, rank: int, siblings: list[Guess]) -> None:
-        if depth < len(rankings) and rank < len(rankings[depth]):
-            chance = reach * rankings[depth][rank][1]
-            heapq.heappush(frontier, (-chance, order, reach, depth, rank, siblings))
-
-    offer(-1, 1.0, 0, 0, roots)
-    for taken in range(size):
-        if not frontier:
-            break
-        minus_chance, _, reach, depth, rank, siblings = heapq.heappop(frontier)
-        children: list[Guess] = []
-        siblings.append(Guess(*rankings[depth][rank], children=children))
-        offer(2 * taken, -minus_chance, depth + 1, 0, children)
-        offer(2 * taken + 1, reach, depth, rank + 1, siblings)
-    return roots
+def guess_tree(scores: Sequence[Scores], width: int, size: int) -> list[Guess]:
+    """The `size` likeliest paths through the heads' choices."""
+    rankings = [likeliest(each, min(width, size)) for each in scores]
+    return best_tree(lambda path: rankings[len(path)], len(rankings), size)
 
 
-def load_medusa(checkpoint: FolderCheckpoint, target: Model, threads: int) -> Medusa:
+def shortlist_dtype(dtype: str, target: Model) -> str:
+    """From a value of --draft-dtype."""
+    if dtype == "auto":
+        info = target.info
+        dtype = fastest_dtype(common_size(info.vocab_size) * info.hidden_size, info)
+    return "q8" if dtype == "auto" else dtype
+
+
+def load_medusa(
+    checkpoint: FolderCheckpoint, target: Model, threads: int, dtype: str = "auto"
+) -> Medusa:
     """Read heads in the published layout. They are counted from the tensors, not the config."""
     version = checkpoint.config.get("forerun_format_version", FORMAT_VERSION)
     if not isinstance(version, int) or version > FORMAT_VERSION:
@@ -151,6 +146,7 @@ def load_medusa(checkpoint: FolderCheckpoint, target: Model, threads: int) -> Me
     weights = read_safetensors([checkpoint.fetch(HEADS_FILE)])
     num_heads, num_layers, own_output = _layout(weights, checkpoint.name)
     size, vocab_size = target.info.hidden_size, target.info.vocab_size
+    is_small = common_size(vocab_size) * size < CACHED_PARAMETERS
 
     def read(name: str, *shape: int) -> Floats:
         if name in weights and tuple(weights[name].shape) != shape:
@@ -159,7 +155,8 @@ def load_medusa(checkpoint: FolderCheckpoint, target: Model, threads: int) -> Me
 
     def block(prefix: str) -> tuple[Matrix, Floats]:
         weight = read(f"{prefix}.weight", size, size)
-        return pack(weight, weights[f"{prefix}.weight"].dtype), read(f"{prefix}.bias", size)
+        own = weights[f"{prefix}.weight"].dtype if is_small else "q8"
+        return pack(weight, own if dtype == "auto" else dtype), read(f"{prefix}.bias", size)
 
     heads = []
     for head in range(num_heads):
@@ -167,9 +164,9 @@ def load_medusa(checkpoint: FolderCheckpoint, target: Model, threads: int) -> Me
         output = None
         if own_output:  # reading these is most of a draft's cost, and q8 hardly moves a guess
             values = read(f"{head}.{num_layers}.weight", vocab_size, size)
-            output = pack(values, "q8" if size % 32 == 0 else "bf16")
+            output = pack(values, "q8" if dtype == "auto" else dtype)
         heads.append(Head(blocks, output))
-    return Medusa(heads, target, threads)
+    return Medusa(heads, target, threads, shortlist_dtype(dtype, target))
 
 
 def describe_target(target: Model) -> dict[str, Any]:

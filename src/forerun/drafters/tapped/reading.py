@@ -1,0 +1,102 @@
+"""The state of a drafter whose cache has a row for each token that the target has read."""
+
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import numpy as np
+
+from forerun.arrays import Floats
+from forerun.backends.native.cache import NativeCache
+from forerun.backends.prefill import CPU_CHUNK
+from forerun.drafters.interface import Context, DraftState
+from forerun.drafters.tapped.shortlist import Shortlist
+
+# Taps are large, so an idle drafter reads them once this many wait. That costs far less than the
+# passes that they came from.
+_MOST_WAITING = 64
+
+# Appends pending rows to a cache, from some tokens' taps and the tokens that follow those.
+Read = Callable[[NativeCache, Floats, Sequence[int]], object]
+
+
+class ReadingState(DraftState):
+    """Taps wait until the drafter is asked to guess, and the newest always does.
+
+    If the taps of some tokens never arrive, the cache starts anew after them. Only the distance
+    between positions matters to it, so that is like a text that begins there.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        new_cache: Callable[[], NativeCache],
+        read: Read,
+        earlier: "ReadingState | None",
+    ) -> None:
+        super().__init__(context)
+        self.shortlist = Shortlist(context)
+        self._new_cache = new_cache
+        self._read = read
+        self._waiting: list[Floats] = []  # those that follow the cache
+        length = self._target_length
+        self._start_at(length)
+        if earlier is not None:
+            # Where a row pairs a state with the next token, the last row may so keep a token that
+            # this request does not have. Its state is gone, and one row hardly moves a guess.
+            rows = min(length - earlier._start, len(earlier.cache))
+            if rows >= 0 and earlier.cache.reachable(rows) == rows:
+                self._start_at(earlier._start, earlier.cache.fork(rows))
+                self._waiting = earlier._waiting[: length - self._end]
+
+    @property
+    def can_guess(self) -> bool:
+        return bool(self._waiting) or self._target_length < len(self.context.tokens) - 1
+
+    @property
+    def unread(self) -> int:
+        in_prompt = len(self.context.tokens) - 1 - self._target_length
+        return max(0, in_prompt + len(self._waiting) - 1)
+
+    def receive(self, states: Floats) -> None:
+        if (first := self._target_length - len(states)) != self._end + len(self._waiting):
+            self._start_at(first)
+        self._waiting += list(states)
+        if len(self._waiting) > _MOST_WAITING:
+            self.prefill(self._target_length)
+
+    def prefill(self, length: int) -> None:
+        if len(self._waiting) > 1:
+            while count := min(CPU_CHUNK, len(self._waiting) - 1):
+                self.read(count)
+            self._waiting = [self._waiting[0].copy()]  # which frees the array that it lay in
+
+    def read(self, count: int | None = None) -> None:
+        """Move so many of the waiting taps into the cache; by default, all."""
+        taps, tokens = self.take(count)
+        self._read(self.cache, taps, tokens)
+        self.cache.commit(range(len(taps)))
+
+    def take(self, count: int | None = None) -> tuple[Floats, Sequence[int]]:
+        """Those taps, and the token after each. The caller commits a row for each."""
+        taps = np.stack(self._waiting[:count])
+        del self._waiting[:count]
+        return taps, self.context.tokens[self._end + 1 : self._end + 1 + len(taps)]
+
+    def close(self) -> Self | None:
+        self.prefill(self._target_length)
+        del self.context, self.shortlist
+        return self
+
+    @property
+    def _end(self) -> int:
+        return self._start + len(self.cache)
+
+    @property
+    def _target_length(self) -> int:
+        assert self.context.target_cache is not None
+        return len(self.context.target_cache)
+
+    def _start_at(self, position: int, cache: NativeCache | None = None) -> None:
+        self._start, self._waiting = position, []
+        self.cache = self._new_cache() if cache is None else cache
+        self.cache.mark([mark - position for mark in self.context.marks])

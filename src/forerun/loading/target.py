@@ -1,0 +1,23 @@
+"""The target, as the loaders of drafters see it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from forerun.backends.interface import Model
+from forerun.checkpoint.interface import Checkpoint
+from forerun.models.fields import Fields
+from forerun.models.multimodal import text_config
+from forerun.text.codec import Codec
+
+
+@dataclass(frozen=True)
+class Target:
+    model: Model
+    codec: Codec
+    config: dict[str, Any]
+    checkpoint: Checkpoint | None  # None for a model that the caller holds
+
+    @property
+    def text_config(self) -> Fields:
+        whole = Fields(self.config, self.model.info.name)
+        return text_config(whole) or whole

@@ -1,0 +1,1 @@
+"""Drafters that read the target's hidden states: from their configs to what they compute."""

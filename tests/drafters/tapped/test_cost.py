@@ -1,0 +1,80 @@
+"""What the policy spends on these drafters, on a clock that only injected costs move."""
+
+from dataclasses import replace
+
+import pytest
+
+from forerun.backends.native.drafts.network import Stage
+from forerun.checkpoint.source import open_checkpoint
+from forerun.engine.request import Options
+from forerun.engine.settings import Settings
+from forerun.loading.drafters import load_drafters
+from forerun.loading.target import Target
+from tests.drafters.tapped import clockwork
+from tests.drafting import Clock, assemble, costed
+from tests.native import open_model, random_tokens
+
+STEP = {"eagle3": 0.03, "dspark": 0.2}  # in passes of one row
+
+
+def pass_cost(rows):
+    return max(1, rows / 6)
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """Makes a function that times requests with a drafter whose reading costs `share` more."""
+
+    def make(folder, draft, share):
+        clock, checkpoint = Clock(), open_checkpoint(folder)
+        target = Target(open_model(folder), checkpoint.codec(), checkpoint.config, checkpoint)
+        (drafter,) = load_drafters(Settings(draft=[draft]), target, 1)
+        step, size = STEP[drafter.name], target.model.info.pass_bytes()
+        # It claims to read cheaply, whatever the truth.
+        drafter.footprint = replace(drafter.footprint, step_bytes=step * size, prefill_share=0.02)
+
+        def run(stage, parts, *inputs, real=Stage.run, **options):
+            cost = step if stage is drafter.network.guessing else share
+            clock.now += cost * pass_cost(len(inputs[0]))
+            return real(stage, parts, *inputs, **options)
+
+        monkeypatch.setattr(Stage, "run", run)
+        runtime = assemble(folder, costed(target.model, clock, pass_cost), None, [drafter], clock)
+
+        def seconds(prompts, gamma=None, **options):
+            start = clock.now
+            for prompt in prompts:
+                runtime.forget()
+                runtime.finish(replace(runtime.prepare(prompt, Options(**options)), gamma=gamma))
+            return clock.now - start
+
+        return seconds
+
+    return make
+
+
+@pytest.mark.parametrize("name", ["eagle3 original", "dspark DeepSpec"])
+@pytest.mark.parametrize(("length", "reply"), [(20, 128), (400, 64)])
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.3}], ids=["greedy", "unseeded"])
+def test_a_drafter_that_guesses_badly_costs_under_five_percent(
+    pairs, timed, name, length, reply, options
+):
+    seconds, options = timed(*pairs(name), 0.02), options | {"max_tokens": reply}
+    prompts = [random_tokens(length, seed=seed) for seed in range(3)]
+    assert seconds(prompts, **options) < 1.05 * seconds(prompts, 0, **options)
+
+
+@pytest.mark.parametrize("kind", STEP)
+def test_reading_that_turns_out_to_be_slow_is_given_up(tmp_path, timed, kind):
+    seconds, prompts = timed(*clockwork.make_pair(tmp_path, kind), 2), [clockwork.text(400)]
+    first, second, plain = (seconds(prompts, gamma, max_tokens=32) for gamma in (None, None, 0))
+    reading = 2 * pass_cost(400)
+    assert first - plain > reading / 4
+    assert second - plain < reading / 8
+
+
+@pytest.mark.parametrize("kind", STEP)
+def test_a_good_one_is_used_as_well_as_at_a_fixed_length(tmp_path, timed, kind):
+    seconds, prompts = timed(*clockwork.make_pair(tmp_path, kind), 0.02), [clockwork.text(50)] * 3
+    auto, fixed, plain = (seconds(prompts, gamma, max_tokens=128) for gamma in (None, 4, 0))
+    assert auto < min(1.1 * fixed, plain / 2.5)
