@@ -98,8 +98,9 @@ _MODEL_FLAGS = (
         "draft",
         list[str],
         "DRAFTER",
-        "auto (the default), none, lookup, recycle, quantized, skip[:LAYERS], py:module:factory, "
-        "or a model named as for --model, or Medusa heads. Repeat it to combine.",
+        "auto (the default), none, lookup, recycle, mtp, quantized, skip[:LAYERS], "
+        "py:module:factory, or a model or trained drafter named as for --model. Repeat it to "
+        "combine.",
         tuple,
     ),
     _Flag("gamma", str, "auto|N", "The draft length. A fixed one always drafts.", _gamma),

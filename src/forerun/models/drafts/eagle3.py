@@ -7,7 +7,7 @@ from forerun.models import blocks
 from forerun.models.drafts import parts
 from forerun.models.drafts.spec import DraftSpec, Fusion, StepSpec
 from forerun.models.fields import Fields
-from forerun.models.spec import Attention, Linear
+from forerun.models.spec import Attention, Linear, Norm
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 
@@ -29,10 +29,13 @@ def describe(config: Fields, target_layers: int) -> StepSpec:
         or (2, target_layers // 2, max(0, target_layers - 3))
     )
     width = len(taps) * made_for.hidden_size
-    tap_norms = (blocks.norm(own, f"fc_norm.{i}", made_for.hidden_size) for i in range(len(taps)))
 
+    def norm(name: str, size: int) -> Norm:
+        return replace(decoder.norm, name=name, size=size)
+
+    tap_norms = (norm(f"fc_norm.{i}", made_for.hidden_size) for i in range(len(taps)))
     first, *others = decoder.layers
-    attention, state_norm = first.mixer, blocks.norm(own, "layers.0.hidden_norm")
+    attention, state_norm = first.mixer, norm("layers.0.hidden_norm", size)
     assert isinstance(attention, Attention) and attention.k_proj and attention.v_proj
     q, k, v = (
         replace(linear, inputs=2 * size)
@@ -46,7 +49,7 @@ def describe(config: Fields, target_layers: int) -> StepSpec:
         taps=taps,
         fusion=Fusion(
             Linear("fc", size, width),
-            blocks.norm(own, "input_norm", width) if config.flag("norm_before_fc") else None,
+            norm("input_norm", width) if config.flag("norm_before_fc") else None,
             tuple(tap_norms) if config.flag("fc_norm") else (),
         ),
         embedding_norm=attention.pre_norm,
