@@ -62,7 +62,8 @@ void multiply_as(const Product& product, int panel) {
     for (int k = 0; k < inputs; k += kChunk) {
       const int size = lesser(kChunk, inputs - k);
       const size_t bytes = span_bytes(dtype, size);
-      const size_t lead = kPrefetchBytes + (tiling.single() ? 0 : span_bytes(dtype, kChunk));
+      // Several rows may sweep a chunk more than once, and the first sweep would overtake a short lead.
+      const size_t lead = kPrefetchBytes + (rows == 1 ? 0 : span_bytes(dtype, kChunk));
       const uint8_t* staged =
           product.staged + (size_t(k / kChunk) * product.rows + first) * staged_bytes<dtype>();
       const Tile tile{weights, staged, size, sums, kPanel, k == 0, uintptr_t(weights) + (spread ? kSpreadWindow : lead), 0};

@@ -30,21 +30,33 @@ constexpr int tile_width(int rows) {
 // spread prefetch walks each window of this many bytes as four streams, a cache line at a time.
 constexpr uintptr_t kSpreadWindow = 32 << 10;
 
-template <bool spread>
-FORERUN_INLINE void prefetch_line(uintptr_t address) {
-  const uintptr_t line = address % kSpreadWindow / 64;
-  if (spread) address += line % 4 * (kSpreadWindow / 4) + line / 4 * 64 - line * 64;
-  __builtin_prefetch((const void*)address);
+// A prefetch into L1 holds one of its few miss buffers until the line arrives, and the arithmetic of
+// several rows then waits behind it. So those prefetch into L2. On Zen 4 that made the products of 8
+// rows in q8 cost what one row's do, in place of 1.5 times as much. It has not been timed on Arm.
+constexpr bool prefetches_into_l2([[maybe_unused]] int rows, [[maybe_unused]] bool spread) {
+#ifdef __x86_64__
+  return rows > 1 && !spread;
+#else
+  return false;
+#endif
 }
 
-template <int bytes, bool spread>
+template <int R, bool spread>
+FORERUN_INLINE void prefetch_line(uintptr_t address) {
+  constexpr int kLocality = prefetches_into_l2(R, spread) ? 2 : 3;
+  const uintptr_t line = address % kSpreadWindow / 64;
+  if (spread) address += line % 4 * (kSpreadWindow / 4) + line / 4 * 64 - line * 64;
+  __builtin_prefetch((const void*)address, 0, kLocality);
+}
+
+template <int bytes, int R, bool spread>
 FORERUN_INLINE void prefetch(uintptr_t& ahead, int pace) {
   if constexpr (bytes < 64) {
-    prefetch_line<spread>(ahead);
+    prefetch_line<R, spread>(ahead);
     ahead += pace / (64 / bytes);
   } else {
     FORERUN_EACH(line, bytes / 64) {
-      prefetch_line<spread>(ahead);
+      prefetch_line<R, spread>(ahead);
       ahead += pace;
     }
   }
@@ -72,7 +84,7 @@ void float_tile(const Tile& tile) {
       }
     };
     for (int k = 0; k < inputs; k += step, w += kPanel * size) {
-      prefetch<C * kLanes * size, spread>(ahead, pace);
+      prefetch<C * kLanes * size, R, spread>(ahead, pace);
       if constexpr (dtype != Dtype::bf16) {
         multiply_add(0, [](const uint8_t* at) { return load_floats<dtype>(at); });
         x += 4;
@@ -147,7 +159,7 @@ void quantized_tile(const Tile& tile) {
   const auto* x = (const QuantizedChunk<dtype>*)tile.staged;
   uintptr_t ahead = tile.ahead;
   const int pace = tile.pace, blocks = tile.inputs / kBlock;
-  if constexpr (header_bytes(dtype) != 0) prefetch<header_bytes(dtype), spread>(ahead, pace);
+  if constexpr (header_bytes(dtype) != 0) prefetch<header_bytes(dtype), R, spread>(ahead, pace);
   for (int column = 0; column < kPanel; column += C * kLanes) {
     float* out = tile.sums + column;
     F sums[R][C];
@@ -157,11 +169,11 @@ void quantized_tile(const Tile& tile) {
     }
     const uint8_t *header = tile.weights, *block = header + header_bytes(dtype);
     for (int b = 0; b < blocks; b++, block += block_bytes(dtype)) {
-      if (column == 0) prefetch<kScaleBytes, spread>(ahead, pace);
+      if (column == 0) prefetch<kScaleBytes, R, spread>(ahead, pace);
       FORERUN_EACH(part, From::kParts) {
         I dots[R][C];
         dot_part<dtype>({header, block, column}, x, b, part, dots,
-                        [&]() __attribute__((always_inline)) { prefetch<C * kLanes * 4, spread>(ahead, pace); });
+                        [&]() __attribute__((always_inline)) { prefetch<C * kLanes * 4, R, spread>(ahead, pace); });
         F scales[C], minimums[C];
         FORERUN_EACH(c, C) {
           const Reading at{header, block, column + c * kLanes};
@@ -208,8 +220,6 @@ class Tiling {
   explicit Tiling(int rows)
       : count_(ceil_div(rows, max_rows(dtype))), rows_(rows / count_), longer_(rows % count_),
         pace_(ceil_div(64, count_)) {}
-
-  bool single() const { return count_ == 1; }
 
   template <bool spread = false>
   FORERUN_INLINE void run(Tile tile, size_t bytes) const {
