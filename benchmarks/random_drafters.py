@@ -3,14 +3,18 @@
 The output layers favour low token ids, as text in English does.
 """
 
+import itertools
 import json
 import math
+import string
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
 from forerun.models.describe import describe
 from forerun.models.drafts import assistant, dflash, eagle3, mtp
@@ -19,6 +23,7 @@ from forerun.models.spec import Linear, Norm, parts_of
 from tests.tiny import byte_tokenizer, write_json
 
 COMMON_TOKENS = 20_000
+_PADDING = 256  # ids with no text, as published models have
 _ROWS = 1021  # of a matrix are random, and then repeat, each time turned by one column
 
 _QWEN3 = {
@@ -99,7 +104,7 @@ def make(name: str, folder: Path) -> tuple[Path, Path | str]:
     spec, integers = describe(target, target_name), {}
     layer = mtp.describe(Fields(target, target_name), ["mtp.fc.weight"])
     _write(folder / target_name, target, (spec, layer and layer[0]), {})
-    byte_tokenizer().save(str(folder / target_name / "tokenizer.json"))
+    _tokenizer(spec.vocab_size - _PADDING).save(str(folder / target_name / "tokenizer.json"))
     if config is None:
         return folder / target_name, "mtp"
     fields = Fields(config, name)
@@ -112,6 +117,16 @@ def make(name: str, folder: Path) -> tuple[Path, Path | str]:
         integers[own.offsets] = np.arange(own.lm_head.outputs)
     _write(folder / name, config, own, integers)
     return folder / target_name, folder / name
+
+
+def _tokenizer(size: int) -> Tokenizer:
+    """Bytes, and then words of four letters."""
+    tokenizer = byte_tokenizer(())
+    words = map("".join, itertools.product(string.ascii_lowercase, repeat=4))
+    tokenizer.model = BPE(
+        tokenizer.get_vocab() | dict(zip(words, range(256, size), strict=False)), []
+    )
+    return tokenizer
 
 
 def _write(folder: Path, config: dict[str, Any], spec: Any, integers: dict[str, Any]) -> None:

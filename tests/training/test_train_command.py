@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import os
 import shutil
 import signal
@@ -81,6 +82,7 @@ def test_held_out_acceptance_rises(reports, method):
     report = reports[method]
     assert report["training_prompts"] + report["held_out_prompts"] == NUM_PROMPTS
     assert report["held_out_tokens"] == report["held_out_prompts"] * (MAX_TOKENS - 1)
+    assert report["speedup"] == report["tokens_per_pass"]["after"] / report["round_cost"]
     for change in (report["acceptance"], report["tokens_per_pass"]):
         assert 0.02 < change["low"] < change["after"] - change["before"] < change["high"]
 
@@ -145,6 +147,7 @@ def test_repeating_a_command_repeats_only_the_report(shop, reports, capsys, monk
     row = next(line for line in out.splitlines() if line.startswith("tokens per pass"))
     figures = f"{change['before']:.3f} {change['after']:.3f}"
     assert " ".join(row.split()).startswith(f"tokens per pass {figures}")
+    assert re.search(r"Expect \d+\.\d\d times plain speed .* 5 guesses takes", out)
 
 
 def test_replies_are_reused(shop, reports, tmp_path, capsys):

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -45,6 +45,7 @@ class Sampler:
         biases = params.logit_bias or {}
         self._biased = np.array(list(biases), np.intp)
         self._biases = np.array(list(biases.values()), np.float32)
+        self._favours = bool((self._biases > 0).any())
         self._repetition = float(params.repetition_penalty or 1)
         self._presence = float(params.presence_penalty or 0)
         self._frequency = float(params.frequency_penalty or 0)
@@ -57,10 +58,11 @@ class Sampler:
             self._random = FreshRandomness()
         return self._random
 
-    @property
-    def changes_logits(self) -> bool:
-        """Whether anything but the temperature stands between the logits and a token's rank."""
-        return bool(len(self._biased) or self._penalised or self.constraint)
+    def keeps_ranks(self, leaders: Iterable[int]) -> bool:
+        """Whether the tokens with the highest logits are sure to have the highest scores too."""
+        if self._penalised or self.constraint or self._favours:
+            return False
+        return not any(token in (self.params.logit_bias or ()) for token in leaders)
 
     def push(self, token: int) -> None:
         self._counts[token] += 1

@@ -29,8 +29,10 @@ def likeliest(scores: Scores, count: int, temperature: float = 1.0) -> Ranking:
 
 def ranking(sampler: Sampler, scores: Scores, vocab_size: int, path: Path, count: int) -> Ranking:
     """The tokens that this request is likeliest to take after `path`. None is drawn at random."""
-    if sampler.mode != "seeded" and not sampler.changes_logits:
-        return likeliest(scores, count, sampler.params.temperature or 1.0)
+    if sampler.mode != "seeded":  # as a rule, this spares a scan of the whole vocabulary
+        leaders = likeliest(scores, count, sampler.params.temperature or 1.0)
+        if sampler.keeps_ranks(token for token, _ in leaders):
+            return leaders
     try:
         probs = sampler.probs(_spread(scores, vocab_size), path)
     except ForerunError:  # NaN from the drafter, or a grammar that allows none of these tokens
