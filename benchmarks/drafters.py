@@ -4,10 +4,12 @@
 
 The models are made in FOLDER if they are not there, and take 32 GB. Random drafters are never
 right, so for the cost of a round a script corrects their first three guesses: the drafter then has
-four tokens to catch up with in each round, as it would with trained weights.
+four tokens to catch up with in each round, as it would with trained weights. Last, it times
+what a drafter that is never right costs a small real model.
 """
 
 import argparse
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
@@ -16,8 +18,10 @@ from unittest.mock import patch
 
 import numpy as np
 
-from benchmarks.random_drafters import COMMON_TOKENS, DRAFTERS, make
-from forerun.analysis.bench.race import Case, Run, race
+from benchmarks.random_drafters import COMMON_TOKENS, DRAFTERS, make, make_for
+from forerun.analysis.bench.prompts import BUILT_IN
+from forerun.analysis.bench.race import Case, Run, prepare_cases, race
+from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.interface import Answer, Ask
 from forerun.engine.request import Options
 from forerun.engine.runtime import Runtime
@@ -26,6 +30,7 @@ from forerun.loading.runtime import load_runtime
 from forerun.sampling.guess import Guess
 
 GAMMA, RIGHT = 7, 3
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def cases(runtime: Runtime, count: int, length: int, reply: int) -> list[Case]:
@@ -63,33 +68,45 @@ def spread(ratios: Sequence[float]) -> str:
     return f"{median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
 
 
-def report(name: str, args: argparse.Namespace) -> None:
+def prompt_seconds(run: Run) -> float:
+    """A drafter reads the last of the prompt after the first token, so that time counts too."""
+    return whole_seconds(run) - run.tally.target_s - run.tally.draft_s
+
+
+def whole_seconds(run: Run) -> float:
+    return run.reply.stats.first_token_s + run.reply.stats.decode_s
+
+
+def report_costs(name: str, args: argparse.Namespace) -> None:
     target, draft = make(name, args.folder)
     settings = Settings(model=target, draft=[draft], dtype="q8", threads=args.threads)
+    figures: dict[str, list[float]] = defaultdict(list)
     with load_runtime(settings) as runtime:
         print(f"{target.name} with {runtime.drafters[0].describe()}, random weights")
-        # First, while the policy knows nothing of this drafter.
-        plain, auto = race(runtime, cases(runtime, args.turns, 128, 96), [0, None]).values()
-        whole = [
-            [run.reply.stats.first_token_s + run.reply.stats.decode_s for run in runs]
-            for runs in (plain, auto)
-        ]
-        each = ", ".join(f"{b / a:.3f}" for a, b in zip(*whole, strict=True))
-        print(f"  never right, whole requests: {sum(whole[1]) / sum(whole[0]):.3f} ({each})")
-
-        figures: dict[str, list[float]] = {}
-        for a, b in zip(*corrected_runs(runtime, cases(runtime, args.turns, 512, 41)), strict=True):
+        for a, b in zip(*corrected_runs(runtime, cases(runtime, args.turns, 64, 17)), strict=True):
             one_row, stats = a.tally.target_s / a.reply.stats.target_passes, b.reply.stats
-            for label, value in {
-                "one-row pass, seconds": one_row,
-                "tokens a round": (stats.completion_tokens - 1) / stats.target_passes,
-                "drafting, in such passes": b.tally.draft_s / b.tally.drafts / one_row,
-                "whole round, in such passes": stats.decode_s / stats.target_passes / one_row,
-                "time for the prompt": stats.first_token_s / a.reply.stats.first_token_s,
-            }.items():
-                figures.setdefault(label, []).append(value)
-        for label, values in figures.items():
-            print(f"  {label}: {spread(values)}", flush=True)
+            figures["one-row pass, seconds"].append(one_row)
+            figures["tokens a round"].append((stats.completion_tokens - 1) / stats.target_passes)
+            figures["drafting, in such passes"].append(b.tally.draft_s / b.tally.drafts / one_row)
+            figures["whole round"].append(stats.decode_s / stats.target_passes / one_row)
+        plain, drafted = race(runtime, cases(runtime, args.turns, 384, 3), [0, GAMMA]).values()
+    for a, b in zip(plain, drafted, strict=True):
+        figures["a prompt, beside none"].append(prompt_seconds(b) / prompt_seconds(a))
+    for label, values in figures.items():
+        print(f"  {label}: {spread(values)}", flush=True)
+
+
+def report_useless(name: str, args: argparse.Namespace) -> None:
+    """A real target, and from a start at which the policy knows nothing of the drafter."""
+    draft = make_for(open_checkpoint(SMALL_MODEL).config, name, args.folder / f"{name}-small")
+    settings = Settings(model=SMALL_MODEL, draft=[draft], dtype="q8", threads=args.threads)
+    for label in ("the built-in prompts", "1,500-token prompts and 16-token replies"):
+        with load_runtime(settings) as runtime:
+            timed = prepare_cases(runtime, BUILT_IN, Options(max_tokens=128))
+            timed = timed if "built-in" in label else cases(runtime, args.turns, 1500, 16)
+            runs = race(runtime, timed, [0, None]).values()
+        plain, auto = (sum(map(whole_seconds, each)) for each in runs)
+        print(f"SmolLM2-360M with a random {name}, {label}: {plain / auto:.3f} of plain speed")
 
 
 def main() -> None:
@@ -97,10 +114,12 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--drafters", nargs="+", choices=DRAFTERS, default=list(DRAFTERS))
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=9)
     args = parser.parse_args()
     for name in args.drafters:
-        report(name, args)
+        report_costs(name, args)
+    for name in (name for name in args.drafters if name in ("DSpark", "EAGLE-3")):
+        report_useless(name, args)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from tokenizers.models import BPE
 from forerun.models.describe import describe
 from forerun.models.drafts import assistant, dflash, eagle3, mtp
 from forerun.models.fields import Fields
-from forerun.models.spec import Linear, Norm, parts_of
+from forerun.models.spec import Linear, ModelSpec, Norm, parts_of
 from tests.tiny import byte_tokenizer, write_json
 
 COMMON_TOKENS = 20_000
@@ -101,22 +101,36 @@ def make(name: str, folder: Path) -> tuple[Path, Path | str]:
     """The target's folder and the value for --draft. What is already there is kept."""
     target_name, config = DRAFTERS[name]
     target = {**TARGETS[target_name], "tie_word_embeddings": False, "dtype": "bfloat16"}
-    spec, integers = describe(target, target_name), {}
+    spec = describe(target, target_name)
     layer = mtp.describe(Fields(target, target_name), ["mtp.fc.weight"])
     _write(folder / target_name, target, (spec, layer and layer[0]), {})
     _tokenizer(spec.vocab_size - _PADDING).save(str(folder / target_name / "tokenizer.json"))
     if config is None:
         return folder / target_name, "mtp"
-    fields = Fields(config, name)
-    if name == "assistant":
-        own: Any = assistant.attached(assistant.describe(fields), spec)
-        integers[own.clusters.ordering] = np.random.default_rng(0).permutation(spec.vocab_size)
+    return folder / target_name, _write_drafter(folder / name, config, spec)
+
+
+def make_for(target: dict[str, Any], name: str, folder: Path) -> Path:
+    """DSpark or EAGLE-3, at the sizes of another target."""
+    spec, config = describe(target, name), dict(DRAFTERS[name][1] or {})
+    config |= {key: target.get(key) for key in _QWEN3 if key != "model_type"}
+    config["head_dim"] = target["hidden_size"] // target["num_attention_heads"]
+    if name == "DSpark":
+        config |= {"target_layer_ids": None, "mask_token_id": 0}
+    return _write_drafter(folder, config, spec)
+
+
+def _write_drafter(folder: Path, config: dict[str, Any], target: ModelSpec) -> Path:
+    fields, integers = Fields(config, folder.name), {}
+    if "backbone_hidden_size" in config:
+        own: Any = assistant.attached(assistant.describe(fields), target)
+        integers[own.clusters.ordering] = np.random.default_rng(0).permutation(target.vocab_size)
     else:
-        own = (dflash if name == "DSpark" else eagle3).describe(fields, len(spec.layers))
+        own = (dflash if "block_size" in config else eagle3).describe(fields, len(target.layers))
     if own.offsets:
         integers[own.offsets] = np.arange(own.lm_head.outputs)
-    _write(folder / name, config, own, integers)
-    return folder / target_name, folder / name
+    _write(folder, config, own, integers)
+    return folder
 
 
 def _tokenizer(size: int) -> Tokenizer:

@@ -182,7 +182,8 @@ NB_MODULE(_kernels, m) {
       .def("unpack", unpack, "outputs"_a, "out"_a.noconvert(), "threads"_a)
       .def("multiply", multiply, "x"_a, "out"_a.noconvert(), "threads"_a);
 
-  nb::class_<KeysAndValues>(m, "KeysAndValues").def(nb::init<int, int, int>());
+  nb::class_<KeysAndValues>(m, "KeysAndValues")
+      .def(nb::init<int, int, int, bool>(), "kv_heads"_a, "head_dim"_a, "window"_a, "keeps_past"_a = false);
   nb::class_<ConvolutionShape>(m, "ConvolutionShape").def(nb::init<int, int>());
   nb::class_<DeltaShape>(m, "DeltaShape").def(nb::init<int, int, int, int, bool>());
   nb::class_<CacheShape>(m, "CacheShape")

@@ -43,7 +43,7 @@ def make_scripted(folder, script, template, tokenizer=None):
     layer = _attention() | _mlp(rules, codes, units)
     tensors = {
         "model.embed_tokens.weight": np.pad(codes, ((0, 0), (0, HIDDEN - BITS))),
-        **{f"model.layers.0.{name}": values for name, values in layer.items()},
+        **{f"model.layers.0.{name}": np.float32(values) for name, values in layer.items()},
         "model.norm.weight": np.ones(HIDDEN),
         "lm_head.weight": head,
     }

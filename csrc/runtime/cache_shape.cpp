@@ -33,7 +33,7 @@ CacheShape::CacheShape(std::vector<KeysAndValues> a, std::vector<ConvolutionShap
     layer.key_bytes = layer.head_dim * slots_bytes;
     layer.head_bytes = layer.key_bytes + padded(layer.head_dim) * slots_bytes;
     layer.offset = append(page_bytes[layer.kind()], layer.kv_heads * layer.head_bytes);
-    window = std::max(window, layer.window);
+    if (layer.kind() == kSliding) window = std::max(window, layer.window);
   }
   for (ConvolutionShape& layer : convolutions) {
     require(fits(layer.taps, layer.channels) && layer.taps <= kMaxTaps, "a convolution needs from 1 to 64 taps");

@@ -14,9 +14,10 @@ struct KeysAndValues {
 
   int kv_heads, head_dim;
   int window = 0;  // the positions that a token sees; 0 is all
+  bool keeps_past = false;  // even beyond the window, so that the cache can go back to any length
   size_t offset = 0, key_bytes = 0, head_bytes = 0;
 
-  PageKind kind() const { return window ? kSliding : kWhole; }
+  PageKind kind() const { return window && !keeps_past ? kSliding : kWhole; }
 };
 
 struct CacheShape {
@@ -30,7 +31,7 @@ struct CacheShape {
   std::vector<DeltaShape> deltas;
   Dtype dtype;  // of keys and values
   std::array<size_t, kPageKinds> page_bytes = {};
-  int window = 0;  // the longest
+  int window = 0;  // the longest, of the layers that forget
   size_t state_floats = 0, record_floats = 0;
 };
 

@@ -107,7 +107,7 @@ def diagnose(missing: str, files: Collection[str], *, on_hub: bool) -> str:
     if found := first(".safetensors"):
         return f" or {INDEX} to say what {found!r} is. Download the whole model again."
     if _PICKLED in files and not any(map(_VOCABULARY.fullmatch, files)):  # as EAGLE's are
-        return f", only a pickle ({_PICKLED!r}), {_conversion(_PICKLED, WEIGHTS)}"
+        return f", only pickle weights, in {_PICKLED!r}, {_conversion(_PICKLED, WEIGHTS)}"
     if found := first(".bin", ".pt", ".pth", ".ckpt"):
         return (
             f", only pickle weights ({found!r}), which can run code and are never loaded. If you "

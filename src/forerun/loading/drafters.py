@@ -4,6 +4,7 @@ import filecmp
 import logging
 import os
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from forerun.backends import select
@@ -78,7 +79,7 @@ class _Loader:
         self._target = target
         self._threads = threads
         self._vocab_size = target.model.info.vocab_size
-        self._published: dict[tuple[str, str], Drafter[Any]] = {}
+        self._published: dict[frozenset[Path], Drafter[Any]] = {}
         self._lookup = LookupDrafter(HISTORY_TOKENS if settings.share_replies else 0)
         self._recycle = RecycleDrafter(across_requests=settings.share_replies)
 
@@ -143,7 +144,8 @@ class _Loader:
         )
 
     def _tapped(self, published: Published) -> Drafter[Any]:
-        key = published.name, published.spec.kind  # `auto` may have picked what is also named
+        # `auto` may have picked what is also named.
+        key = frozenset(tensor.path.resolve() for tensor in published.weights.values())
         if key not in self._published:
             dtype, memory = self._settings.draft_dtype, self._memory_left()
             self._published[key] = load_tapped(

@@ -11,7 +11,7 @@ from forerun.errors import ForerunError, UnsupportedError
 from forerun.loading.target import Target
 from forerun.models.describe import describe
 from forerun.models.drafts import assistant, dflash, eagle3, mtp
-from forerun.models.drafts.recognise import drafter_kind
+from forerun.models.drafts.recognise import ASSISTANT, DFLASH, DSPARK, EAGLE3, drafter_kind
 from forerun.models.drafts.spec import DraftSpec, StepSpec
 from forerun.models.fields import Fields
 from forerun.models.multimodal import text_config
@@ -33,17 +33,19 @@ def open_published(checkpoint: Checkpoint, target: Target) -> Published | None:
     with _refusing_variants(name):
         if config.values.get("quantization_config") or config.values.get("quantization"):
             raise UnsupportedError("", "it is quantised, and --draft-dtype starts from floats")
-        if kind == "EAGLE-3":
+        if kind == EAGLE3:
             spec = eagle3.describe(config, layers)
-        elif kind in ("DFlash", "DSpark"):
+        elif kind in (DFLASH, DSPARK):
             spec = dflash.describe(config, layers)
-        elif kind == "Gemma 4 assistant":
+        elif kind == ASSISTANT:
             spec = assistant.describe(config)
         else:
             raise UnsupportedError("", f"it is of the kind {kind}")
     _check_shape(name, spec, target)
-    if kind == "Gemma 4 assistant":
-        spec = _attached(name, spec, target)
+    if not isinstance(spec, StepSpec):
+        return Published(name, spec, checkpoint.weights())
+    if kind == ASSISTANT:
+        return Published(name, _attached(name, spec, target), checkpoint.weights())
     weights = checkpoint.weights()
     return Published(name, eagle3.as_stored(spec, weights), weights)
 
@@ -100,13 +102,12 @@ def _check_shape(name: str, spec: DraftSpec, target: Target) -> None:
         raise _another_target(name, spec, target, needed, str(info.num_layers))
 
 
-def _attached(name: str, spec: DraftSpec, target: Target) -> DraftSpec:
-    assert isinstance(spec, StepSpec)
+def _attached(name: str, spec: StepSpec, target: Target) -> StepSpec:
     attached = None
     if target.text_config.values.get("model_type") in assistant.FAMILIES:
         attached = assistant.attached(spec, describe(target.config, target.model.info.name))
     if attached is None:
-        raise _another_target(name, spec, target, "one Gemma 4's attention heads", "others")
+        raise _another_target(name, spec, target, "Gemma 4's KV cache", "one of another shape")
     return attached
 
 

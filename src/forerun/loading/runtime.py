@@ -20,7 +20,7 @@ from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
 from forerun.loading.drafters import load_codec, load_drafters
 from forerun.loading.target import Target
-from forerun.models.drafts.recognise import drafter_kind
+from forerun.models.drafts.recognise import refuse_drafter
 from forerun.text.codec import Codec
 
 _log = logging.getLogger("forerun")
@@ -67,11 +67,7 @@ def load_runtime(settings: Settings) -> Runtime:
 def _from_files(settings: Settings, checkpoint: Checkpoint, threads: int) -> Target:
     if settings.tokenizer is not None:
         raise ForerunError("tokenizer goes with a transformers model. For files, leave it out.")
-    if kind := drafter_kind(checkpoint.config):
-        raise ForerunError(
-            f"{checkpoint.name} is a drafter ({kind}), and cannot write text alone. Pass it as "
-            "--draft, beside the model that it was trained for."
-        )
+    refuse_drafter(checkpoint.config, checkpoint.name)
     backend = select.choose_backend(
         checkpoint,
         dtype=settings.dtype,

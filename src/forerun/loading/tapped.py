@@ -1,11 +1,11 @@
 """From a `DraftSpec` and its tensors to a drafter on the native kernels."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
+from forerun._kernels import Matrix
 from forerun.arrays import Floats, Ids
 from forerun.backends.interface import Model, ModelInfo, Taps, chain
 from forerun.backends.native.cache_layout import CacheLayout
@@ -13,7 +13,7 @@ from forerun.backends.native.drafts.block import lower_block
 from forerun.backends.native.drafts.network import Network
 from forerun.backends.native.drafts.stepwise import lower_steps
 from forerun.backends.native.loading import check_room
-from forerun.backends.native.matrix import BYTES_PER_WEIGHT, Layout
+from forerun.backends.native.matrix import BYTES_PER_WEIGHT
 from forerun.backends.native.model import MAX_CONTEXT, NativeModel
 from forerun.backends.native.tensors import ModelTensors
 from forerun.drafters.interface import Drafter, Footprint
@@ -49,6 +49,7 @@ class _Assembly:
         self._name, self._spec, self._weights = published
         self._target, self._model, self._threads = target, target.model, threads
         spec = self._spec
+        # How many of the output layer's rows a step reads, apart from the few in clusters.
         scored = spec.lm_head.outputs if spec.offsets and spec.lm_head else None
         rows = 0 if spec.clusters else scored or common_size(spec.made_for.vocab_size)
         layers = sum(linear.num_parameters for linear in spec.linears)
@@ -94,17 +95,17 @@ class _Assembly:
         embeddings([0])  # which the target may hide
         tables = [spec.clusters.centroids] if spec.clusters else [self._head, markov]
         layouts = [tensors.stacked(linear)[0].layout for linear in tables if linear]
-        output = self._output(layouts)
+        ids = self._token_ids()
         if unused := tensors.unused:
             raise ForerunError(
                 f"Forerun does not compute the drafter in {self._name}: {spec.kind} has no place "
                 f"for {len(unused)} of its tensors, such as {min(unused)!r:.80}. Use another one."
             )
         network.finish(layouts)
-        layer = output()
+        layer = self._output(list(tensors.pack(layouts).values()), ids)
+        source = "" if self._name == info.name else f" from {self._name}"
         return Parts(
-            description=f"{spec.kind}{f' from {self._name}' * (self._name != info.name)} "
-            f"({tensors.dtype})",
+            description=f"{spec.kind}{source} ({tensors.dtype})",
             network=network,
             embeddings=embeddings,
             output=layer,
@@ -112,34 +113,20 @@ class _Assembly:
                 step_bytes=int(network.step_bytes + layer.step_bytes),
                 own_bytes=network.weight_bytes + layer.nbytes,
                 cache_bytes_per_token=network.layout.bytes_per_token if caches else 0,
-                cache_bounds=network.layout.bounds if caches else None,
                 prefill_share=_prefill_share(spec, network, info),
             ),
         )
 
-    def _output(self, layouts: Sequence[Layout]) -> Callable[[], OutputLayer | ClusteredLayer]:
-        """Checks its tensors now, and makes the layer once the matrices are packed."""
-        spec, tensors, size = self._spec, self._tensors, self._spec.made_for.vocab_size
-        if clusters := spec.clusters:
-            assert self._head
-            ordering = self._checked(tensors.integers(clusters.ordering, size), clusters.ordering)
-            others = clusters.top_k, tensors.weight(self._head), ordering, self._dtype
-            return lambda: ClusteredLayer(tensors.pack(layouts)[layouts[0]], *others)
+    def _token_ids(self) -> Ids:
+        """The token of each row of the output layer, or of each place in its clusters."""
+        spec, size = self._spec, self._spec.made_for.vocab_size
         ids: Ids = np.arange(self._head.outputs if self._head else size)
-        if spec.offsets:
-            ids = self._checked(ids + tensors.integers(spec.offsets, len(ids)), spec.offsets)
-        return partial(self._output_layer, layouts, ids)
-
-    def _output_layer(self, layouts: Sequence[Layout], ids: Ids) -> OutputLayer:
-        matrices = self._tensors.pack(layouts).values()
-        tables: list[Table] = [PackedTable(matrix, self._threads) for matrix in matrices]
-        layer = OutputLayer(tables if self._head else [self._model, *tables], ids, self._threads)
-        if not self._spec.offsets:
-            layer.trim(self._dtype)
-        return layer
-
-    def _checked(self, ids: Ids, tensor: str) -> Ids:
-        size = self._spec.made_for.vocab_size
+        if spec.clusters:
+            ids = self._tensors.integers(tensor := spec.clusters.ordering, size)
+        elif spec.offsets:
+            ids += self._tensors.integers(tensor := spec.offsets, len(ids))
+        else:
+            return ids
         if ids.min() < 0 or ids.max() >= size or len(np.unique(ids)) < len(ids):
             raise ForerunError(
                 f"{tensor} in {self._name} does not give distinct tokens among the {size} of "
@@ -147,13 +134,25 @@ class _Assembly:
             )
         return ids
 
+    def _output(self, matrices: Sequence[Matrix], ids: Ids) -> OutputLayer | ClusteredLayer:
+        if (clusters := self._spec.clusters) and self._head:
+            table = self._tensors.weight(self._head)
+            return ClusteredLayer(matrices[0], clusters.top_k, table, ids, self._dtype)
+        tables: list[Table] = [PackedTable(matrix, self._threads) for matrix in matrices]
+        layer = OutputLayer(tables if self._head else [self._model, *tables], ids, self._threads)
+        if not self._spec.offsets:
+            layer.trim(self._dtype)
+        return layer
+
     def _stored(self, table: Linear | None, needed: bool = False) -> Linear | None:
         """The drafter's own table, unless the target's can and must stand in for it."""
         fits = table is None or table.inputs == self._model.info.hidden_size
         return table if table and (needed or not fits or self._tensors.has(table.name)) else None
 
     def _cache_layout(self, layers: dict[int, Layer]) -> CacheLayout:
-        return CacheLayout(layers, "f32" if self._dtype == "f32" else "f16", MAX_CONTEXT)
+        """Taps are gone once they are read, so what the cache forgot could not be read again."""
+        dtype = "f32" if self._dtype == "f32" else "f16"
+        return CacheLayout(layers, dtype, MAX_CONTEXT, keeps_past=True)
 
 
 def _check_taps(spec: DraftSpec, model: Model) -> None:
@@ -172,7 +171,7 @@ def _prefill_share(spec: DraftSpec, network: Network, info: ModelInfo) -> float 
         return None
     weights = info.pass_bytes() / BYTES_PER_WEIGHT.get(info.dtype, _QUANTIZED_BYTES)
     in_layer = max(1, weights - info.vocab_size * info.hidden_size) / info.num_layers
-    usual = max(1, info.prompt_layers or info.num_layers)
+    usual = max(1, info.prompt_layers or info.num_layers)  # the layers that a prompt goes through
     stops_early = 0 <= min(spec.taps) <= max(spec.taps) <= usual
     added = network.read_parameters / in_layer + (0 if stops_early else info.num_layers - usual)
     return added / usual

@@ -8,6 +8,7 @@ from typing import Any
 
 from forerun.errors import ForerunError, UnsupportedError
 from forerun.models import families
+from forerun.models.drafts.recognise import refuse_drafter
 from forerun.models.fields import Fields
 from forerun.models.multimodal import text_config
 from forerun.models.spec import ModelSpec
@@ -26,6 +27,7 @@ def import_family(model_type: str) -> ModuleType:
 
 def describe(config: Mapping[str, Any], name: str, place: str = "config.json") -> ModelSpec:
     """Raises `UnsupportedError` for what only torch might run, and `ForerunError` for the rest."""
+    refuse_drafter(config, name)
     whole = Fields(config, name, place)
     if not isinstance(config.get("model_type"), str):
         raise whole.invalid("model_type", "the name of an architecture, such as llama")

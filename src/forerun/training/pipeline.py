@@ -161,7 +161,7 @@ def train(method: Method, settings: Settings, options: Options, config: Training
         acceptance=acceptance,
         tokens_per_pass=tokens_per_pass,
         round_cost=cost,
-        speedup=cost and tokens_per_pass.after / cost,
+        speedup=tokens_per_pass.after / cost if cost else None,
     )
 
 

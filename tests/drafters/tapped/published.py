@@ -113,6 +113,14 @@ CASES = {
     "eagle3 speculators with a norm for each tap": Case(
         "eagle3", speculators("eagle3", LLAMA, fc_norm=True), own=_BOTH
     ),
+    # speculators counts a window from the round's first row, so only a long one gives the same.
+    "eagle3 speculators with a window": Case(
+        "eagle3",
+        speculators(
+            "eagle3", LLAMA | {"layer_types": ["sliding_attention"], "sliding_window": 200}
+        ),
+        own=_BOTH,
+    ),
     "dflash z-lab": Case("dflash", z_lab(TWO)),
     "dflash z-lab with default taps": Case("dflash", z_lab(TWO, target_layer_ids=None), taps=2),
     "dflash z-lab for Gemma": Case(

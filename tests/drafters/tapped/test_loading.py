@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 import forerun
 from forerun.checkpoint import layout
 from forerun.checkpoint.gguf import files
+from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters import siblings
 from forerun.errors import ForerunError
 from forerun.loading import drafters as draft_sources
@@ -18,6 +19,7 @@ from forerun.models.drafts.recognise import drafter_kind
 from tests.drafters.tapped import published
 from tests.drafters.tapped.published import CASES, QWEN3
 from tests.drafters.test_auto import picked
+from tests.native import random_tokens
 from tests.tiny import edit_json, make_family, save_tensors
 from tests.tiny_gguf import convert
 
@@ -50,7 +52,7 @@ def refusal(target, draft, **settings):
         ("eagle3 SpecForge", {"num_hidden_layers": 6}, "at least 7 layers, .* has 6"),
         ("dflash z-lab", {"num_hidden_layers": 9}, "with 8 layers, .* has 9 layers"),
         ("dspark DeepSpec", {"hidden_size": 96}, "a width of 64, .* a width of 96"),
-        ("assistant", {}, "attention heads"),
+        ("assistant", {}, "Gemma 4's KV cache"),
     ],
 )
 def test_a_drafter_for_another_target_is_refused_with_both_names(
@@ -64,7 +66,7 @@ def test_a_drafter_for_another_target_is_refused_with_both_names(
 
 def test_an_assistant_needs_its_targets_heads(pairs, tmp_path):
     target = published.make_target(tmp_path, "gemma4_text", global_head_dim=16)
-    assert "attention heads" in refusal(target, pairs("assistant")[1])
+    assert "Gemma 4's KV cache" in refusal(target, pairs("assistant")[1])
 
 
 @pytest.mark.parametrize(
@@ -134,6 +136,31 @@ def test_weights_that_are_not_numbers_only_spoil_guesses(edited, name, caplog):
 
 def test_a_drafter_is_not_a_model(pairs):
     assert "is a drafter (DFlash)" in refusal(pairs("dflash z-lab")[1], "none")
+    with pytest.raises(ForerunError, match=r"is a drafter \(Gemma 4 assistant\)"):
+        open_checkpoint(pairs("assistant")[1]).spec  # noqa: B018
+
+
+def test_llamas_layers_may_slide_in_a_drafter(pairs):
+    target, draft = pairs("eagle3 speculators with a window")
+    with forerun.load(target, draft=draft, threads=1) as engine:
+        assert [a.window for a in engine._runtime.drafters[0].spec.attentions] == [200]
+
+
+def test_a_null_in_dflash_config_hides_nothing(edited):
+    inner = CASES["dflash z-lab"].config["dflash_config"] | {"block_size": None}
+    target, draft = edited("dflash z-lab", dflash_config=inner)
+    with forerun.load(target, draft=[draft, f"{draft}/"], threads=1) as engine:
+        assert [each.spec.block_size for each in engine._runtime.drafters] == [published.BLOCK]
+
+
+def test_a_sliding_drafter_keeps_any_part_of_a_prefix(pairs):
+    target, draft = pairs("dflash z-lab with a window that looks ahead")
+    prompt = random_tokens(400)
+    with forerun.load(target, draft=draft, gamma=2, threads=1) as engine:
+        engine.generate(prompt, max_tokens=4)
+        assert engine.generate([*prompt[:150], 258], max_tokens=4).stats.cached_tokens == 150
+        *_, prefix = engine._runtime._scheduler.store.prefixes
+        assert len(prefix.draft_states[engine._runtime.drafters[0]].cache) == len(prefix.cache) - 1
 
 
 def test_a_pickled_drafter_comes_with_its_conversion(edited):

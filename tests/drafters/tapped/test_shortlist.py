@@ -46,8 +46,8 @@ def test_it_grows_with_the_reply(layer):
         assert rare_tokens(layer, [own]) == [list(range(6001, 6001 + count))]
 
 
-def test_a_full_list_keeps_the_newest_tokens(layer):
-    assert rare_tokens(layer, [opened(*range(6000, 9000))]) == [list(range(8488, 9000))]
+def test_a_full_list_keeps_the_tokens_last_used(layer):
+    assert rare_tokens(layer, [opened(*range(6000, 9000), 6000)]) == [[*range(8489, 9000), 6000]]
 
 
 def test_a_reply_of_rare_tokens_gets_the_whole_layer_for_a_while(layer):

@@ -10,7 +10,10 @@ from forerun.models.spec import Attention, DeltaNet, Layer, ShortConvolution
 class CacheLayout:
     """Each dict takes a layer to its number among the parts of that kind."""
 
-    def __init__(self, layers: Mapping[int, Layer], dtype: str, max_context: int) -> None:
+    def __init__(
+        self, layers: Mapping[int, Layer], dtype: str, max_context: int, *, keeps_past: bool = False
+    ) -> None:
+        """With `keeps_past`, layers that see only a window still forget nothing."""
         self.attention: dict[int, int] = {}
         self.convolutions: dict[int, int] = {}
         self.deltas: dict[int, int] = {}
@@ -22,7 +25,9 @@ class CacheLayout:
             elif isinstance(mixer, Attention):
                 self.attention[index] = len(attention)
                 window = mixer.window if mixer.window < max_context else 0
-                attention.append(KeysAndValues(mixer.num_kv_heads, mixer.head_dim, window))
+                attention.append(
+                    KeysAndValues(mixer.num_kv_heads, mixer.head_dim, window, keeps_past)
+                )
             if isinstance(mixer, ShortConvolution | DeltaNet):
                 self.convolutions[index] = len(convolutions)
                 convolutions.append(ConvolutionShape(*mixer.convolution.weight.shape))

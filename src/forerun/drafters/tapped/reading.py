@@ -26,6 +26,9 @@ class ReadingState(DraftState):
     between positions matters to it, so that is like a text that begins there.
     """
 
+    cache: NativeCache
+    _start: int  # the position in the text of the cache's first row
+
     def __init__(
         self,
         context: Context,
@@ -39,14 +42,14 @@ class ReadingState(DraftState):
         self._read = read
         self._waiting: list[Floats] = []  # those that follow the cache
         length = self._target_length
-        self._start_at(length)
-        if earlier is not None:
-            # Where a row pairs a state with the next token, the last row may so keep a token that
-            # this request does not have. Its state is gone, and one row hardly moves a guess.
-            rows = min(length - earlier._start, len(earlier.cache))
-            if rows >= 0 and earlier.cache.reachable(rows) == rows:
-                self._start_at(earlier._start, earlier.cache.fork(rows))
-                self._waiting = earlier._waiting[: length - self._end]
+        if earlier is None or length < earlier._start:
+            self._start, self.cache = length, new_cache()
+            return
+        # Where a row pairs a state with the next token, the last row may so keep a token that this
+        # request does not have. Its state is gone, and one row hardly moves a guess.
+        self._start = earlier._start
+        self.cache = earlier.cache.fork(min(length - self._start, len(earlier.cache)))
+        self._waiting = earlier._waiting[: length - self._end]
 
     @property
     def can_guess(self) -> bool:
@@ -59,7 +62,7 @@ class ReadingState(DraftState):
 
     def receive(self, states: Floats) -> None:
         if (first := self._target_length - len(states)) != self._end + len(self._waiting):
-            self._start_at(first)
+            self._start, self.cache, self._waiting = first, self._new_cache(), []
         self._waiting += list(states)
         if len(self._waiting) > _MOST_WAITING:
             self.prefill(self._target_length)
@@ -67,17 +70,12 @@ class ReadingState(DraftState):
     def prefill(self, length: int) -> None:
         if len(self._waiting) > 1:
             while count := min(CPU_CHUNK, len(self._waiting) - 1):
-                self.read(count)
+                self._read(self.cache, *self.take(count))
+                self.cache.commit(range(count))
             self._waiting = [self._waiting[0].copy()]  # which frees the array that it lay in
 
-    def read(self, count: int | None = None) -> None:
-        """Move so many of the waiting taps into the cache; by default, all."""
-        taps, tokens = self.take(count)
-        self._read(self.cache, taps, tokens)
-        self.cache.commit(range(len(taps)))
-
     def take(self, count: int | None = None) -> tuple[Floats, Sequence[int]]:
-        """Those taps, and the token after each. The caller commits a row for each."""
+        """So many waiting taps, or all, and the token after each. The caller commits their rows."""
         taps = np.stack(self._waiting[:count])
         del self._waiting[:count]
         return taps, self.context.tokens[self._end + 1 : self._end + 1 + len(taps)]
@@ -95,8 +93,3 @@ class ReadingState(DraftState):
     def _target_length(self) -> int:
         assert self.context.target_cache is not None
         return len(self.context.target_cache)
-
-    def _start_at(self, position: int, cache: NativeCache | None = None) -> None:
-        self._start, self._waiting = position, []
-        self.cache = self._new_cache() if cache is None else cache
-        self.cache.mark([mark - position for mark in self.context.marks])

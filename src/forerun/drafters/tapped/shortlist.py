@@ -80,7 +80,9 @@ class Shortlist:
         self.context = context
         self.seen = 0  # of the context's tokens
         self.misses = 0.0
-        self.own: dict[int, None] = {}  # a set that keeps its order
+        self.own: dict[
+            int, int
+        ] = {}  # its other tokens, in the order of `ids`: where each last was
         self.excerpts: list[_Excerpt] = []  # of each table, those rows
         self.ids: Ids = np.empty(0, np.intp)
 
@@ -146,8 +148,8 @@ class OutputLayer:
         for place in range(shortlist.seen, len(context.tokens)):
             token = context.tokens[place]
             missed = token >= size and token not in own
-            if missed:
-                own[token] = None
+            if token >= size:
+                own[token] = place
             if place >= context.num_prompt:
                 shortlist.misses += _MISS_WEIGHT * (missed - shortlist.misses)
         is_new, shortlist.seen = not shortlist.seen, len(context.tokens)
@@ -155,8 +157,8 @@ class OutputLayer:
             return
         tokens = list(own)
         if len(tokens) > _MAX_OWN:
-            tokens, before = tokens[-_MAX_OWN // 2 :], 0
-            shortlist.own = dict.fromkeys(tokens)
+            tokens, before = sorted(own, key=own.__getitem__)[-_MAX_OWN // 2 :], 0
+            shortlist.own = {token: own[token] for token in tokens}
         if tokens and not shortlist.excerpts:
             shortlist.excerpts = [_Excerpt(table, self._dtype, _MAX_OWN) for table in self._tables]
         for excerpt in shortlist.excerpts:

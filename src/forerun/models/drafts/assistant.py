@@ -8,7 +8,6 @@ from forerun.models.fields import Fields
 from forerun.models.spec import Attention, Linear, ModelSpec
 
 FAMILIES = ("gemma4_text", "gemma4_unified_text")
-MODEL_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
 
 
 def describe(config: Fields) -> StepSpec:

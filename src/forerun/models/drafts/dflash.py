@@ -20,7 +20,8 @@ _VARIANTS = {
 
 
 def describe(config: Fields, target_layers: int) -> BlockSpec:
-    config = config.updated(**config.nested("dflash_config").values)
+    inner = config.nested("dflash_config").values
+    config = config.holding({**config.values, **{k: v for k, v in inner.items() if v is not None}})
     for key, feature in _VARIANTS.items():
         config.refuse(key, feature)
     nested, decoder = parts.is_nested(config), _decoder(parts.layer_config(config))
@@ -28,6 +29,7 @@ def describe(config: Fields, target_layers: int) -> BlockSpec:
     taps = (
         parts.read_taps(config, "aux_hidden_state_layer_ids", outputs=False)
         or parts.read_taps(config, "target_layer_ids", outputs=True)
+        or (parts.usual_taps(target_layers) if nested else None)
         or _spread_taps(made_for.num_layers or target_layers, len(decoder.layers))
     )
     # DeepSpec's DFlash is its DSpark with no heads, and has the same architecture's name.
@@ -82,12 +84,10 @@ def _decoder(own: Fields) -> ModelSpec:
         )
         if own.values.get("layer_types") is None:
             own = own.updated(layer_types=["sliding_attention"] * blocks.num_layers(own))
-    if "sliding_attention" in str(own.values.get("layer_types")):
-        own = own.updated(use_sliding_window=True)
     # speculators builds Qwen3's layers from a Llama config too.
     if model_type == "llama":
         own = own.updated(model_type="qwen3", head_dim=blocks.head_dim(own))
-    return parts.decoder(own, ("qwen3",))
+    return parts.plain_decoder(own, ("qwen3",))
 
 
 def _spread_taps(target_layers: int, count: int) -> tuple[int, ...]:

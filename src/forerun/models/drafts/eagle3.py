@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from forerun.models import blocks
 from forerun.models.drafts import parts
-from forerun.models.drafts.spec import DraftSpec, Fusion, StepSpec
+from forerun.models.drafts.spec import Fusion, StepSpec
 from forerun.models.fields import Fields
 from forerun.models.spec import Attention, Linear, Norm
 
@@ -20,13 +20,13 @@ def describe(config: Fields, target_layers: int) -> StepSpec:
         config.refuse(key, "P-EAGLE's parallel drafting")
     if not config.nested("eagle_config").flag("use_aux_hidden_state", True):
         raise config.unsupported("use_aux_hidden_state", "an EAGLE-3 that reads no inner layers")
-    decoder = parts.decoder(own, ("llama", "qwen3"))
+    decoder = parts.plain_decoder(own, ("llama", "qwen3"))
     made_for, size = parts.target_shape(config, decoder), decoder.hidden_size
     taps = (
         parts.read_taps(config, "target_layer_ids", outputs=True)  # DeepSpec
         or parts.read_taps(config, _TAPS, outputs=False)  # speculators
         or parts.read_taps(config.nested("eagle_config"), _TAPS, outputs=True)  # SpecForge
-        or (2, target_layers // 2, max(0, target_layers - 3))
+        or parts.usual_taps(target_layers)
     )
     width = len(taps) * made_for.hidden_size
 
@@ -65,7 +65,7 @@ def describe(config: Fields, target_layers: int) -> StepSpec:
     )
 
 
-def as_stored(spec: DraftSpec, stored: Collection[str]) -> DraftSpec:
+def as_stored(spec: StepSpec, stored: Collection[str]) -> StepSpec:
     """The original and SpecForge call their one layer `midlayer`."""
     is_mid = any(name.startswith("midlayer.") for name in stored)
     return parts.renamed(spec, "layers.0.", "midlayer.") if is_mid else spec

@@ -4,10 +4,11 @@ from collections.abc import Callable, Collection
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar, cast
 
+from forerun.models import blocks
 from forerun.models.describe import import_family
 from forerun.models.drafts.spec import TargetShape
 from forerun.models.fields import Fields
-from forerun.models.spec import Linear, ModelSpec, Norm, Values
+from forerun.models.spec import Attention, Linear, ModelSpec, Norm, Values
 
 _Part = TypeVar("_Part")
 _MAX_TAPS = 64
@@ -32,6 +33,24 @@ def decoder(config: Fields, model_types: Collection[str], prefix: str = "") -> M
     family = import_family(model_type)
     spec: ModelSpec = family.describe(config.holding({**family.DEFAULTS, **config.values}))
     return renamed(spec, "model.", prefix)
+
+
+def plain_decoder(config: Fields, model_types: Collection[str]) -> ModelSpec:
+    """The same for Llama's or Qwen3's layers, of which any may slide if `layer_types` says so."""
+    if "sliding_attention" not in str(config.values.get("layer_types")):
+        return decoder(config, model_types)
+    windows = blocks.windows(config, config.count("sliding_window"))
+    spec = decoder(config.updated(layer_types=None, sliding_window=None), model_types)
+    layers = []
+    for layer, window in zip(spec.layers, windows, strict=True):
+        assert isinstance(layer.mixer, Attention)
+        layers.append(replace(layer, mixer=replace(layer.mixer, window=window)))
+    return replace(spec, layers=tuple(layers))
+
+
+def usual_taps(target_layers: int) -> tuple[int, ...]:
+    """EAGLE-3's, which speculators also takes where a config names none."""
+    return 2, target_layers // 2, max(0, target_layers - 3)
 
 
 def renamed(part: _Part, old: str, new: str) -> _Part:

@@ -102,7 +102,7 @@ class Network:
         )
 
     def new_cache(self) -> NativeCache:
-        return NativeCache(self._empty.empty(), self._threads, forgets=bool(self.layout.bounds))
+        return NativeCache(self._empty.empty(), self._threads, forgets=False)
 
     def fuse(self, taps: Floats) -> Floats:
         """(tokens, taps * the target's width) -> a state for each token."""
