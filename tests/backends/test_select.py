@@ -3,9 +3,10 @@
 import pytest
 
 import forerun
+from forerun import _kernels
 from forerun.backends.select import choose_backend
 from forerun.checkpoint.source import open_checkpoint
-from tests.native import open_model
+from tests.native import instruction_set, open_model
 from tests.tiny import make_checkpoint, make_family
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
@@ -66,3 +67,12 @@ def test_both_back_ends_have_one_rule_for_the_context(tmp_path, backend, config,
             assert len(engine.generate([1] * (length - 5)).token_ids) == 5
     with pytest.raises(forerun.ForerunError, match=f"context of {most} tokens"):
         forerun.load(folder, context=most + 1, **settings)
+
+
+def test_the_environment_can_name_the_kernels(tiny_target, monkeypatch):
+    with instruction_set(_kernels.instruction_set()):  # which puts the usual ones back
+        monkeypatch.setenv("FORERUN_KERNELS", "portable")
+        assert open_model(tiny_target).info.runs_on.startswith("portable kernels")
+        monkeypatch.setenv("FORERUN_KERNELS", "sse2")
+        with pytest.raises(forerun.ForerunError, match=r"is 'sse2', but .* runs .*portable"):
+            open_model(tiny_target)

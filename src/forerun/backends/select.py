@@ -5,7 +5,7 @@ import logging
 
 from forerun.backends.interface import Model
 from forerun.backends.native import loading as native
-from forerun.backends.native.machine import default_threads
+from forerun.backends.native.machine import choose_kernels, default_threads
 from forerun.checkpoint.folder import FolderCheckpoint
 from forerun.checkpoint.interface import Checkpoint
 from forerun.errors import ForerunError, UnsupportedError
@@ -90,6 +90,7 @@ def load_model(
     trust_remote_code: bool = False,
 ) -> Model:
     """`memory` is the bytes that the weights may take, in place of what is free."""
+    choose_kernels()
     threads = threads or default_threads()
     if (
         choose_backend(

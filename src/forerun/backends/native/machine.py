@@ -14,9 +14,22 @@ import psutil
 
 from forerun import _kernels
 from forerun.checkpoint import store
+from forerun.errors import ForerunError
 
+_KERNELS = "FORERUN_KERNELS"
 _ROOT = Path("/")
 _M_ARENA_MAX = -8  # from glibc's malloc.h
+
+
+def choose_kernels() -> None:
+    """Those that the environment names, if any, in place of the fastest."""
+    if name := os.environ.get(_KERNELS):
+        if name not in (known := _kernels.instruction_sets()):
+            raise ForerunError(
+                f"{_KERNELS} is {name!r:.40}, but this processor runs {', '.join(known)}. Set it "
+                "to one of those, or unset it."
+            )
+        _kernels.use_instruction_set(name)
 
 
 def default_threads(root: Path = _ROOT) -> int:
