@@ -83,13 +83,14 @@ def report_costs(name: str, args: argparse.Namespace) -> None:
     figures: dict[str, list[float]] = defaultdict(list)
     with load_runtime(settings) as runtime:
         print(f"{target.name} with {runtime.drafters[0].describe()}, random weights")
-        for a, b in zip(*corrected_runs(runtime, cases(runtime, args.turns, 64, 17)), strict=True):
+        for a, b in zip(*corrected_runs(runtime, cases(runtime, args.turns, 64, 33)), strict=True):
             one_row, stats = a.tally.target_s / a.reply.stats.target_passes, b.reply.stats
             figures["one-row pass, seconds"].append(one_row)
             figures["tokens a round"].append((stats.completion_tokens - 1) / stats.target_passes)
-            figures["drafting, in such passes"].append(b.tally.draft_s / b.tally.drafts / one_row)
+            rounds = b.tally.draft_steps / GAMMA or b.tally.drafts  # the last has fewer steps
+            figures["drafting, in such passes"].append(b.tally.draft_s / rounds / one_row)
             figures["whole round"].append(stats.decode_s / stats.target_passes / one_row)
-        plain, drafted = race(runtime, cases(runtime, args.turns, 384, 3), [0, GAMMA]).values()
+        plain, drafted = race(runtime, cases(runtime, 3 * args.turns, 192, 3), [0, GAMMA]).values()
     for a, b in zip(plain, drafted, strict=True):
         figures["a prompt, beside none"].append(prompt_seconds(b) / prompt_seconds(a))
     for label, values in figures.items():
@@ -114,7 +115,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--drafters", nargs="+", choices=DRAFTERS, default=list(DRAFTERS))
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--turns", type=int, default=9)
+    parser.add_argument("--turns", type=int, default=7)
     args = parser.parse_args()
     for name in args.drafters:
         report_costs(name, args)

@@ -128,7 +128,7 @@ def _write_drafter(folder: Path, config: dict[str, Any], target: ModelSpec) -> P
     else:
         own = (dflash if "block_size" in config else eagle3).describe(fields, len(target.layers))
     if own.offsets:
-        integers[own.offsets] = np.arange(own.lm_head.outputs)
+        integers[own.offsets] = np.zeros(own.lm_head.outputs, np.int64)
     _write(folder, config, own, integers)
     return folder
 

@@ -69,7 +69,7 @@ class _Assembly:
         if isinstance(spec, BlockSpec):
             heads = SlotHeads(
                 tensors.table(spec.markov.table) if spec.markov else None,
-                tensors.vector(spec.confidence) if spec.confidence else None,
+                tensors.vector(spec.confidence) if tensors.has(spec.confidence.name) else None,
             )
             network = lower_block(spec, self._cache_layout(layers), tensors, self._threads)
             parts = self._parts(network, spec.markov.proj if spec.markov else None)

@@ -101,8 +101,7 @@ class Policy:
         estimates = self._estimates
         if drafter not in demand.unread:
             return False
-        to_come = min(demand.room - 1, max(estimates.reply_length, demand.written))
-        saving = to_come * (1 / estimates.plain(requests).rate - 1 / forecast.rate)
+        saving = self._to_come(demand) * (1 / estimates.plain(requests).rate - 1 / forecast.rate)
         cost = estimates.prefill_seconds(drafter, demand.unread[drafter])
         return bool(demand.gamma) or saving > cost
 
@@ -144,4 +143,16 @@ class Policy:
         stepper, forecast = self._best_stepper([demand], requests)
         if stepper and self._repays(stepper, forecast, demand, requests):
             names.append(stepper)
-        return names
+        # Taps that are passed over are lost, and the cache before them too. So even an idle drafter
+        # reads them if that takes no more of the reply's time than trying it does.
+        spare = _PROBE_SHARE * self._to_come(demand) * estimates.target(1)
+        return names + [
+            name
+            for name, unread in demand.unread.items()
+            if estimates.drafters[name].prefill_share is not None
+            and estimates.prefill_seconds(name, unread) <= spare
+        ]
+
+    def _to_come(self, demand: Demand) -> float:
+        """The tokens that the rest of a reply is likely to have."""
+        return min(demand.room - 1, max(self._estimates.reply_length, demand.written))

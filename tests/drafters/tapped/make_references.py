@@ -56,6 +56,7 @@ def in_speculators_terms(config):
     if "transformer_layer_config" in config:
         own = {k: v for k, v in config.items() if not k.startswith("speculators_")}
         return own | {"transformer_layer_config": config_of(own["transformer_layer_config"])}
+    config = config | config.get("dflash_config", {})
     layers = {key: config[key] for key in published.QWEN3}
     outputs = config.get("target_layer_ids") or next(
         iter(config.get("eagle_config", {}).values()), []
@@ -236,7 +237,7 @@ def assistant(case, tensors, target, text, states):
 
 
 def reference_for(case):
-    if "dflash_config" in case.config:
+    if "dflash_config" in case.config and case.kind == "dflash":
         return z_lab
     if case.kind == "dspark" and case.target.startswith("gemma"):
         return gemma_dspark

@@ -154,6 +154,11 @@ CASES = {
     "dspark DeepSpec": Case(
         "dspark", deepspec("Qwen3DSparkModel", TWO, **_HEADS, **_BLOCK), own=_BOTH, taps=5
     ),
+    "dspark SpecForge": Case(
+        "dspark",
+        z_lab(TWO, projector_type="dspark", markov_rank=RANK, confidence_head_alpha=1.0)
+        | {"architectures": ["DSparkDraftModel"]},
+    ),
     "dspark DeepSpec for Gemma": Case(
         "dspark",
         deepspec(
@@ -230,7 +235,7 @@ def write_drafter(folder, config, tensors):
 
 
 def drafter_tensors(case):
-    config = case.config
+    config = case.config | case.config.get("dflash_config", {})
     if case.kind == "assistant":
         return _assistant_tensors(config)
     layers = config.get("transformer_layer_config", config)

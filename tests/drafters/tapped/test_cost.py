@@ -48,6 +48,7 @@ def timed(monkeypatch):
                 runtime.finish(replace(runtime.prepare(prompt, Options(**options)), gamma=gamma))
             return clock.now - start
 
+        seconds.runtime = runtime
         return seconds
 
     return make
@@ -62,6 +63,19 @@ def test_a_drafter_that_guesses_badly_costs_under_five_percent(
     seconds, options = timed(*pairs(name), 0.02), options | {"max_tokens": reply}
     prompts = [random_tokens(length, seed=seed) for seed in range(3)]
     assert seconds(prompts, **options) < 1.05 * seconds(prompts, 0, **options)
+
+
+@pytest.mark.parametrize("name", ["eagle3 original", "dspark DeepSpec"])
+def test_an_idle_drafter_still_reads_a_short_prompt_but_not_a_long_one(pairs, timed, name):
+    seconds = timed(*pairs(name), 0.02)
+    seconds([random_tokens(20)] * 2, max_tokens=64)
+
+    def unread(length):
+        seconds([random_tokens(length)], max_tokens=64)
+        (prefix,) = seconds.runtime._scheduler.store.prefixes
+        return len(prefix.cache) - 1 - len(prefix.draft_states[seconds.runtime.drafters[0]].cache)
+
+    assert (unread(60), unread(440)) == (0, 384)
 
 
 @pytest.mark.parametrize("kind", STEP)

@@ -74,6 +74,8 @@ def test_an_assistant_needs_its_targets_heads(pairs, tmp_path):
     [
         ("dflash z-lab", {"architectures": ["DFlash2DraftModel"]}, "DFlash2"),
         ("dflash z-lab", {"conv_kernel_size": 2}, "DFlash2's convolutions"),
+        ("dflash z-lab", {"projector_type": "domino"}, "projector_type asks for 'domino'"),
+        ("dspark SpecForge", {"attention_mode": "mla"}, "attention_mode asks for 'mla'"),
         ("dflash z-lab", {"partial_rotary_factor": 0.5}, "partial rotary"),
         ("dflash z-lab", {"model_type": "deepseek_v3"}, "'deepseek_v3'"),
         ("dflash z-lab", {"quantization_config": {"quant_method": "fp8"}}, "quantised"),

@@ -80,9 +80,8 @@ class Shortlist:
         self.context = context
         self.seen = 0  # of the context's tokens
         self.misses = 0.0
-        self.own: dict[
-            int, int
-        ] = {}  # its other tokens, in the order of `ids`: where each last was
+        # The tokens that it adds, in the order of `ids`, and where in the text each last stood.
+        self.own: dict[int, int] = {}
         self.excerpts: list[_Excerpt] = []  # of each table, those rows
         self.ids: Ids = np.empty(0, np.intp)
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from forerun.models import blocks
 from forerun.models.drafts import parts
+from forerun.models.drafts.recognise import DSPARK, drafter_kind
 from forerun.models.drafts.spec import BlockSpec, Fusion, Markov
 from forerun.models.fields import Fields
 from forerun.models.spec import Attention, Layer, Linear, ModelSpec
@@ -15,8 +16,8 @@ _VARIANTS = {
     "selector_rank": "DFlash2's candidate selector",
     "attention_value_scale": "scaled attention values",
     "attention_sink_bias": "attention sinks",
-    "projector_type": "a projector after the block",
 }
+_CHOICES = {"projector_type": ("dspark",), "attention_mode": ("gqa", "mha")}  # that are computed
 
 
 def describe(config: Fields, target_layers: int) -> BlockSpec:
@@ -24,6 +25,9 @@ def describe(config: Fields, target_layers: int) -> BlockSpec:
     config = config.holding({**config.values, **{k: v for k, v in inner.items() if v is not None}})
     for key, feature in _VARIANTS.items():
         config.refuse(key, feature)
+    for key, known in _CHOICES.items():
+        if (value := config.values.get(key)) not in (None, *known):
+            raise config.unsupported(key, f"{value!r:.40}")
     nested, decoder = parts.is_nested(config), _decoder(parts.layer_config(config))
     made_for, size = parts.target_shape(config, decoder), decoder.hidden_size
     taps = (
@@ -33,19 +37,13 @@ def describe(config: Fields, target_layers: int) -> BlockSpec:
         or _spread_taps(made_for.num_layers or target_layers, len(decoder.layers))
     )
     # DeepSpec's DFlash is its DSpark with no heads, and has the same architecture's name.
-    is_dspark = (
-        "dspark"
-        in str(
-            config.values.get("speculators_model_type") or config.values.get("architectures")
-        ).lower()
-    )
+    is_dspark = drafter_kind(config.values) == DSPARK or config.values.get("projector_type")
     lm_head, offsets = parts.output_layer(config, decoder)
-    markov = _markov(config, decoder, lm_head) if is_dspark else None
-    confidence = None
-    if is_dspark and config.flag("enable_confidence_head", nested):
-        with_markov = markov and config.flag("confidence_head_with_markov", True)
-        inputs = size + (markov.table.inputs if markov and with_markov else 0)
-        confidence = Linear("confidence_head.proj", 1, inputs, bias=True)
+    markov = _markov(config, decoder, lm_head, 256 if nested and is_dspark else 0)
+    with_markov = (
+        markov.table.inputs if markov and config.flag("confidence_head_with_markov", True) else 0
+    )
+    from_anchor = config.flag("sample_from_anchor", config.flag("shift_label", bool(is_dspark)))
     interleaved = not config.flag("rope_is_neox_style", True)
     return BlockSpec(
         kind="dspark" if markov else "dflash",
@@ -55,12 +53,12 @@ def describe(config: Fields, target_layers: int) -> BlockSpec:
         context_norm=replace(decoder.norm, name="hidden_norm"),
         mask_token=config.count("mask_token_id", low=0, high=decoder.vocab_size - 1),
         block_size=config.count("block_size", 8 if nested else 16, low=2, high=MAX_BLOCK),
-        first_slot=0 if config.flag("sample_from_anchor", is_dspark) else 1,
+        first_slot=0 if from_anchor else 1,
         layers=tuple(map(_interleaved, decoder.layers)) if interleaved else decoder.layers,
         causal=tuple(_is_causal(config, layer) for layer in decoder.layers),
         norm=decoder.norm,
         markov=markov,
-        confidence=confidence,
+        confidence=Linear("confidence_head.proj", 1, size + with_markov, bias=True),
         embed_tokens=decoder.embed_tokens,
         embedding_multiplier=config.number("input_embedding_scale", decoder.embedding_multiplier),
         lm_head=lm_head,
@@ -97,8 +95,8 @@ def _spread_taps(target_layers: int, count: int) -> tuple[int, ...]:
     return tuple(round(1 + i * (target_layers - 4) / (count - 1)) + 1 for i in range(count))
 
 
-def _markov(config: Fields, decoder: ModelSpec, lm_head: Linear) -> Markov | None:
-    if not (rank := config.count("markov_rank", 256, low=0)):
+def _markov(config: Fields, decoder: ModelSpec, lm_head: Linear, usual_rank: int) -> Markov | None:
+    if not (rank := config.count("markov_rank", usual_rank, low=0)):
         return None
     if (kind := config.values.get("markov_head_type") or "vanilla") != "vanilla":
         raise config.unsupported("markov_head_type", f"a Markov head of the type {kind!r:.40}")

@@ -22,7 +22,7 @@ def layer_config(config: Fields) -> Fields:
 
 
 def is_nested(config: Fields) -> bool:
-    return "speculators_model_type" in config.values
+    return "transformer_layer_config" in config.values
 
 
 def decoder(config: Fields, model_types: Collection[str], prefix: str = "") -> ModelSpec:

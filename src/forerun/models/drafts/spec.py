@@ -106,4 +106,4 @@ class BlockSpec(DraftSpec):
     causal: tuple[bool, ...]  # for each layer, whether a slot is blind to later ones
     markov: Markov | None = None
     # sigmoid(confidence([the slot's state, and perhaps the Markov row])) is its acceptance rate.
-    confidence: Linear | None = None
+    confidence: Linear  # used if it is stored
