@@ -16,7 +16,9 @@ constexpr int kStride = kChunk + 16;
 // [dimension][slot], then the values as panels [slot][dimension].
 constexpr int kPage = 64;
 enum PageKind { kWhole, kSliding, kPageKinds };  // layers with a window have pages of their own
-constexpr int kMaxQueries = 24;  // per attention task, so that their scores stay in L2
+constexpr int kMaxQueries = 24;  // per attention task, so that their scores stay in L1
+// Attention weighs each section of this many positions alone, and merges the results in order.
+constexpr int kSection = kChunk;
 
 static constexpr size_t staged_floats(int rows, int inputs) {
   return size_t(rows) * ceil_div(inputs, kChunk) * kStride;
@@ -71,9 +73,12 @@ struct Place {
   const int* tail;
 };
 
-// Scratch for `remember` and `attend`, over a cache of this many slots.
+// What one query makes of some positions: its weighted values, their peak score and their total weight.
+static constexpr size_t mixture_floats(int head_dim) { return padded(head_dim) + 16; }
+
+// Scratch for `remember`, `attend` and `merge`, over a cache of this many slots.
 static constexpr size_t attention_floats(int head_dim, int slots) {
-  return staged_floats(kMaxQueries, head_dim) + staged_floats(kMaxQueries, slots);
+  return staged_floats(kMaxQueries, head_dim) + 2 * kMaxQueries * mixture_floats(head_dim) + staged_floats(kMaxQueries, slots);
 }
 
 // What a layer adds to the cache, numbered by the projections that follow its queries. With nothing,
@@ -98,7 +103,16 @@ struct Attention {
   size_t qkv_stride;
   float* out;
   size_t out_stride;
+  // With several pieces, each task takes some of the sections, and leaves their mixtures for `merge`.
+  int pieces = 1;
+  int sections = 0;           // the most that a query sees
+  float* mixtures = nullptr;  // (rows, heads, sections, mixture_floats)
 };
+
+// The first position that a token sees.
+static constexpr int window_start(const Attention& a, const Place& place) {
+  return a.window && place.position >= a.window ? place.position + 1 - a.window : 0;
+}
 
 // A recurrent layer has a part of the cache's state, and of each pending token's record. The
 // fields that end in `_at` count floats from the start of those.
@@ -168,7 +182,8 @@ struct Kernels {
   // Normalises and rotates one head's queries and key, and writes its key and value to the cache.
   void (*remember)(const Attention&, int kv_head, int row, float* scratch);
   // Queries are numbered row * group + head within the group, and must share a cache.
-  void (*attend)(const Attention&, int kv_head, int first_query, int queries, float* scratch);
+  void (*attend)(const Attention&, int kv_head, int first_query, int queries, int piece, float* scratch);
+  void (*merge)(const Attention&, int row, int head, float* scratch);
   // The channels from `begin` to `end`, which are whole panels.
   void (*convolve)(const Convolution&, const Tree&, int begin, int end);
   // Normalises one token's queries and keys, and works out its gates.
@@ -176,11 +191,14 @@ struct Kernels {
   void (*run_delta)(const Delta&, const Tree&, int head, float* scratch);
   // Brings one head of a cache's state past some tokens. `from` and `to` may be the same.
   void (*replay_delta)(const DeltaShape&, int head, float* const* records, int count, const float* from, float* to);
+  float (*highest)(const float* scores, int size);  // passing over NaN
+  // Writes e^((score - peak) * scale) and returns their sum. Here and below, the output is padded.
+  float (*exponentials)(const float* scores, int size, float peak, float scale, float* weights);
   // False if the scores hold NaN or +inf, or nothing but -inf.
   bool (*softmax)(const float* scores, int size, float scale, float* probs);
   uint32_t (*read)(const uint8_t* data, size_t bytes, int streams);
 };
 
-extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Bf16, kNeon;
+extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512, kAvx512Bf16, kNeon, kI8mm;
 
 }  // namespace forerun

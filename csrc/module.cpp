@@ -79,7 +79,7 @@ void unpack(const Matrix& matrix, const Ints& outputs, Array<float, 2> out, int 
   for (int output : outputs) require(output >= 0 && output < matrix.outputs(), "the matrix has no such row");
   nb::gil_scoped_release released;
   Team team(threads);
-  for (int w = 0; w < team.workers(); w++) team.scratch(w).floats(padded(matrix.inputs()));
+  for (int w = 0; w < team.threads(); w++) team.scratch(w).floats(padded(matrix.inputs()));
   team.for_each(int(outputs.size()), [&](int r, int worker) {
     float* values = team.scratch(worker).floats(0);
     kernels().unpack(matrix.packed(), outputs[r], 1, values);
@@ -110,7 +110,7 @@ void run(Program& program, const std::vector<std::tuple<Cache*, Ints, Ints, Ints
   program.run(batch, given, wanted, tapped, threads);
 }
 
-nb::ndarray<nb::numpy, float, nb::ndim<1>> softmax(const Floats& scores, double temperature) {
+nb::ndarray<nb::numpy, float, nb::ndim<1>> distribution(const Floats& scores, double temperature) {
   require(temperature > 0, "the temperature must be above 0");
   const int size = int(view(scores).size());
   // Distributions are recycled, since touching fresh memory takes longer than filling it. The GIL
@@ -124,7 +124,7 @@ nb::ndarray<nb::numpy, float, nb::ndim<1>> softmax(const Floats& scores, double 
   });
   float* probs = scratch->floats(padded(size + 1));
   const float scale = float(std::clamp<double>(1 / temperature, FLT_MIN, FLT_MAX));
-  if (!kernels().softmax(scores.data(), size, scale, probs)) {
+  if (!softmax(view(scores), scale, probs)) {
     PyErr_SetString(PyExc_FloatingPointError, "the scores are not numbers");
     throw nb::python_error();
   }
@@ -248,7 +248,8 @@ NB_MODULE(_kernels, m) {
       .def("run", run, "segments"_a, "results"_a.noconvert(), "threads"_a, "inputs"_a.noconvert() = nb::list(),
            "taps"_a.noconvert() = nb::list());
 
-  m.def("softmax", softmax);
+  m.def("softmax", distribution);
+  m.def("log_total", [](Floats scores) { return log_total(view(scores)); });
   m.def("truncate", [](Array<float, 1> probs, int64_t top_k, double top_p, double min_p) {
     require(probs.size() <= kMaxSize, "the vector is too long");
     forerun::truncate({probs.data(), probs.size()}, top_k, top_p, min_p);

@@ -3,16 +3,20 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 
+#include "runtime/dispatch.h"
+#include "runtime/pool.h"
 #include "runtime/require.h"
 
 namespace forerun {
 namespace {
 
-class Leaders {
+class alignas(128) Leaders {
  public:
   explicit Leaders(int count, double floor = 0) : count_(count), bar_(floor) {
     require(count >= 1 && count <= 1024, "rank from 1 to 1024 ids");
+    ranking_.first.reserve(count + 1), ranking_.second.reserve(count + 1);  // so that `offer` cannot throw
   }
 
   double bar() const { return bar_; }  // what a value must beat to enter
@@ -65,6 +69,50 @@ bool any_above(std::span<const float> run, float bar) {
   int count = 0;
   for (float p : run) count += p > bar;
   return count;
+}
+
+constexpr size_t kStretch = 8192;  // of the vocabulary, for one task
+
+int stretches(std::span<const float> values) { return int((values.size() + kStretch - 1) / kStretch); }
+
+// body(start, size) of each stretch. They are fixed, so sums do not depend on the threads.
+template <class Body>
+std::vector<float> each_stretch(Team& team, std::span<const float> values, Body body) {
+  std::vector<float> results(stretches(values));
+  team.for_each(int(results.size()), [&](int i, int) {
+    results[i] = body(i * kStretch, int(std::min(kStretch, values.size() - i * kStretch)));
+  });
+  return results;
+}
+
+// The peak, and the sum of the exponentials relative to it. `weights` may be null.
+std::pair<float, float> weigh(Team& team, std::span<const float> scores, float scale, float* weights) {
+  const Kernels& k = kernels();
+  float peak = -INFINITY;
+  for (float each : each_stretch(team, scores, [&](size_t start, int size) { return k.highest(&scores[start], size); }))
+    peak = std::max(peak, each);
+  const std::vector<float> sums = each_stretch(team, scores, [&](size_t start, int size) {
+    alignas(64) float unwanted[kStretch];
+    return k.exponentials(&scores[start], size, peak, scale, weights ? weights + start : unwanted);
+  });
+  return {peak, std::accumulate(sums.begin(), sums.end(), 0.f)};
+}
+
+// scan(leaders, start) offers them the run that starts there. Each thread ranks a part of its own.
+template <class Scan>
+Ranking rank(std::span<const float> values, int count, double floor, Scan scan) {
+  Team team;
+  const size_t parts = std::clamp(stretches(values), 1, team.threads()), runs = (values.size() + kRun - 1) / kRun;
+  std::vector<Leaders> leaders;
+  for (size_t part = 0; part < parts; part++) leaders.emplace_back(count, floor);
+  team.for_each(int(parts), [&](int part, int) {
+    for (size_t run = runs * part / parts; run < runs * (part + 1) / parts; run++) scan(leaders[part], run * kRun);
+  });
+  for (size_t part = 1; part < parts; part++) {
+    const auto& [ids, best] = leaders[part].ranking();
+    for (size_t i = 0; i < ids.size(); i++) leaders[0].offer(ids[i], best[i]);
+  }
+  return leaders[0].ranking();
 }
 
 // Sums of these are exact, and so do not depend on their order.
@@ -129,24 +177,37 @@ void truncate(std::span<float> probs, int64_t top_k, double top_p, double min_p)
   for (float& p : probs) p *= p >= floor ? scale : 0.f;
 }
 
+bool softmax(std::span<const float> scores, float scale, float* probs) {
+  Team team;
+  const float share = 1.f / weigh(team, scores, scale, probs).second;
+  team.for_each(stretches(scores), [=](int i, int) {
+    for (float& p : std::span(probs + i * kStretch, std::min(kStretch, scores.size() - i * kStretch))) p *= share;
+  });
+  return share > 0 && !scores.empty();
+}
+
+double log_total(std::span<const float> scores) {
+  Team team;
+  const auto [peak, sum] = weigh(team, scores, 1, nullptr);
+  return peak + std::log(double(sum));
+}
+
 Ranking top(std::span<const float> probs, int count, float floor) {
-  Leaders leaders(count, floor);
-  for (size_t start = 0; start < probs.size(); start += kRun)
+  return rank(probs, count, floor, [=](Leaders& leaders, size_t start) {
     if (const auto run = run_at(probs, start); any_above(run, float(leaders.bar())))
       for (size_t i = 0; i < run.size(); i++) leaders.offer(int(start + i), run[i]);
-  return leaders.ranking();
+  });
 }
 
 Ranking race(std::span<const float> probs, uint64_t key, int count) {
-  Leaders leaders(count);
-  for (size_t start = 0; start < probs.size(); start += kRun)
+  return rank(probs, count, 0, [=](Leaders& leaders, size_t start) {
     if (const auto run = run_at(probs, start); any_above(run, 0))
       for (size_t i = 0; i < run.size(); i++) {
         // E = -ln(1 - u) is at least u, which rules out nearly every id without a logarithm.
         const double u = uniform(key, start + i);
         if (run[i] > leaders.bar() * u) leaders.offer(int(start + i), run[i] / -logarithm(1 - u));
       }
-  return leaders.ranking();
+  });
 }
 
 int draw(std::span<const float> probs, double uniform) {

@@ -1,5 +1,5 @@
 // Scans over the vocabulary. They use no library function that rounds, so a seeded token is the
-// same on every processor.
+// same on every processor. The longer ones are shared among the threads of the last pass.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,12 @@
 namespace forerun {
 
 using Ranking = std::pair<std::vector<int>, std::vector<double>>;  // ids and values, best first
+
+// `probs` is padded. False if the scores hold NaN or +inf, or nothing but -inf.
+bool softmax(std::span<const float> scores, float scale, float* probs);
+
+// The logarithm of the sum of e^score, for drafters: it does round. NaN where `softmax` is false.
+double log_total(std::span<const float> scores);
 
 // The `count` greatest values above `floor`. Ties go to the lower id.
 Ranking top(std::span<const float> probs, int count, float floor = 0);

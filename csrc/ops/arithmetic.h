@@ -128,26 +128,45 @@ FORERUN_INLINE void normalize_head(float* head, int size, NormView norm, float* 
   memcpy(head, scratch, size * sizeof(float));
 }
 
-// Replaces 16 scores with e^((score - peak) * scale), and adds those to the sum.
-FORERUN_INLINE void exponentiate(float* scores, F peak, float scale, RowSum& sum) {
+// Writes e^((score - peak) * scale) for 16 scores, and adds those to the sum.
+FORERUN_INLINE void exponentiate(const float* scores, F peak, float scale, float* weights, RowSum& sum) {
   FORERUN_UNROLL for (int v = 0; v < RowSum::kVectors; v++) {
     F weight = exp((load<F>(scores + v * kLanes) - peak) * scale);
     sum.parts[v] += weight;
-    store(scores + v * kLanes, weight);
+    store(weights + v * kLanes, weight);
   }
 }
 
-// `probs` has room for the padded size.
-bool softmax(const float* scores, int size, float scale, float* probs) {
-  memcpy(probs, scores, size_t(size) * sizeof(float));
-  for (int i = size; i < padded(size); i++) probs[i] = -kInfinity;
-  F peak = splat(-kInfinity);
-  for (int i = 0; i < padded(size); i += kLanes) peak = greater(peak, load<F>(probs + i));
-  peak = greatest(peak);
+// Calls body(i, sixteen) for each 16 scores, of which the last are padded with -inf.
+template <class Body>
+FORERUN_INLINE void each_sixteen(const float* scores, int size, Body body) {
+  int i = 0;
+  for (; i + kSumLanes <= size; i += kSumLanes) body(i, scores + i);
+  if (i == size) return;
+  float rest[kSumLanes];
+  for (int j = 0; j < kSumLanes; j++) rest[j] = i + j < size ? scores[i + j] : -kInfinity;
+  body(i, rest);
+}
+
+float highest(const float* scores, int size) {
+  F peaks[RowSum::kVectors];
+  for (F& peak : peaks) peak = splat(-kInfinity);
+  each_sixteen(scores, size, [&](int, const float* some) {
+    FORERUN_EACH(v, RowSum::kVectors) peaks[v] = greater(peaks[v], load<F>(some + v * kLanes));
+  });
+  for (F peak : peaks) peaks[0] = greater(peaks[0], peak);
+  return greatest(peaks[0])[0];
+}
+
+float exponentials(const float* scores, int size, float peak, float scale, float* weights) {
   RowSum sum;
-  for (int i = 0; i < padded(size); i += kSumLanes) exponentiate(probs + i, peak, scale, sum);
-  float share = 1.f / sum.total();
-  for (int i = 0; i < padded(size); i += kLanes) store(probs + i, load<F>(probs + i) * share);
+  each_sixteen(scores, size, [&](int i, const float* some) { exponentiate(some, splat(peak), scale, weights + i, sum); });
+  return sum.total();
+}
+
+bool softmax(const float* scores, int size, float scale, float* probs) {
+  const float share = 1.f / exponentials(scores, size, highest(scores, size), scale, probs);
+  for (int i = 0; i < size; i++) probs[i] *= share;
   return share > 0 && size > 0;
 }
 

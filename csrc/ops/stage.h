@@ -6,10 +6,20 @@ namespace {
 
 constexpr int kChunkBlocks = kChunk / kBlock;
 
-// One chunk of one row, as int8 blocks.
+// The bytes of a quantised activation. With two, a group has its even inputs and then its odd ones.
+constexpr int quant_bytes([[maybe_unused]] int level_bits) {
+#ifdef FORERUN_SHORT_SUMS
+  return level_bits == 8 ? 2 : 1;
+#else
+  return 1;
+#endif
+}
+
+// One chunk of one row, as blocks of 8-bit numbers.
 template <Dtype dtype>
 struct QuantizedChunk {
-  int8_t quants[kChunk];
+  static constexpr int kSize = quant_bytes(Format<dtype>::kBits);
+  int8_t quants[kChunk * kSize];
   struct {
     float scale;
     union {
@@ -39,6 +49,10 @@ constexpr int kExcess = Format<dtype>::kBits == 8 ? kQ8Offset : Format<dtype>::k
 template <int first>
 struct EveryOther {
   static constexpr int pick(int lane) { return first + 2 * lane; }
+};
+
+struct EvenThenOdd {
+  static constexpr int pick(int lane) { return lane / 4 * 4 + lane % 2 * 2 + lane % 4 / 2; }
 };
 
 // Combines the lanes of each of a chunk's vectors into one number, for all blocks at once. Only
@@ -71,7 +85,8 @@ FORERUN_INLINE void quantize_chunk(const float* x, int blocks, QuantizedChunk<dt
       for (int i = b * kBlock + part * size; i < b * kBlock + (part + 1) * size; i += kLanes) {
         F scaled = load<F>(x + i) * inverses[b];
         total += nearest(scaled);
-        store(out.quants + i, __builtin_convertvector(nearest_int(scaled), Bytes));
+        if constexpr (QuantizedChunk<dtype>::kSize == 1) store(out.quants + i, __builtin_convertvector(nearest_int(scaled), Bytes));
+        else store(out.quants + 2 * i, __builtin_convertvector(nearest_int(Shuffle<EvenThenOdd>::of(scaled, scaled)), Halves));
       }
       parts[b] = total;
     }

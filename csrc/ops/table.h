@@ -6,8 +6,10 @@
 #include "formats/all.h"
 #include "ops/pack.h"
 #include "ops/stage.h"
+#include "ops/dots.h"
 #include "ops/tiles.h"
 #include "ops/multiply.h"
+#include "ops/remember.h"
 #include "ops/attention.h"
 #include "ops/convolution.h"
 #include "ops/delta.h"
@@ -16,8 +18,8 @@ namespace forerun {
 namespace {
 
 constexpr Kernels table(const char* name) {
-  return {name, pack, repack, unpack, normalize, stage, multiply, remember, attend,
-          convolve, prepare_delta, run_delta, replay_delta, softmax, read};
+  return {name, pack, repack, unpack, normalize, stage, multiply, remember, attend, merge,
+          convolve, prepare_delta, run_delta, replay_delta, highest, exponentials, softmax, read};
 }
 
 }  // namespace

@@ -110,45 +110,6 @@ void float_tile(const Tile& tile) {
   }
 }
 
-// How many groups AVX2 can sum in 16 bits, each adding up to 2 * 127 times the top level. 0 where
-// the sums are in 32 bits from the start.
-constexpr int short_run([[maybe_unused]] int bits) {
-#ifdef FORERUN_SHORT_SUMS
-  return 128 >> bits;
-#else
-  return 0;
-#endif
-}
-
-// The integer sums of one part of a block, which are exact in any order.
-template <Dtype dtype, int R, int C, class Prefetch>
-FORERUN_INLINE void dot_part(Reading at, const QuantizedChunk<dtype>* x, int b, int part, I (&dots)[R][C], Prefetch fetch_line) {
-  using From = Format<dtype>;
-  constexpr int groups = kGroups / From::kParts, run = short_run(From::kBits);
-  auto offset = [&](int r) { return kExcess<dtype> ? splat(x[r].blocks[b].offsets[part]) : I{}; };
-  I running[R][C];
-  FORERUN_EACH(r, R) FORERUN_EACH(c, C) running[r][c] = run ? I{} : offset(r);
-  FORERUN_EACH(i, groups) {
-    const int group = part * groups + i;
-    if (group * From::kLines % kGroups < From::kLines) fetch_line();
-    U weights[C];
-    FORERUN_EACH(c, C) weights[c] = From::levels({at.header, at.block, at.column + c * kLanes}, group);
-    FORERUN_EACH(r, R) {
-      const I four = splat(load<int32_t>(x[r].quants + b * kBlock + group * 4));
-      FORERUN_EACH(c, C) {
-        I& sum = running[r][c];
-        sum = From::kBits == 8 ? dot_q8(sum, weights[c], four) : dot_narrow(sum, weights[c], four);
-#ifdef FORERUN_SHORT_SUMS
-        asm("" : "+x"(sum));  // or the compiler regroups the sums, and spills them
-        if constexpr (run != 0)
-          if ((i + 1) % run == 0) dots[r][c] = (i < run ? offset(r) : dots[r][c]) + widen(sum), sum = I{};
-#endif
-      }
-    }
-  }
-  if constexpr (run == 0) FORERUN_EACH(r, R) FORERUN_EACH(c, C) dots[r][c] = running[r][c];
-}
-
 // The integer sums have first call on the registers. The float sums are touched once for each
 // scale, and stay in L1 if the tile is too tall for both.
 template <Dtype dtype, int R, bool spread>
@@ -171,9 +132,13 @@ void quantized_tile(const Tile& tile) {
     for (int b = 0; b < blocks; b++, block += block_bytes(dtype)) {
       if (column == 0) prefetch<kScaleBytes, R, spread>(ahead, pace);
       FORERUN_EACH(part, From::kParts) {
+        auto start = [&](int r) __attribute__((always_inline)) { return kExcess<dtype> ? splat(x[r].blocks[b].offsets[part]) : I{}; };
+        auto levels = [&](int group, U* weights) __attribute__((always_inline)) {
+          if (group * From::kLines % kGroups < From::kLines) prefetch<C * kLanes * 4, R, spread>(ahead, pace);
+          FORERUN_EACH(c, C) weights[c] = From::levels({header, block, column + c * kLanes}, group);
+        };
         I dots[R][C];
-        dot_part<dtype>({header, block, column}, x, b, part, dots,
-                        [&]() __attribute__((always_inline)) { prefetch<C * kLanes * 4, R, spread>(ahead, pace); });
+        dot_groups<kGroups / From::kParts>(x, b, part * kGroups / From::kParts, dots, start, levels);
         F scales[C], minimums[C];
         FORERUN_EACH(c, C) {
           const Reading at{header, block, column + c * kLanes};

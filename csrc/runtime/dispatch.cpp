@@ -15,20 +15,29 @@ std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;
 #if defined(FORERUN_X86)
   __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
-    found.push_back(&kAvx512);
-    unsigned eax = 0, ebx, ecx, edx;
-    __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
-    // The bf16 dot product has been timed, and found to pay, only on AMD.
-    if (eax >> 5 & 1) found.insert(__builtin_cpu_is("amd") ? found.begin() : found.end(), &kAvx512Bf16);
-  }
+  unsigned extensions = 0, ebx, ecx, edx;
+  __get_cpuid_count(7, 1, &extensions, &ebx, &ecx, &edx);
+  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
   // No processor has AVX2 and FMA without F16C.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&kAvx2);
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (avx512) found.push_back(&kAvx512);
+  // The bf16 dot product has been timed, and found to pay, only on AMD.
+  if (avx512 && extensions >> 5 & 1) found.insert(__builtin_cpu_is("amd") ? found.begin() : found.end(), &kAvx512Bf16);
+#if defined(FORERUN_EVEX_VNNI)
+  if (avx512) found.push_back(&kAvxVnni);
+#elif defined(FORERUN_AVXVNNI)
+  if (avx2 && extensions >> 4 & 1) found.push_back(&kAvxVnni);
+#endif
+  if (avx2) found.push_back(&kAvx2);
 #elif defined(FORERUN_ARM) && defined(__APPLE__)
   found.push_back(&kNeon);
 #elif defined(FORERUN_ARM) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&kNeon);
+  constexpr unsigned long kHasI8mm = 1 << 13;  // HWCAP2_I8MM, which older C libraries do not name
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
+    if (getauxval(AT_HWCAP2) & kHasI8mm) found.push_back(&kI8mm);
+    found.push_back(&kNeon);
+  }
 #endif
   found.push_back(&kPortable);
   return found;

@@ -10,6 +10,10 @@
 namespace forerun {
 
 constexpr size_t kLongShare = 256 << 10;  // a thread's first 32 KiB are not prefetched
+// Of weights, for each thread of a product: a few microseconds' reading, which is about what it
+// takes to start and join many threads. So a small draft model leaves most of a large machine idle.
+constexpr size_t kLeastShare = 64 << 10;
+constexpr int kRowsPerReading = 4;  // whose arithmetic takes about as long as reading the weights
 
 size_t Matrix::bytes(Dtype dtype, int outputs, int inputs) {
   require(outputs > 0 && outputs <= kMaxSize && inputs > 0 && inputs <= kMaxSize,
@@ -54,7 +58,7 @@ void Matrix::multiply(Team& team, const Rows& x, const Linear& linear, const Row
   const std::span<const Group> groups = linear.groups.empty() ? std::span(&all, 1) : linear.groups;
   float* const staging = team.staging().floats(staged_floats(x.count, inputs()));
   auto staged = [&](const Group& group) { return (uint8_t*)(staging + staged_floats(group.first_row, inputs())); };
-  for (int w = 0; w < team.workers(); w++) team.scratch(w).floats(x.stride());
+  for (int w = 0; w < team.threads(); w++) team.scratch(w).floats(x.stride());
   team.for_each(x.count, [&](int row, int worker) {
     const float* values = x[row];
     if (linear.norm.weight) {
@@ -68,7 +72,9 @@ void Matrix::multiply(Team& team, const Rows& x, const Linear& linear, const Row
   });
 
   const int each = panels() / linear.experts, tasks = int(groups.size()) * each;
-  const bool long_shares = std::min(each, tasks / team.threads()) * packed_.panel_bytes >= kLongShare;
+  const size_t work = tasks * packed_.panel_bytes * ceil_div(x.count, kRowsPerReading * int(groups.size()));
+  const int threads = int(std::min<size_t>(team.threads(), std::max<size_t>(2, work / kLeastShare)));
+  const bool long_shares = std::min(each, tasks / threads) * packed_.panel_bytes >= kLongShare;
   team.for_each(tasks, [&](int task, int) {
     const Group& group = groups[task / each];
     const size_t first = size_t(group.expert) * each;
@@ -76,7 +82,7 @@ void Matrix::multiply(Team& team, const Rows& x, const Linear& linear, const Row
     weights.data += first * packed_.panel_bytes;
     k.multiply({weights, staged(group), group.rows, linear.bias ? linear.bias + first * kPanel : nullptr, linear.finish,
                 out[group.first_row] + linear.first_column, out.stride(), long_shares}, task % each);
-  });
+  }, threads);
 }
 
 double memory_bandwidth(size_t bytes, int threads) {

@@ -8,6 +8,8 @@
 
 namespace forerun {
 
+constexpr int kCopiedFloats = 8192;  // in a task, so that even one row of logits is shared out
+
 void pad(Vector& values, int size) {
   require(values.empty() || values.size() == size_t(size), "a vector of weights has the wrong size");
   if (!values.empty()) values.resize(padded(size));
@@ -46,7 +48,7 @@ const Rows& Program::Pass::whole(int buffer) const {
 }
 
 void Program::Pass::reserve_scratch(size_t floats) const {
-  for (int worker = 0; worker < team.workers(); worker++) team.scratch(worker).floats(floats);
+  for (int worker = 0; worker < team.threads(); worker++) team.scratch(worker).floats(floats);
 }
 
 void Program::embed(Weights table, int out, float scale) {
@@ -87,7 +89,7 @@ void Program::normalize(int in, int out, Norm norm) {
   pad(norm.weight, width(in));
   record([=](Pass& pass) {
     const Rows x = pass.buffers[in], y = pass.write(out, x.count);
-    for (int r = 0; r < x.count; r++) kernels().normalize(x[r], norm.weight.data(), x.width, norm.eps, y[r]);
+    pass.team.for_each(x.count, [&](int r, int) { kernels().normalize(x[r], norm.weight.data(), x.width, norm.eps, y[r]); });
   });
 }
 
@@ -111,7 +113,7 @@ void Program::add(int in, int out) {
   record([=](Pass& pass) {
     const Rows x = pass.buffers[in], y = pass.buffers[out];
     require(x.count == y.count, "row counts differ");
-    std::transform(x[0], x[x.count], y[0], y[0], std::plus());
+    pass.team.for_each(x.count, [&](int r, int) { std::transform(x[r], x[r + 1], y[r], y[r], std::plus()); });
   });
 }
 
@@ -181,7 +183,7 @@ void Program::run(const Batch& batch, const std::vector<Array>& inputs, const st
   std::lock_guard lock(mutex_);
   Team team(threads);
   Pass pass{batch, taps, team, {}, {}, {}, {}};
-  for (const Rope& rope : ropes_) pass.rotations.push_back(rotations(rope, batch));
+  for (const Rope& rope : ropes_) pass.rotations.push_back(rotations(rope, batch, team));
   // Rows that no op writes are never touched, and so take no memory.
   for (Buffer& buffer : buffers_) {
     const size_t capacity = pass.capacities.emplace_back(batch.tokens_.size() * buffer.rows_per_token);
@@ -197,7 +199,11 @@ void Program::run(const Batch& batch, const std::vector<Array>& inputs, const st
     require(size_t(width(result.index)) == result.width && size_t(pass.buffers[result.index].count) == result.rows,
             "a result does not fit its array");
     const Rows rows = pass.buffers[result.index];
-    team.for_each(rows.count, [&](int r, int) { std::copy_n(rows[r], result.width, result.data + r * result.width); });
+    const int pieces = ceil_div(rows.width, kCopiedFloats);
+    team.for_each(rows.count * pieces, [&](int task, int) {
+      const int r = task / pieces, first = task % pieces * kCopiedFloats;
+      std::copy_n(rows[r] + first, std::min(kCopiedFloats, rows.width - first), result.data + r * result.width + first);
+    });
   }
 }
 

@@ -136,8 +136,8 @@ class Program {
 
   int width(int buffer) const;
   size_t rope_index(const Rope& rope);
-  static Vector rotations(const Rope& rope, const Batch& batch);
-  static void attend(Pass& pass, const Attention& attention, const Batch::Selection& rows);
+  static Vector rotations(const Rope& rope, const Batch& batch, Team& team);
+  static void attend(Pass& pass, Attention attention, const Batch::Selection& rows);
   void record(std::function<void(Pass&)> op);
 
   const CacheShape cache_;
