@@ -6,7 +6,8 @@ from functools import cache
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from forerun.backends.interface import ModelInfo, Output
+from forerun.backends.interface import ModelInfo
+from forerun.backends.output import Output
 from forerun.backends.pending import PendingTree
 from forerun.text.codec import Codec
 from forerun.text.spelling import Speller

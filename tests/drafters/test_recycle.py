@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import forerun
+from forerun.backends.output import Output
 from forerun.drafters import recycle
 from forerun.drafters.interface import Ask, Context
 from forerun.drafters.recycle import RecycleDrafter
@@ -17,7 +18,7 @@ def score(state, favourites, then=()):
     logits = np.full((len(favourites), 100), -50, np.float32)
     for row, tokens in zip(logits, favourites.values(), strict=True):
         row[tokens] = -np.arange(len(tokens))
-    state.scored(list(favourites), logits)
+    state.scored(list(favourites), Output(logits))
     state.context.tokens += then
     state.commit()
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from forerun.backends.interface import Output, WeightShare
+from forerun.backends.interface import WeightShare
+from forerun.backends.output import Output
 from forerun.drafters.lookup import LookupDrafter
 from forerun.engine.request import Options
 from forerun.policy.draft import Draft

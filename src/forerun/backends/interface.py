@@ -4,11 +4,12 @@ Every pass appends a small tree of tokens to a cache. A prompt chunk is a chain,
 a tree of one token, and a batch is a list of segments.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from forerun.arrays import Floats
+from forerun.backends.output import Output
 from forerun.models.spec import FINAL
 
 
@@ -72,14 +73,6 @@ NO_TAPS = Taps()
 NEWEST_FINAL = Taps(frozenset([FINAL]))
 
 
-@dataclass(frozen=True)
-class Output:
-    """Rows are in the order of the segments."""
-
-    logits: Floats  # (logit rows, vocab_size)
-    states: Mapping[int, Floats] = field(default_factory=dict)  # by tap: (rows, hidden_size)
-
-
 class CacheBounds(NamedTuple):
     """How the size of a cache that forgets differs from so many bytes for each token."""
 
@@ -114,6 +107,8 @@ class ModelInfo:
     cache_bytes_per_token: int
     cache_bounds: CacheBounds | None = None  # None if a cache can go back to any length
     reads: tuple[WeightShare, ...] = ()  # by default, every row reads all weights
+    # The multiply-adds of one row for each cached token, if the back end knows its layers.
+    attention_products: int | None = None
     prompt_layers: int | None = None  # that a row without logits goes through, if not all
     chunk_tokens: int | None = None  # of a prompt in one pass, if not the device's usual number
     free_device_bytes: int | None = None  # room for caches after loading, if the device tells
@@ -161,7 +156,7 @@ def split(output: Output, segments: Sequence[Segment], taps: Taps) -> Iterator[O
         logits = slice(first_logits, first_logits := first_logits + len(segment.logit_rows))
         count = len(segment.tokens if taps.every_row else segment.logit_rows)
         rows = slice(first_state, first_state := first_state + count)
-        yield Output(output.logits[logits], {tap: own[rows] for tap, own in output.states.items()})
+        yield output.part(logits, {tap: own[rows] for tap, own in output.states.items()})
 
 
 def chain(cache: Cache, tokens: Sequence[int], logit_rows: Sequence[int] = ()) -> Segment:

@@ -14,6 +14,7 @@ from typing import Generic, NamedTuple, Self, TypeVar
 
 from forerun.arrays import Floats
 from forerun.backends.interface import Cache, CacheBounds
+from forerun.backends.output import Output
 from forerun.sampling.guess import Guess
 from forerun.sampling.sampler import Sampler
 from forerun.text.messages import Chat
@@ -55,7 +56,7 @@ class DraftState:
     def end_draft(self) -> None:
         """The draft is complete, and the target is about to verify it."""
 
-    def scored(self, paths: Sequence[Path], logits: Floats) -> None:
+    def scored(self, paths: Sequence[Path], output: Output) -> None:
         """The target's logits at these places, refused or not, before `context.tokens` grows."""
 
     def receive(self, states: Floats) -> None:

@@ -1,6 +1,8 @@
 """Drafting with a language model: a small sibling, or a cheaper form of the target."""
 
+import math
 from collections.abc import Sequence
+from itertools import count
 from typing import Self
 
 import numpy as np
@@ -8,6 +10,7 @@ import numpy as np
 from forerun import _kernels
 from forerun.arrays import Floats
 from forerun.backends.interface import Cache, Model, Segment
+from forerun.backends.output import Output
 from forerun.backends.prefill import prefill
 from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState, Footprint, Path
 from forerun.errors import ForerunError
@@ -110,10 +113,12 @@ class ModelDrafter(Drafter[ModelState]):
 
     def propose(self, asks: Sequence[Ask[ModelState]]) -> list[Answer]:
         segments = [segment for ask in asks if (segment := ask.state.segment(ask.paths))]
-        rows = iter(self.model.forward(segments).logits if segments else ())
+        if not segments:
+            return [{path: [] for path in ask.paths} for ask in asks]
+        output, rows = self.model.forward(segments), count()
         return [
             {
-                path: guess(state.context.sampler, self._fit(next(rows)), path, width)
+                path: self._guess(state.context.sampler, output, next(rows), path, width)
                 if state.has_room(path)
                 else []
                 for path in paths
@@ -123,6 +128,15 @@ class ModelDrafter(Drafter[ModelState]):
 
     def describe(self) -> str:
         return f"{self.model.info.name} ({self.model.info.dtype})"
+
+    def _guess(
+        self, sampler: Sampler, output: Output, row: int, path: Path, width: int
+    ) -> list[Guess]:
+        if sampler.mode == "greedy":  # as a rule, the leaders are all that it takes
+            (ids, logits), total = output.best(row, width), output.log_total(row)
+            if math.isfinite(total) and max(ids) < self._vocab_size and sampler.keeps_ranks(ids):
+                return [Guess(i, math.exp(x - total)) for i, x in zip(ids, logits, strict=True)]
+        return guess(sampler, self._fit(output.row(row)), path, width)
 
     def _fit(self, logits: Floats) -> Floats:
         missing = self._vocab_size - len(logits)

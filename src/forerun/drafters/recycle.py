@@ -11,8 +11,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import count, pairwise
 
-from forerun import _kernels
-from forerun.arrays import Floats
+from forerun.backends.output import Output
 from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState, Path
 from forerun.sampling.guess import Guess
 
@@ -76,9 +75,9 @@ class RecycleState(DraftState):
             self._prompt.record((token,), {successor: 1.0})
         self._read = end
 
-    def scored(self, paths: Sequence[Path], logits: Floats) -> None:
+    def scored(self, paths: Sequence[Path], output: Output) -> None:
         tokens, self._ahead = self.context.tokens, {}
-        rows = dict(zip(paths, map(_favourites, logits), strict=True))
+        rows = {path: _favourites(*output.best(i, _SUCCESSORS)) for i, path in enumerate(paths)}
         for path, successors in reversed(rows.items()):  # so that likely rows count most
             pair = (*tokens[-2:], *path)[-2:]
             self._rows.record(pair, successors, memory=0.0)
@@ -137,8 +136,7 @@ class RecycleDrafter(Drafter[RecycleState]):
             self._shared.clear()
 
 
-def _favourites(logits: Floats) -> _Successors:
-    tokens, scores = _kernels.top(logits, _SUCCESSORS, -math.inf)
+def _favourites(tokens: Sequence[int], scores: Sequence[float]) -> _Successors:
     weights = [math.exp((score - scores[0]) / _TEMPERATURE) for score in scores]
     total = sum(weights)
     return {token: weight / total for token, weight in zip(tokens, weights, strict=True)}

@@ -1,12 +1,14 @@
 """A request in progress: its parts, and the line back to its caller."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from forerun.arrays import Floats
-from forerun.backends.interface import NEWEST_FINAL, NO_TAPS, Output
+from forerun.backends.interface import NEWEST_FINAL, NO_TAPS
+from forerun.backends.output import Output
 from forerun.drafters.interface import Drafter, DraftState
 from forerun.engine.marks import Marks
 from forerun.engine.meter import Meter
@@ -63,9 +65,11 @@ class Job:
     def advance(self, rows: Sequence[Node], output: Output) -> tuple[list[Choice], Event]:
         """Write what a scored draft adds to the reply, up to where the reply ends."""
         choices, tokens, writer = [], [], self._writer
-        for choice in self.sequence.verify(rows, output.logits):
+        for choice in self.sequence.verify(rows, output):
             choices.append(choice)
-            tokens.append(writer.write(choice.token, choice.origin, output.logits[choice.row]))
+            tokens.append(
+                writer.write(choice.token, choice.origin, partial(output.row, choice.row))
+            )
             if self.taps.layers:  # the rows are the last of the states
                 self._hidden_states.append(output.states[FINAL][choice.row - len(rows)].copy())
             if writer.finish_reason:

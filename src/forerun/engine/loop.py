@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from forerun.backends.interface import Model, Output, Taps, split
+from forerun.backends.interface import Model, Segment, Taps, split
+from forerun.backends.output import Output
 from forerun.engine.job import Job
 from forerun.engine.results import Event
 from forerun.engine.scheduler import Scheduler
 from forerun.engine.speculator import Round, Speculator
 from forerun.errors import ForerunError
+from forerun.policy.costs import Seen
 from forerun.policy.draft import Node
 from forerun.policy.rounds import Timing
 
@@ -65,7 +67,7 @@ class Loop:
         except Exception as error:  # out of memory, as a rule; no cache has changed
             failure = error.with_traceback(None)  # whose frames hold the failed pass's memory
         else:
-            timing = Timing(sum(len(s.tokens) for s in segments), self._clock() - start)
+            timing = _timing(segments, self._clock() - start)
             return self._accept(round_, entries, split(output, segments, taps), timing)
         return self._recover(round_, entries, failure)
 
@@ -99,7 +101,7 @@ class Loop:
     def _advance(self, round_: Round, entry: _Entry, output: Output) -> Event | None:
         job, known, rows = entry
         if rows:
-            self._speculator.scored(job, rows, output.logits)
+            self._speculator.scored(job, rows, output)
         choices, event = job.advance(rows, output) if rows else ([], None)
         job.sequence.commit(known, choices)
         states = {}
@@ -123,3 +125,9 @@ class Loop:
             cause, error = error, ForerunError(f"The request failed: {error!r:.300}")
             error.__cause__ = cause
         return job, error
+
+
+def _timing(segments: Sequence[Segment], seconds: float) -> Timing:
+    sizes = [(len(segment.tokens), len(segment.cache)) for segment in segments]
+    rows, products = sum(n for n, _ in sizes), sum(n * cached for n, cached in sizes)
+    return Timing(rows, seconds, Seen(sum(cached for _, cached in sizes), products / rows))

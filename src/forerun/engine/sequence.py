@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from forerun.arrays import Floats
 from forerun.backends.interface import Cache, Segment
+from forerun.backends.output import Output
 from forerun.drafters.interface import Context
 from forerun.engine.request import Request
 from forerun.engine.results import BONUS, CORRECTED, PLAIN
@@ -71,17 +71,17 @@ class TokenSequence:
         parents = [*range(-1, count - 1), *(index[row.path[:-1]] for row in rows[1:])]
         return Segment(self.cache, tokens, parents, list(index.values()))
 
-    def verify(self, rows: Sequence[Node], logits: Floats) -> Iterator[Choice]:
+    def verify(self, rows: Sequence[Node], output: Output) -> Iterator[Choice]:
         """Walk down a scored draft, appending each token. The caller may stop after any of them."""
         sampler = self.context.sampler
         index: dict[Guess, int] = {row: i for i, row in enumerate(rows)}
         if sampler.mode == "unseeded":
             walk = acceptance.accept_by_rejection(
-                rows[0], lambda guess: sampler.probs(logits[index[guess]]), sampler.random
+                rows[0], lambda guess: sampler.probs(output.row(index[guess])), sampler.random
             )
         else:
             walk = acceptance.accept_by_matching(
-                rows[0], lambda guess: sampler.pick(logits[index[guess]])
+                rows[0], lambda guess: self._pick(output, index[guess])
             )
         row = 0
         for token, guess in walk:
@@ -98,3 +98,10 @@ class TokenSequence:
     def commit(self, count: int, choices: Sequence[Choice]) -> None:
         """Keep the segment's `count` known tokens, and the guesses that later choices followed."""
         self.cache.commit([*range(count), *(count - 1 + choice.row for choice in choices[1:])])
+
+    def _pick(self, output: Output, row: int) -> int:
+        sampler = self.context.sampler
+        token = output.favourite(row) if sampler.mode == "greedy" else None
+        if token is not None and sampler.keeps_ranks([token]):
+            return token
+        return sampler.pick(output.row(row))

@@ -10,9 +10,11 @@ import numpy as np
 
 from forerun.arrays import Floats
 from forerun.backends.interface import ModelInfo, Taps
+from forerun.backends.output import Output
 from forerun.drafters.interface import Ask, Drafter
 from forerun.engine.job import DraftStates, Job
 from forerun.engine.settings import MAX_GAMMA
+from forerun.policy.costs import Attention, PassCosts
 from forerun.policy.draft import Draft, Node
 from forerun.policy.plan import Plan
 from forerun.policy.planner import Policy
@@ -20,6 +22,9 @@ from forerun.policy.rounds import Demand, DrafterTraits, Observation, Timing
 
 _log = logging.getLogger("forerun")
 _PREFILL_WITH_STEP = 16  # more unread tokens than this get passes of their own
+# The bytes that a machine reads in the time of one of attention's multiply-adds. Two cores take
+# from 0.3 to 0.7, and more cores less.
+_CPU_PRODUCT, _GPU_PRODUCT = 0.3, 0.01
 
 
 @dataclass
@@ -50,7 +55,7 @@ class Speculator:
             )
             for drafter in drafters
         }
-        self._policy = Policy(traits, clock, trees=target.trees, reads=target.pass_bytes)
+        self._policy = Policy(traits, clock, trees=target.trees, costs=_first_costs(target))
 
     def open(self, job: Job, earlier: DraftStates) -> None:
         """A request starts or resumes. `earlier` are the states that came with its prefix."""
@@ -106,12 +111,12 @@ class Speculator:
                 taps = taps.joined(Taps(frozenset(drafter.taps), whole))
         return taps
 
-    def scored(self, job: Job, rows: Sequence[Node], logits: Floats) -> None:
+    def scored(self, job: Job, rows: Sequence[Node], output: Output) -> None:
         """Show a request's drafters the target's logits for its rows."""
         paths = [row.path for row in rows]
         for drafter in self._serving(job):
             with self._guarded(drafter, [job]):
-                job.draft_states[drafter].scored(paths, logits)
+                job.draft_states[drafter].scored(paths, output)
 
     def commit(
         self, round_: Round, job: Job, emitted: Sequence[int], states: Mapping[int, Floats]
@@ -138,7 +143,8 @@ class Speculator:
         states = ((drafter.name, job.draft_states[drafter]) for drafter in self._serving(job))
         unread = {name: state.unread for name, state in states if state.can_guess}
         sequence = job.sequence
-        return Demand(sequence.decoding, job.gamma, sequence.written, sequence.room, unread)
+        length = len(sequence.tokens)
+        return Demand(sequence.decoding, job.gamma, sequence.written, sequence.room, unread, length)
 
     def _step(self, round_: Round, name: str, jobs: Sequence[Job]) -> None:
         """Step a drafter for as long as the plan has nodes for it to continue."""
@@ -220,6 +226,16 @@ class Speculator:
             elif self.drafters.pop(drafter.name, None):
                 _log.warning(f"The drafter {drafter.name} failed and is dropped: {error!r:.200}")
                 _log.debug("Where it failed:", exc_info=error)
+
+
+def _first_costs(target: ModelInfo) -> PassCosts:
+    size, bounds = max(1, target.pass_bytes()), target.cache_bounds
+    read = target.cache_bytes_per_token - (bounds.sliding_bytes_per_token if bounds else 0)
+    products = target.attention_products
+    if products is None:
+        products = 2 * target.hidden_size * target.num_layers
+    product = _CPU_PRODUCT if target.on_cpu else _GPU_PRODUCT
+    return PassCosts(target.pass_bytes, Attention(read / size, products * product / size))
 
 
 def _empty_draft(job: Job, plan: Plan) -> Draft:

@@ -1,5 +1,6 @@
 """The one path that every token of a reply takes: stops, log-probabilities, text and parts."""
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -23,7 +24,7 @@ class ReplyWriter:
         self._has_calls = False
         self._reasoning_tokens = 0
 
-    def write(self, token_id: int, origin: str, logits: Floats) -> Token:
+    def write(self, token_id: int, origin: str, logits: Callable[[], Floats]) -> Token:
         request, stream = self._request, self._stream
         is_eos, was_reasoning = token_id in request.eos_ids, stream.is_reasoning
         text, released = ("", []) if is_eos else stream.push(token_id)
@@ -36,7 +37,7 @@ class ReplyWriter:
         if is_eos or stream.stop_string:
             self.finish_reason = "tool_calls" if self._has_calls else "stop"
         wanted = request.logprobs
-        logprob = None if wanted is None else self._logprob(token_id, logits, wanted)
+        logprob = None if wanted is None else self._logprob(token_id, logits(), wanted)
         token = Token(id=token_id, text=text, origin=origin, logprob=logprob, parts=tuple(released))
         self._tokens.append(token)
         return token

@@ -1,9 +1,10 @@
 """What has been learnt so far, and the speeds that follow from it. Only `Policy` changes it."""
 
+import copy
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from forerun.policy.costs import PassCosts, Reads
+from forerun.policy.costs import PassCosts, Seen
 from forerun.policy.hit_rates import HitRates
 from forerun.policy.rounds import DrafterTraits
 
@@ -26,14 +27,20 @@ class Forecast(NamedTuple):
 
 
 class Estimates:
-    def __init__(self, drafters: Mapping[str, DrafterTraits], reads: Reads | None = None) -> None:
+    def __init__(self, drafters: Mapping[str, DrafterTraits], target: PassCosts) -> None:
         self.drafters = drafters
-        self.target = PassCosts(reads)
+        self.target = target
         self.steps = {name: PassCosts() for name in drafters}
         self.guesses = HitRates(_GUESS_MEMORY)  # by kind of guess
         self.first_guesses = HitRates(_DRAFTER_MEMORY)  # by drafter
         self.reading_seconds = dict.fromkeys(drafters, 0.0)  # for the taps of a prompt's token
         self.reply_length = _FIRST_REPLY_LENGTH
+
+    def after(self, seen: Seen) -> Self:
+        """The same, for passes in that context."""
+        estimates = copy.copy(self)
+        estimates.target = self.target.after(seen)
+        return estimates
 
     def step_seconds(self, drafter: str, rows: int) -> float:
         """Until a drafter is measured, it is taken to cost in proportion to its size."""

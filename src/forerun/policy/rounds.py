@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from forerun.policy.costs import NOTHING_SEEN, Seen
 from forerun.policy.draft import Draft
 
 
@@ -25,11 +26,13 @@ class Demand:
     written: int  # the tokens of its reply so far
     room: int  # and how many more it may have
     unread: Mapping[str, int]  # for each drafter that can guess for it, the tokens to prefill first
+    length: int = 0  # of its prompt and reply
 
 
 class Timing(NamedTuple):
     rows: int
     seconds: float
+    seen: Seen = NOTHING_SEEN
 
 
 @dataclass

@@ -6,16 +6,17 @@ import numpy as np
 
 from forerun import _kernels
 from forerun.arrays import Floats
-from forerun.backends.interface import NO_TAPS, ModelInfo, Output, Segment, Taps
+from forerun.backends.interface import NO_TAPS, ModelInfo, Segment, Taps
 from forerun.backends.native.cache import NativeCache
 from forerun.backends.native.cache_layout import CacheLayout
 from forerun.backends.native.lowering import lower
 from forerun.backends.native.matrix import multiply, unpack
 from forerun.backends.native.tensors import ModelTensors
+from forerun.backends.output import Output
 from forerun.backends.pending import check_taps
 from forerun.backends.prefill import CPU_CHUNK
 from forerun.errors import ForerunError
-from forerun.models.spec import ModelSpec
+from forerun.models.spec import Attention, ModelSpec
 
 MAX_CONTEXT = 2**23
 _RECORDS_SHARE = 0.04  # of the weights' memory, for the records of one chunk
@@ -59,6 +60,11 @@ class NativeModel:
             cache_bytes_per_token=self.layout.bytes_per_token,
             cache_bounds=self.layout.bounds,
             reads=self._lowered.reads,
+            attention_products=sum(
+                2 * mixer.q_proj.outputs
+                for mixer in (spec.layers[index].mixer for index in self._layers)
+                if isinstance(mixer, Attention) and not 0 < mixer.window < max_context
+            ),
             prompt_layers=self._lowered.prompt_layers,
             chunk_tokens=_chunk_tokens(self._lowered.weight_bytes, self.layout.shape.record_bytes),
         )

@@ -9,11 +9,13 @@ import torch
 from torch import nn
 
 from forerun.arrays import Floats
-from forerun.backends.interface import NO_TAPS, ModelInfo, Output, Segment, Taps, chain
+from forerun.backends.interface import NO_TAPS, ModelInfo, Segment, Taps, chain
+from forerun.backends.output import Output
 from forerun.backends.pending import check_taps
 from forerun.backends.torch.cache import FEWER_TOKENS, TorchCache
 from forerun.backends.torch.device import using_threads, within_memory
 from forerun.backends.torch.network import Network
+from forerun.backends.torch.output import DeviceOutput, to_host
 from forerun.backends.torch.runner import Runner, Span
 from forerun.backends.torch.twin import find_layers, make_twin, skip_layers
 from forerun.errors import ForerunError
@@ -27,6 +29,7 @@ class TorchModel:
         self.network = network
         self.runner = runner
         self.info = info
+        self.keeps_logits = not info.on_cpu  # on the device, until they are asked for
         self._threads = threads
 
     def new_cache(self) -> TorchCache[Any]:
@@ -57,8 +60,10 @@ class TorchModel:
             scores = self.runner.run(self.network, spans, taps)
             if hidden := taps.layers - scores.states.keys():
                 raise self._hides("output layer" if FINAL in hidden else "layers' states")
-            states = {tap: _to_host(state) for tap, state in scores.states.items()}
-            return Output(_to_host(scores.logits), states)
+            states = {tap: to_host(state) for tap, state in scores.states.items()}
+            if self.keeps_logits:
+                return DeviceOutput.of(scores.logits, states)
+            return Output(to_host(scores.logits), states)
 
     def project(self, hidden: Floats) -> Floats:
         head = self.network.head
@@ -67,7 +72,7 @@ class TorchModel:
         if hidden.ndim != 2 or hidden.shape[1] != self.info.hidden_size:
             raise ValueError(f"expected rows of {self.info.hidden_size} values, not {hidden.shape}")
         with torch.inference_mode(), using_threads(self._threads):
-            return within_memory(lambda: _to_host(head(self._for_head(head, hidden))), FEWER_TOKENS)
+            return within_memory(lambda: to_host(head(self._for_head(head, hidden))), FEWER_TOKENS)
 
     def _for_head(self, head: nn.Module, hidden: Floats) -> torch.Tensor:
         weight = next(head.parameters(), None)
@@ -87,7 +92,7 @@ class TorchModel:
         weight = getattr(table, "weight", None)
         if not torch.is_tensor(weight) or weight.is_meta or not weight.is_floating_point():
             raise self._hides(name)
-        return _to_host(weight.detach()[list(tokens)])
+        return to_host(weight.detach()[list(tokens)])
 
     def _hides(self, part: str) -> ForerunError:
         return ForerunError(f"{self.info.name} hides its {part}; use a draft that needs none")
@@ -125,8 +130,3 @@ class TorchModel:
 
 def weight_bytes(module: nn.Module) -> int:
     return sum(weight.numel() * weight.element_size() for weight in module.parameters())
-
-
-def _to_host(tensor: torch.Tensor) -> Floats:
-    # Half-precision values cross the bus before they are widened.
-    return tensor.cpu().float().contiguous().numpy()
