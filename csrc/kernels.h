@@ -61,7 +61,7 @@ struct Product {
   Finish finish;
   float* out;
   size_t out_stride;
-  bool long_shares;  // whether each thread reads enough in a row to prefetch far ahead
+  bool may_spread;  // its prefetch: the processor gains by that, and each thread reads enough in a row
 };
 
 // Where one token of a pass sits. It sees the positions up to `last`, which as a rule is its own.

@@ -8,25 +8,25 @@ namespace {
 
 template <Dtype dtype>
 FORERUN_INLINE const int8_t* group_of(const QuantizedChunk<dtype>& x, int b, int group) {
-  return x.quants + (b * kBlock + group * 4) * x.kSize;
+  return x.quants + b * kBlock + group * 4;
 }
 
 #if defined(FORERUN_SHORT_SUMS)
 
 template <int groups, Dtype dtype, int R, int C>
 FORERUN_INLINE void dot_groups(const QuantizedChunk<dtype>* x, int b, int first, I (&dots)[R][C], auto start, auto levels) {
-  constexpr bool wide = QuantizedChunk<dtype>::kSize == 2;
+  constexpr bool wide = Format<dtype>::kBits == 8;
   constexpr int run = 128 >> Format<dtype>::kBits;  // groups that fit in 16 bits, at 2 * 127 times the top level each
   I running[R][C];
   FORERUN_EACH(r, R) FORERUN_EACH(c, C) running[r][c] = wide ? start(r) : I{};
   FORERUN_EACH(i, groups) {
     U weights[C];
     levels(first + i, weights);
-    FORERUN_EACH(half, 1 + wide) FORERUN_EACH(r, R) {
-      const I inputs = splat(load<int32_t>(group_of(x[r], b, first + i) + 4 * half));
+    FORERUN_EACH(r, R) {
+      const I inputs = splat(load<int32_t>(group_of(x[r], b, first + i)));
       FORERUN_EACH(c, C) {
         I& sum = running[r][c];
-        sum = wide ? dot_q8(sum, every_other_level(weights[c], half), inputs) : dot_narrow(sum, weights[c], inputs);
+        sum = wide ? dot_q8(sum, weights[c], inputs) : dot_narrow(sum, weights[c], inputs);
         asm("" : "+x"(sum));  // or the compiler regroups the sums, and spills them
         if constexpr (wide) dots[r][c] = sum;
         else if ((i + 1) % run == 0) dots[r][c] = (i < run ? start(r) : dots[r][c]) + widen(sum), sum = I{};

@@ -7,8 +7,8 @@ namespace {
 constexpr int kPrefetchBytes = 4096;
 constexpr int kRowsAtOnce = 96;  // their sums stay in L1 beside two chunks of weights
 
-// The most rows at which a spread prefetch is used. It has been timed only with AVX2, on Zen 3. There
-// it made passes 8 to 15% faster in q8 and q4, and 11 to 32% in bf16; with more rows, q4 lost 8%.
+// The most rows at which a spread prefetch is used. On Zen 3 it made passes 8 to 15% faster in q8
+// and q4, and 11 to 32% in bf16; with more rows, q4 lost 8%.
 constexpr int spread_rows([[maybe_unused]] Dtype dtype) {
 #ifdef FORERUN_SPREAD_PREFETCH
   return is_quantized(dtype) ? 2 : dtype == Dtype::bf16 ? 4 : 0;
@@ -57,7 +57,7 @@ void multiply_as(const Product& product, int panel) {
   for (int first = 0; first < product.rows; first += kRowsAtOnce) {
     const int rows = lesser(kRowsAtOnce, product.rows - first);
     const Tiling<dtype> tiling(rows);
-    const bool spread = product.long_shares && product.rows <= spread_rows(dtype);
+    const bool spread = product.may_spread && product.rows <= spread_rows(dtype);
     const uint8_t* weights = product.weights.data + panel * product.weights.panel_bytes;
     for (int k = 0; k < inputs; k += kChunk) {
       const int size = lesser(kChunk, inputs - k);

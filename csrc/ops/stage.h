@@ -6,20 +6,10 @@ namespace {
 
 constexpr int kChunkBlocks = kChunk / kBlock;
 
-// The bytes of a quantised activation. With two, a group has its even inputs and then its odd ones.
-constexpr int quant_bytes([[maybe_unused]] int level_bits) {
-#ifdef FORERUN_SHORT_SUMS
-  return level_bits == 8 ? 2 : 1;
-#else
-  return 1;
-#endif
-}
-
-// One chunk of one row, as blocks of 8-bit numbers.
+// One chunk of one row, as int8 blocks.
 template <Dtype dtype>
 struct QuantizedChunk {
-  static constexpr int kSize = quant_bytes(Format<dtype>::kBits);
-  int8_t quants[kChunk * kSize];
+  int8_t quants[kChunk];
   struct {
     float scale;
     union {
@@ -51,10 +41,6 @@ struct EveryOther {
   static constexpr int pick(int lane) { return first + 2 * lane; }
 };
 
-struct EvenThenOdd {
-  static constexpr int pick(int lane) { return lane / 4 * 4 + lane % 2 * 2 + lane % 4 / 2; }
-};
-
 // Combines the lanes of each of a chunk's vectors into one number, for all blocks at once. Only
 // for operations whose order cannot matter.
 template <class Combine>
@@ -68,13 +54,19 @@ FORERUN_INLINE void reduce_blocks(F* blocks, float* results, Combine combine) {
   memcpy(results, blocks, kChunkBlocks * sizeof(float));
 }
 
+// What a block's scale must bring within 127. AVX2 adds the products of two neighbours in 16 bits,
+// so with levels up to 255, their sum counts too.
+template <Dtype dtype>
+FORERUN_INLINE F extent(F x) {
+  return Format<dtype>::kBits == 8 ? greater(magnitude(x), magnitude(x + Shuffle<Swap<1>>::of(x, x))) : magnitude(x);
+}
+
 template <Dtype dtype>
 FORERUN_INLINE void quantize_chunk(const float* x, int blocks, QuantizedChunk<dtype>& out) {
   F parts[kChunkBlocks] = {};
   float peaks[kChunkBlocks], inverses[kChunkBlocks], totals[kChunkBlocks];
   for (int b = 0; b < blocks; b++)
-    for (int i = b * kBlock; i < (b + 1) * kBlock; i += kLanes)
-      parts[b] = greater(parts[b], magnitude(load<F>(x + i)));
+    for (int i = b * kBlock; i < (b + 1) * kBlock; i += kLanes) parts[b] = greater(parts[b], extent<dtype>(load<F>(x + i)));
   reduce_blocks(parts, peaks, [](F a, F b) { return greater(a, b); });
   for (int b = 0; b < kChunkBlocks; b++) inverses[b] = 127.f / greater(peaks[b], 1e-30f);
   for (int b = 0; b < blocks; b++) out.blocks[b].scale = peaks[b] / 127.f;
@@ -85,8 +77,7 @@ FORERUN_INLINE void quantize_chunk(const float* x, int blocks, QuantizedChunk<dt
       for (int i = b * kBlock + part * size; i < b * kBlock + (part + 1) * size; i += kLanes) {
         F scaled = load<F>(x + i) * inverses[b];
         total += nearest(scaled);
-        if constexpr (QuantizedChunk<dtype>::kSize == 1) store(out.quants + i, __builtin_convertvector(nearest_int(scaled), Bytes));
-        else store(out.quants + 2 * i, __builtin_convertvector(nearest_int(Shuffle<EvenThenOdd>::of(scaled, scaled)), Halves));
+        store(out.quants + i, __builtin_convertvector(nearest_int(scaled), Bytes));
       }
       parts[b] = total;
     }

@@ -43,6 +43,15 @@ std::vector<const Kernels*> supported_kernels() {
   return found;
 }
 
+// Zen 4 loses up to a third by it, and Intel's processors have not been timed.
+bool gains_by_spreading() {
+#if defined(FORERUN_X86)
+  return __builtin_cpu_is("amd") && !__builtin_cpu_supports("avx512f");
+#else
+  return false;
+#endif
+}
+
 static std::atomic<const Kernels*> current{supported_kernels().front()};
 
 const Kernels& kernels() { return *current.load(); }

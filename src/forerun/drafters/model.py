@@ -12,6 +12,7 @@ from forerun.arrays import Floats
 from forerun.backends.interface import Cache, Model, Segment
 from forerun.backends.output import Output
 from forerun.backends.prefill import prefill
+from forerun.drafters.excerpt import OPENING, Excerpt
 from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState, Footprint, Path
 from forerun.errors import ForerunError
 from forerun.sampling.guess import Guess
@@ -23,9 +24,10 @@ _RIVALS = 4  # under shared noise, a guess's confidence is its share among this 
 class ModelState(DraftState):
     """Its cache may lag far behind the reply: it catches up only when it is asked to guess."""
 
-    def __init__(self, context: Context, model: Model, cache: Cache) -> None:
+    def __init__(self, context: Context, model: Model, cache: Cache, excerpt: Excerpt) -> None:
         super().__init__(context)
         self.cache = cache
+        self.excerpt = excerpt
         self.pending: dict[Path, int] = {}  # this round's rows, by their place in the draft
         self._model = model
         self._known = 0  # the pending tokens start with a chain of this many real ones
@@ -36,17 +38,17 @@ class ModelState(DraftState):
 
     @property
     def unread(self) -> int:
-        return len(self.context.tokens) - 1 - len(self.cache)
+        return self._length - 1 - len(self.cache)
 
     def prefill(self, length: int) -> None:
-        tokens = self.context.tokens[len(self.cache) : length]
+        tokens = self._tokens(len(self.cache), self.excerpt.length(length))
         prefill(self._model, self.cache, self._inputs(tokens))
 
     def commit(self) -> None:
         """Keep what was computed for guesses that came true."""
         if self.pending:
             path = list(range(self._known))
-            new = self.context.tokens[len(self.cache) + self._known : -1]
+            new = self._tokens(len(self.cache) + self._known, self._length - 1)
             for depth in range(1, len(new) + 1):
                 if (row := self.pending.get(tuple(new[:depth]))) is None:
                     break
@@ -59,7 +61,7 @@ class ModelState(DraftState):
         return self
 
     def has_room(self, path: Path) -> bool:
-        return len(self.context.tokens) + len(path) <= self._model.info.context
+        return self._length + len(path) <= self._model.info.context
 
     def segment(self, paths: Sequence[Path]) -> Segment | None:
         """The tokens that the model must read to guess after these places, as far as they fit."""
@@ -71,12 +73,19 @@ class ModelState(DraftState):
                 tokens.append(path[-1])
                 parents.append(self.pending[path[:-1]])
             else:
-                tokens = self.context.tokens[len(self.cache) :]
+                tokens = self._tokens(len(self.cache), self._length)
                 parents = list(range(-1, len(tokens) - 1))
                 self._known = len(tokens)
             self.pending[path] = self._known - 1 + len(self.pending)
             rows.append(len(tokens) - 1)
         return Segment(self.cache, self._inputs(tokens), parents, rows) if rows else None
+
+    @property
+    def _length(self) -> int:
+        return self.excerpt.length(len(self.context.tokens))
+
+    def _tokens(self, start: int, end: int) -> list[int]:
+        return self.excerpt.of(self.context.tokens, start, end)
 
     def _inputs(self, tokens: Sequence[int]) -> list[int]:
         """An id that only the target has is read as another; that can only spoil a guess."""
@@ -104,12 +113,18 @@ class ModelDrafter(Drafter[ModelState]):
         self._vocab_size = vocab_size  # the target's, which may be padded to another size
 
     def open(self, context: Context, earlier: ModelState | None = None) -> ModelState:
-        if earlier is None or context.target_cache is None:
-            cache = self.model.new_cache()
-        else:
-            cache = earlier.cache.fork(earlier.cache.reachable(len(context.target_cache)))
-        cache.mark(context.marks)
-        return ModelState(context, self.model, cache)
+        cache, excerpt, read = self.model.new_cache(), Excerpt(), 0
+        if earlier and context.target_cache is not None:
+            cache, excerpt = earlier.cache, earlier.excerpt
+            read = cache.reachable(excerpt.length(len(context.target_cache)))
+        if (
+            self.model.info.on_cpu
+            and (new := excerpt.continued(read, len(context.tokens))) != excerpt
+        ):
+            excerpt, read = new, cache.reachable(min(read, OPENING))
+        cache = cache.fork(read)
+        cache.mark([excerpt.length(mark) for mark in context.marks])
+        return ModelState(context, self.model, cache, excerpt)
 
     def propose(self, asks: Sequence[Ask[ModelState]]) -> list[Answer]:
         segments = [segment for ask in asks if (segment := ask.state.segment(ask.paths))]

@@ -7,6 +7,7 @@ cache, and drops them before the target's pass.
 from dataclasses import replace
 
 from forerun.backends.interface import Model
+from forerun.drafters.excerpt import Excerpt
 from forerun.drafters.interface import Context
 from forerun.drafters.model import ModelDrafter, ModelState
 
@@ -35,7 +36,7 @@ class SelfDrafter(ModelDrafter):
 
     def open(self, context: Context, earlier: ModelState | None = None) -> ModelState:
         assert context.target_cache is not None
-        return _BorrowingState(context, self.model, context.target_cache)
+        return _BorrowingState(context, self.model, context.target_cache, Excerpt())
 
     def describe(self) -> str:
         return f"{self.name} ({self.model.info.dtype})"

@@ -8,6 +8,7 @@ import numpy as np
 
 from forerun.arrays import Floats
 from forerun.backends.interface import Model, Segment
+from forerun.drafters.excerpt import Excerpt
 from forerun.drafters.foreign.opening import render_chat
 from forerun.drafters.foreign.prefix_index import PrefixIndex
 from forerun.drafters.foreign.reader import Continuation, Reader
@@ -30,13 +31,19 @@ _Work = Generator[Segment, Floats, Answer]
 
 
 class ForeignState(DraftState):
-    def __init__(self, context: Context, drafter: "ForeignDrafter") -> None:
+    def __init__(self, context: Context, drafter: "ForeignDrafter", earlier: Self | None) -> None:
         super().__init__(context)
         self._drafter = drafter
         self._target = drafter.target_speller
         ids, unfinished = self._opening()
-        self.reader = Reader(drafter.model, drafter.speller, drafter.index, ids)
+        self.excerpt: Excerpt = earlier.excerpt if earlier else Excerpt()
+        if drafter.model.info.on_cpu:
+            read = earlier.reader.reusable(self.excerpt.of(ids)) if earlier else 0
+            self.excerpt = self.excerpt.continued(read, len(ids))
+        self.reader: Reader = Reader(drafter.model, drafter.speller, drafter.index, self.excerpt.of(ids))
         self.reader.extend(unfinished, self._window)
+        if earlier:
+            self.reader.reuse(earlier.reader)
         self._seen = len(context.tokens)  # the target's tokens that the reader has been given
         self._tree = GuessTree(self._target, context.tokens[-LOOKBACK:])
 
@@ -171,9 +178,7 @@ class ForeignDrafter(Drafter[ForeignState]):
         self.index = PrefixIndex(codec, info.vocab_size)
 
     def open(self, context: Context, earlier: ForeignState | None = None) -> ForeignState:
-        state = ForeignState(context, self)
-        if earlier:
-            state.reader.reuse(earlier.reader)
+        state = ForeignState(context, self, earlier)
         if context.marks:
             state.reader.mark()
         return state

@@ -58,10 +58,12 @@ class Reader:
     def unread(self) -> int:
         return max(0, self._anchor - 1 - len(self._cache))
 
+    def reusable(self, ids: Sequence[int]) -> int:
+        """How much of its cache holds the start of these tokens."""
+        return self._cache.reachable(shared_length(ids, self._ids))
+
     def reuse(self, earlier: "Reader") -> None:
-        """Start from as much of another's cache as holds the same tokens."""
-        same = shared_length(self._ids[: self.unread], earlier._ids)
-        self._cache = earlier._cache.fork(earlier._cache.reachable(same))
+        self._cache = earlier._cache.fork(earlier.reusable(self._ids[: self.unread]))
 
     def mark(self) -> None:
         """Keep the text so far within reach, but for its end, which a next turn may rewrite."""
