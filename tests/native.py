@@ -9,7 +9,7 @@ from forerun.backends.interface import chain
 from forerun.backends.select import load_model
 from forerun.checkpoint.source import open_checkpoint
 
-DTYPES = ("f32", "bf16", "f16", "q8", "q4")
+DTYPES = ("f32", "bf16", "f16", "q8", "q5", "q4")
 
 
 def open_model(folder, dtype="auto", threads=1):

@@ -12,6 +12,7 @@
 #include "formats/q4.h"
 #include "formats/q4_1.h"
 #include "formats/q4_k.h"
+#include "formats/q5.h"
 #include "formats/q5_1.h"
 #include "formats/q5_k.h"
 #include "formats/q6_k.h"

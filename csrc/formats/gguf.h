@@ -22,6 +22,14 @@ struct StoredBlocks {
       groups[g + 4] = both >> 4 & in_each_byte(15);
     }
   }
+
+  // A word that has each input's fifth bit, and then the nibbles.
+  FORERUN_INLINE void five_bits(int offset, U* groups) const {
+    nibbles(offset + 4, groups);
+    const U fifth = word(offset);
+    // The product has a copy of the four bits every seven places, so that bit i lands in byte i.
+    FORERUN_EACH(g, kGroups) groups[g] |= ((fifth >> 4 * g & 15) * 0x204081 & in_each_byte(1)) << 4;
+  }
 };
 
 // The header of each format specialises this for the types that go into it, with

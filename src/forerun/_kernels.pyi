@@ -17,13 +17,14 @@ class Dtype(enum.Enum):
     f16 = 2
     q8 = 3
     q4 = 4
-    q4_1 = 5
-    q5_1 = 6
-    q4_k = 7
-    q5_k = 8
-    q6_k = 9
-    iq4 = 10
-    mxfp4 = 11
+    q5 = 5
+    q4_1 = 6
+    q5_1 = 7
+    q4_k = 8
+    q5_k = 9
+    q6_k = 10
+    iq4 = 11
+    mxfp4 = 12
 
 class Quant(enum.Enum):
     q8_0 = 0

@@ -153,7 +153,7 @@ int main() {
   for (const Kernels* table : supported_kernels()) {
     use_kernels(table->name);
     Run run;
-    for (Dtype dtype : {Dtype::f32, Dtype::bf16, Dtype::f16, Dtype::q8, Dtype::q4}) run.model(dtype, 300, 72, 40, 280);
+    for (Dtype dtype : {Dtype::f32, Dtype::bf16, Dtype::f16, Dtype::q8, Dtype::q5, Dtype::q4}) run.model(dtype, 300, 72, 40, 280);
     for (int quant = 0; quant < kNumQuants; quant++) run.model(Quant(quant), 256, 256, 64, 128);
     printf("%s %016llx\n", table->name, (unsigned long long)run.digest);
   }

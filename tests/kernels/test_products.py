@@ -6,7 +6,7 @@ from forerun.backends.native.matrix import BYTES_PER_WEIGHT, multiply, pack
 from tests.native import DTYPES, assert_same_bits, instruction_set
 
 # Relative root-mean-square error against float64: the formats' rounding of normal numbers.
-ERRORS = {"f32": 1e-6, "f16": 3e-4, "bf16": 3e-3, "q8": 9e-3, "q4": 0.09}
+ERRORS = {"f32": 1e-6, "f16": 3e-4, "bf16": 3e-3, "q8": 9e-3, "q5": 0.045, "q4": 0.09}
 
 
 def normal(*shape, seed=0):
@@ -60,7 +60,7 @@ def test_f16_rounds_as_numpy_does_and_saturates():
             np.testing.assert_array_equal(stored[0], expected)
 
 
-def test_blocks_have_the_sizes_of_q8_0_and_q4_0():
+def test_blocks_have_the_sizes_of_q8_0_q5_0_and_q4_0():
     sizes = {dtype: pack(normal(32, 32), dtype).nbytes // 32 for dtype in DTYPES}
-    assert sizes == {"f32": 128, "bf16": 64, "f16": 64, "q8": 34, "q4": 18}
+    assert sizes == {"f32": 128, "bf16": 64, "f16": 64, "q8": 34, "q5": 22, "q4": 18}
     assert sizes == {dtype: 32 * size for dtype, size in BYTES_PER_WEIGHT.items()}

@@ -95,7 +95,7 @@ class WeightShare(NamedTuple):
 class ModelInfo:
     name: str
     backend: str  # "native" or "torch"
-    dtype: str  # f32, bf16, f16, q8 or q4
+    dtype: str  # f32, bf16, f16, q8, q5 or q4
     device: str  # "cpu", or a torch device such as "cuda:0"
     runs_on: str  # for people: "avx2 kernels, 2 threads"
     vocab_size: int

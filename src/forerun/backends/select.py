@@ -11,7 +11,7 @@ from forerun.checkpoint.interface import Checkpoint
 from forerun.errors import ForerunError, UnsupportedError
 
 _log = logging.getLogger("forerun")
-QUANTIZED = ("q8", "q4")
+QUANTIZED = ("q8", "q5", "q4")
 
 
 def is_gpu(device: str | None) -> bool:

@@ -26,7 +26,7 @@ from forerun import atomic
 _told: set[Path] = set()
 _log = logging.getLogger("forerun")
 VARIABLE = "FORERUN_CACHE"
-VERSION = 2  # of the layouts in csrc/formats, and of the quantisers
+VERSION = 3  # of the layouts in csrc/formats, and of the quantisers
 MIN_BYTES = 64 * 2**20  # less is packed in a few hundredths of a second
 MAX_BYTES = 20 * 10**9  # of all files, though the newest always stays
 _DISK_SHARE = 0.2  # of the free space, for one file

@@ -105,7 +105,7 @@ _MODEL_FLAGS = (
     ),
     _Flag("gamma", str, "auto|N", "The draft length. A fixed one always drafts.", _gamma),
     _Flag("dtype", str, "DTYPE", f"{', '.join(DTYPES)}. auto is the checkpoint's own."),
-    _Flag("draft_dtype", str, "DTYPE", "The same for a draft model. auto is the fastest."),
+    _Flag("draft_dtype", str, "DTYPE", "The same for a draft model, or q5. auto is the fastest."),
     _Flag("backend", str, "|".join(BACKENDS), "auto is native wherever that can run the model."),
     _Flag("device", str, "DEVICE", "A torch device, such as cuda."),
     _Flag("threads", int, "N", "CPU threads. By default, one for each usable core."),

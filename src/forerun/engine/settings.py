@@ -11,6 +11,7 @@ from forerun.errors import ForerunError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DTYPES = ("auto", "f32", "bf16", "f16", "q8", "q4")
+DRAFT_DTYPES = (*DTYPES, "q5")
 BACKENDS = ("auto", "native", "torch")
 MAX_GAMMA = 64
 MAX_THREADS = 1024
@@ -41,7 +42,11 @@ class Settings:
     cache_budget: int | None = None  # bytes for all caches; by default, from the free memory
 
     def __post_init__(self) -> None:
-        for name, choices in (("dtype", DTYPES), ("draft_dtype", DTYPES), ("backend", BACKENDS)):
+        for name, choices in (
+            ("dtype", DTYPES),
+            ("draft_dtype", DRAFT_DTYPES),
+            ("backend", BACKENDS),
+        ):
             if (value := getattr(self, name)) not in choices:
                 raise ForerunError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
         if self.gamma != "auto" and not _is_count(self.gamma, 0, MAX_GAMMA):

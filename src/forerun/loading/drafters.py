@@ -38,7 +38,8 @@ _log = logging.getLogger("forerun")
 _KEYWORDS = "auto, none, lookup, recycle, mtp, quantized, skip[:LAYERS] and py:module:factory"
 GENERAL_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for a target without a sibling
 _GENERAL_FROM_BYTES = 10**9  # against a smaller target, its step costs over a tenth of a pass
-_Q4_FROM = 0.06  # q4 guesses worse than q8, and wins once q8 is this share of the target's bytes
+# SmolLM2-135M guesses right 72.8% of the time in q8, 72.2% in q5 and 67.9% in q4.
+_Q5_FROM = 0.02  # q5 wins once q8 is this share of the target's bytes
 
 
 def load_codec(checkpoint: Checkpoint, trust_remote_code: bool) -> Codec:
@@ -211,7 +212,7 @@ class _Loader:
         parameters = checkpoint.spec.active_parameters
         if checkpoint.quantized or parameters < CACHED_PARAMETERS:
             return "auto"
-        return "q4" if parameters > _Q4_FROM * self._target.model.info.pass_bytes() else "q8"
+        return "q5" if parameters > _Q5_FROM * self._target.model.info.pass_bytes() else "q8"
 
     def _quantized(self) -> Drafter[Any]:
         model, checkpoint = self._target.model, self._target.checkpoint

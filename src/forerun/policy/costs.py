@@ -50,18 +50,23 @@ _SHORTEST_S = 1e-9  # a coarse clock can read 0, which has no logarithm
 
 # Standard deviations, of log time. A slope is 0 where rows are free, and 1 where time is in
 # proportion to them.
-_NOISE = 0.05  # of one measurement, as recorded on a shared machine
-_LEVEL_DRIFT = 0.03  # in a round: a neighbour's load changes the speed by a third in 100 rounds
-_SLOPE_DRIFT = 0.005  # the shape changes far more slowly
+_LEAST_NOISE, _MOST_NOISE = 0.05, 0.2  # of one measurement, as recorded on shared machines
+_NOISE_WEIGHT = 0.03  # of the newest in its running mean
+_LEVEL_DRIFT = 0.04  # in a round: a neighbour's load can change the speed by half in 100 rounds
+_SLOPE_DRIFT = 0.015  # that load may slow memory and not arithmetic, which changes the shape
 _LEVEL_DOUBT = 10.0  # at first, a pass may take microseconds or minutes
 _SLOPE_DOUBT = 0.35  # and a slope may be anything from 0 to 1
 _SLOPE_DOUBT_AT_A_JUMP = 0.1  # or a wrong shape could pass for a restless level for ever
 _ATTENTION_DOUBT = 0.7  # machines differ that much in their arithmetic, for the same memory
 _HOPE = 0.3  # estimates err low by this many deviations, so that doubtful row counts get tried
 _RARE = 3  # deviations: a surprise beyond this is a change, and not noise
-_SUSPECT = _RARE * _NOISE  # a pass this much slower than expected may have stalled
+_SUSPECT = _RARE  # a pass this much slower than expected may have stalled
 _STALL_NOISE = 2  # times its surprise is the deviation of such a pass, so that it hardly counts
 _SLOPE_LIKENESS = 0.5  # the correlation of neighbouring slopes, since curves are smooth
+
+# An idle model's estimate returns towards its usual level, or a busy moment would keep it idle.
+_RETURN = 0.15  # of the way, in a round
+_USUAL_RISE, _USUAL_FALL = 0.01, 0.2  # how far that level follows a slower and a faster pass
 
 # Time lies between constant and in proportion to rows, give or take a factor for a new tile.
 _LEEWAY = math.log(2)
@@ -107,7 +112,10 @@ class PassCosts:
         self._slow: set[int] = set()  # the knots whose last pass was slow
         self._highest = 0  # the last knot that a pass has reached
         self._long_row_s: float | None = None  # a row's time in passes beyond the last knot
-        self._seconds = self._curve()
+        self._noise = _LEAST_NOISE**2
+        self._usual = math.inf  # the log of a one-row pass's time
+        self._is_idle = False  # since the last round
+        self._seconds: list[float] = []  # by row count, once they are asked for
 
     @property
     def measured(self) -> bool:
@@ -115,6 +123,7 @@ class PassCosts:
         return self._observations >= _COLD_PASSES + 2
 
     def __call__(self, rows: int) -> float:
+        self._seconds = self._seconds or self._curve().tolist()
         if rows <= _MAX_ROWS:
             return self._seconds[rows]
         longest = self._seconds[_MAX_ROWS]
@@ -123,12 +132,16 @@ class PassCosts:
     def after(self, seen: Seen) -> Self:
         """The costs in that context, to be read and not taught."""
         costs, (reading, by_row) = copy.copy(self), np.exp(self._logs[_ATTENTION]) * seen
-        costs._seconds = (self._seconds + np.hypot(reading, by_row * _ROWS)).tolist()
+        costs._seconds = (self._curve() + np.hypot(reading, by_row * _ROWS)).tolist()
         return costs
 
     def age(self) -> None:
         """A round has passed, so what is known is a little less certain."""
         self._covariance += _DRIFT
+        if self._is_idle and self._logs[0] > self._usual:
+            self._logs -= _RETURN * (self._logs[0] - self._usual)
+            self._seconds = []
+        self._is_idle = True
 
     def observe(self, rows: int, seconds: float, seen: Seen = NOTHING_SEEN) -> None:
         seconds = max(seconds, _SHORTEST_S)
@@ -150,8 +163,10 @@ class PassCosts:
         self._observations += 1
         if self._observations <= _COLD_PASSES:
             self._covariance += _LEVEL_DOUBT**2
-        self._last = blend
-        self._seconds = self._curve()
+        level = self._logs[0]
+        self._usual = min(self._usual, level) if not self.measured else self._usual
+        self._usual += (_USUAL_RISE if level > self._usual else _USUAL_FALL) * (level - self._usual)
+        self._last, self._is_idle, self._seconds = blend, False, []
 
     def _expect(self, rows: int, seen: Seen) -> tuple[float, np.ndarray]:
         """A pass's seconds, and how their logarithm moves with each part of the state."""
@@ -176,11 +191,15 @@ class PassCosts:
 
         Accidents only slow a pass down, so a slow one is believed only the second time.
         """
-        slow = surprise > _SUSPECT and self._observations > _COLD_PASSES
-        noise = _NOISE**2
+        noise, doubt = self._noise, slopes @ self._covariance @ slopes
+        slow = surprise > _SUSPECT * math.sqrt(noise) and self._observations > _COLD_PASSES
+        excess = min(surprise**2 / (doubt + noise), _RARE**2) - 1
+        self._noise = min(
+            max(noise * (1 + _NOISE_WEIGHT * excess), _LEAST_NOISE**2), _MOST_NOISE**2
+        )
         if slow and not self._slow & {knot, _LAST}:
             noise += (_STALL_NOISE * surprise) ** 2
-        elif surprise**2 > _RARE**2 * (slopes @ self._covariance @ slopes + noise):
+        elif surprise**2 > _RARE**2 * (doubt + noise):
             # The shape is wrong if only this row count is slow, or it is the most so far. Else
             # the level has changed.
             is_shape = (slow and _LAST not in self._slow) or knot > self._highest
@@ -190,7 +209,7 @@ class PassCosts:
         self._highest = max(self._highest, knot)
         return noise
 
-    def _curve(self) -> list[float]:
+    def _curve(self) -> np.ndarray:
         """The seconds for each row count up to the last knot, with nothing cached."""
         logs, covariance = self._logs[_CURVE], self._covariance[_CURVE, _CURVE]
         spread = covariance @ self._last
@@ -200,4 +219,4 @@ class PassCosts:
         ceiling = np.minimum.accumulate((logs + doubt)[::-1])[::-1]
         ceiling = np.maximum(ceiling, logs - _RARE * doubt)
         hopeful = np.maximum.accumulate(np.minimum(logs - _HOPE * doubt, ceiling))
-        return list((np.exp(_BLEND @ hopeful) * _TAXED).tolist())
+        return np.asarray(np.exp(_BLEND @ hopeful) * _TAXED)

@@ -40,6 +40,7 @@ class Estimates:
         """The same, for passes in that context."""
         estimates = copy.copy(self)
         estimates.target = self.target.after(seen)
+        estimates.steps = {name: copy.copy(costs) for name, costs in self.steps.items()}
         return estimates
 
     def step_seconds(self, drafter: str, rows: int) -> float:

@@ -15,7 +15,7 @@ from forerun.policy.estimates import MAX_DRAFT_ROWS, Estimates, Forecast
 from forerun.policy.rounds import Demand
 
 _HOPELESS = 0.01  # a guess less likely than this to be kept is not even ranked
-_WIDTH = 3  # alternatives for a position. A fourth choice is seldom worth a row
+_WIDTH = 4  # alternatives for a position. A fifth choice is seldom worth a row
 # Rows come in tiles, so one costly row may open the way to several cheap ones.
 _ROWS_AHEAD = (1, 2, 4, 8)
 _TYPICAL_FRONTIER = 5  # nodes in a step, over which the cost of one more is averaged

@@ -38,7 +38,8 @@ class Policy:
         active = [d for d in decoding if d.unread and d.room > 1 and (d.gamma or not rests)]
         # Where all are still in prefill, what counts is what their decoding will cost.
         lengths = [demand.length for demand in decoding or demands]
-        estimates = self._estimates.after(Seen(sum(lengths), sum(lengths) / max(1, len(lengths))))
+        seen = Seen(sum(lengths), sum(lengths) / max(1, len(lengths)))
+        estimates = self._estimates.after(seen)
         roster, requests = Roster(estimates, self._idle_seconds), max(1, len(decoding))
         stepper, forecast = roster.best_stepper(active, requests)
         return Plan(

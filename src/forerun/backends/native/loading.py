@@ -58,7 +58,11 @@ def _check_memory(name: str, spec: ModelSpec, dtype: str, asked: str, budget: in
     floats -= spec.layer_inputs.table.num_parameters if spec.layer_inputs else 0
 
     def size(dtype: str) -> float:
-        finer = spec.table_parameters * max(0.0, BYTES_PER_WEIGHT["q8"] - BYTES_PER_WEIGHT[dtype])
+        finer = (
+            spec.table_parameters
+            * (BYTES_PER_WEIGHT["q8"] - BYTES_PER_WEIGHT["q4"])
+            * (dtype == "q4")
+        )
         # What is stored quantised has four bits, and is unpacked only if floats are asked for.
         width = BYTES_PER_WEIGHT[dtype if dtype in FLOATS and asked in FLOATS else "q4"]
         rest = width * sum(linear.num_parameters for linear in packed)

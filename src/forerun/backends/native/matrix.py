@@ -12,7 +12,14 @@ from forerun.arrays import Floats
 from forerun.checkpoint import store
 from forerun.checkpoint.weights import FLOATS, Tensor
 
-BYTES_PER_WEIGHT = {"f32": 4.0, "bf16": 2.0, "f16": 2.0, "q8": 34 / 32, "q4": 18 / 32}
+BYTES_PER_WEIGHT = {
+    "f32": 4.0,
+    "bf16": 2.0,
+    "f16": 2.0,
+    "q8": 34 / 32,
+    "q5": 22 / 32,
+    "q4": 18 / 32,
+}
 HALF_PANEL = PANEL // 2
 _CHUNK = 256  # inputs that share a header
 _READ_BYTES = 256 * 1024  # read and packed while it is still in L2

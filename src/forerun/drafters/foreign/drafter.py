@@ -40,7 +40,9 @@ class ForeignState(DraftState):
         if drafter.model.info.on_cpu:
             read = earlier.reader.reusable(self.excerpt.of(ids)) if earlier else 0
             self.excerpt = self.excerpt.continued(read, len(ids))
-        self.reader: Reader = Reader(drafter.model, drafter.speller, drafter.index, self.excerpt.of(ids))
+        self.reader: Reader = Reader(
+            drafter.model, drafter.speller, drafter.index, self.excerpt.of(ids)
+        )
         self.reader.extend(unfinished, self._window)
         if earlier:
             self.reader.reuse(earlier.reader)

@@ -1,0 +1,32 @@
+"""The part of a long text that a draft model reads: its opening, and its most recent tokens.
+
+On a CPU, reading all of a long prompt would take most of the time that drafting saves, and would
+make every step slower too. The opening has the instructions, and the tokens that attention leans on.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+OPENING = 384
+LONGEST_READ = 1024  # before a reply, the opening included
+LONGEST_KEPT = 3 * LONGEST_READ  # a conversation that has grown past this is read afresh
+
+
+class Excerpt(NamedTuple):
+    skipped: int = 0  # tokens, after the opening
+
+    def length(self, whole: int) -> int:
+        """How much of it lies within the text's first `whole` tokens."""
+        return max(min(whole, OPENING), whole - self.skipped)
+
+    def of(self, tokens: Sequence[int], start: int = 0, end: int | None = None) -> list[int]:
+        """From one of its own positions to another."""
+        end = self.length(len(tokens)) if end is None else end
+        recent = tokens[max(start, OPENING) + self.skipped : end + self.skipped]
+        return [*tokens[start : min(end, OPENING)], *recent]
+
+    def continued(self, read: int, whole: int) -> "Excerpt":
+        """The one for a text of `whole` tokens, if the draft has `read` tokens of this one."""
+        length = self.length(whole)
+        goes_on = read > OPENING and length - read <= LONGEST_READ and length <= LONGEST_KEPT
+        return self if goes_on else Excerpt(max(0, whole - LONGEST_READ))
