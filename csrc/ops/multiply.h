@@ -6,6 +6,7 @@ namespace {
 
 constexpr int kPrefetchBytes = 4096;
 constexpr int kRowsAtOnce = 96;  // their sums stay in L1 beside two chunks of weights
+constexpr int kCachedRows = 16;  // the outputs of so few are still in a near cache
 
 // The most rows at which a spread prefetch is used. On Zen 3 it made passes 8 to 15% faster in q8
 // and q4, and 11 to 32% in bf16; with more rows, q4 lost 8%.
@@ -50,6 +51,13 @@ FORERUN_INLINE void finish(const Product& product, int panel, const float* sums,
   }
 }
 
+// The outputs of a prompt's rows are far apart, and `finish` would wait for each.
+FORERUN_INLINE void prefetch_outputs(const Product& product, int panel, int first_row, int end_row) {
+  const int width = product.finish.epilogue == Epilogue::gated ? kHalfPanel : kPanel;
+  for (int r = first_row; r < end_row; r++)
+    for (int i = 0; i < width; i += 16) __builtin_prefetch(product.out + r * product.out_stride + panel * width + i, 1, 2);
+}
+
 template <Dtype dtype>
 void multiply_as(const Product& product, int panel) {
   alignas(64) float sums[kRowsAtOnce * kPanel];
@@ -66,6 +74,7 @@ void multiply_as(const Product& product, int panel) {
       const size_t lead = kPrefetchBytes + (rows == 1 ? 0 : span_bytes(dtype, kChunk));
       const uint8_t* staged =
           product.staged + (size_t(k / kChunk) * product.rows + first) * staged_bytes<dtype>();
+      if (rows > kCachedRows) prefetch_outputs(product, panel, first + int64_t(rows) * k / inputs, first + int64_t(rows) * (k + size) / inputs);
       const Tile tile{weights, staged, size, sums, kPanel, k == 0, uintptr_t(weights) + (spread ? kSpreadWindow : lead), 0};
       spread ? tiling.template run<(spread_rows(dtype) > 0)>(tile, bytes) : tiling.run(tile, bytes);
       weights += bytes;

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import forerun
+from forerun.drafters.excerpt import LONGEST_READ
 from forerun.drafters.foreign.drafter import ForeignDrafter
 from forerun.engine.request import Options
 from forerun.engine.runtime import Runtime
@@ -160,6 +161,20 @@ def test_of_a_long_prompt_the_draft_reads_the_end():
     with runtime_of(codec, Reciter(codec, text), draft_codec, draft, gamma=4) as runtime:
         assert_kept(finish(runtime, numbered_lines(35), raw=True, max_tokens=60).reply.stats)
     assert sum(draft.passes) < 400 < len(draft_codec.encode(text, add_special=True))
+
+
+def test_of_a_prompt_that_fits_but_is_long_it_reads_an_excerpt_once():
+    codec, draft_codec = make_codec(byte_level()), make_codec(metaspace())
+    text = numbered_lines(130)
+    draft = Reciter(draft_codec, text, context=8192, recent=40)
+    target = Reciter(codec, text, context=8192)
+    with runtime_of(codec, target, draft_codec, draft, gamma=4) as runtime:
+        assert_kept(finish(runtime, numbered_lines(120), raw=True, max_tokens=30).reply.stats)
+        first = sum(draft.passes)
+        assert_kept(finish(runtime, numbered_lines(124), raw=True, max_tokens=30).reply.stats)
+    assert len(draft_codec.encode(text, add_special=True)) > 1.5 * LONGEST_READ
+    assert LONGEST_READ < first < LONGEST_READ + 100
+    assert sum(draft.passes) - first < 200
 
 
 class TestChat:

@@ -1,7 +1,10 @@
 // Runs every kernel on fixed pseudo-random data, and prints a digest of the results for each
 // instruction set. It needs no Python, so it can be cross-compiled and run under an emulator:
-// all lines must agree, also with those from other processors.
+// all lines must agree, also with those from other processors and numbers of threads.
+//
+//     digest [THREADS [KERNELS]]
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <numeric>
 
@@ -19,11 +22,13 @@ constexpr DeltaShape kDelta{2, 4, 32, 64, false};
 
 class Run {
  public:
+  explicit Run(int threads) : threads_(threads) {}
+
   uint64_t digest = 0;
 
   // `type` is a Dtype to pack random values into, or a Quant to repack random blocks of.
   template <class Type>
-  void model(Type type, int hidden, int inner, int first_head, int second_head) {
+  void model(Type type, int hidden, int inner, int first_head, int second_head, int prompt = 1) {
     const int head_dims[] = {first_head, second_head};
     const CacheShape shape({{kKvHeads, head_dims[0]}, {kKvHeads, head_dims[1], 9}}, {{kChannels, 4}}, {kDelta},
                            cache_dtype(type));
@@ -53,25 +58,34 @@ class Run {
     program.linear(matrix(type, kVocab, hidden), x, logits, {norm, {}, {0.9f, 3, Epilogue::store}, 0});
 
     Cache cache(shape);
-    for (int rows = 1; rows <= 14; rows++) {
+    for (int pass = 1; pass <= 14; pass++) {
+      const int rows = pass == 1 ? prompt : pass;
       std::vector<int> parents(rows), tokens(rows), all(rows);
       std::iota(all.begin(), all.end(), 0);
       for (int i = 0; i < rows; i++) {
         tokens[i] = next() % kVocab;
-        parents[i] = rows % 3 ? i - 1 : int(next() % (i + 1)) - 1;  // chains and trees
+        parents[i] = pass % 3 ? i - 1 : int(next() % (i + 1)) - 1;  // chains and trees
       }
       Batch batch;
       batch.add(cache, parents, tokens, all);
-      Vector out(rows * kVocab), probs(padded(kVocab));
-      program.run(batch, {}, {{logits, out.data(), size_t(rows), kVocab}}, {}, 2);
+      Vector out(rows * kVocab);
+      program.run(batch, {}, {{logits, out.data(), size_t(rows), kVocab}}, {}, threads_);
       std::vector<int> path;
       for (int node = rows - 1; node >= 0; node = parents[node]) path.insert(path.begin(), node);
-      cache.commit(path, 2);
-      if (!kernels().softmax(out.data(), kVocab, 0.7f, probs.data())) throw "the logits are not numbers";
-      absorb(out), absorb(probs);
-      forerun::truncate(probs, 20, 0.9, 0.01);
-      absorb(race(probs, rows, 3).second);
+      cache.commit(path, threads_);
+      for (float logit : out)
+        if (logit != logit) throw "the logits are not numbers";
+      absorb(out);
     }
+  }
+
+  void sample(int vocab) {
+    const Vector scores = values(vocab, 12);
+    Vector probs(vocab);
+    if (!softmax(scores, 0.7f, probs.data())) throw "the scores are not numbers";
+    absorb(probs), absorb(top(probs, 9).first);
+    forerun::truncate(probs, 20, 0.9, 0.01);
+    absorb(race(probs, vocab, 3).second);
   }
 
  private:
@@ -144,17 +158,21 @@ class Run {
       digest = (digest ^ ((const uint8_t*)data.data())[i]) * 0x100000001b3 + 1;
   }
 
+  const int threads_;
   uint64_t state_ = 1;
 };
 
 }  // namespace
 
-int main() {
+int main(int count, char** arguments) {
   for (const Kernels* table : supported_kernels()) {
+    if (count > 2 && strcmp(arguments[2], table->name)) continue;
     use_kernels(table->name);
-    Run run;
+    Run run(count > 1 ? atoi(arguments[1]) : 2);
     for (Dtype dtype : {Dtype::f32, Dtype::bf16, Dtype::f16, Dtype::q8, Dtype::q5, Dtype::q4}) run.model(dtype, 300, 72, 40, 280);
     for (int quant = 0; quant < kNumQuants; quant++) run.model(Quant(quant), 256, 256, 64, 128);
+    for (Dtype dtype : {Dtype::f32, Dtype::q8}) run.model(dtype, 40, 40, 40, 40, 2 * kSection - 12);  // trees cross a section's end
+    for (int vocab : {kVocab, 50'001}) run.sample(vocab);
     printf("%s %016llx\n", table->name, (unsigned long long)run.digest);
   }
 }

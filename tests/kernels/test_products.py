@@ -64,3 +64,18 @@ def test_blocks_have_the_sizes_of_q8_0_q5_0_and_q4_0():
     sizes = {dtype: pack(normal(32, 32), dtype).nbytes // 32 for dtype in DTYPES}
     assert sizes == {"f32": 128, "bf16": 64, "f16": 64, "q8": 34, "q5": 22, "q4": 18}
     assert sizes == {dtype: 32 * size for dtype, size in BYTES_PER_WEIGHT.items()}
+
+
+@pytest.mark.parametrize("name", _kernels.instruction_sets())
+def test_neighbours_that_round_up_together_do_not_overflow_16_bits(name):
+    """AVX2 adds two products of bytes in 16 bits, and the top level of q8 is 255."""
+    weights = np.full((32, 32), 127, np.float32)
+    weights[:, 0] = -128
+    first = np.linspace(0, 127, 509, dtype=np.float32)
+    x = np.tile(np.stack([first, 127 - first], axis=1), 16)
+    x = np.concatenate([x, -x, x * np.tile(np.float32([1, -1]), 16)])
+    with instruction_set("portable"):
+        expected = multiply(pack(weights, "q8"), x, 1)
+    with instruction_set(name):
+        assert_same_bits(multiply(pack(weights, "q8"), x, 1), expected)
+    np.testing.assert_allclose(expected, x @ weights.T, atol=16 * 128)  # half a level for each

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 from forerun import _kernels
+from forerun.backends.native.matrix import multiply, pack
 from tests.native import assert_same_bits, instruction_set
 
 
-@pytest.mark.parametrize("size", [1, 5, 64, 1001])
+@pytest.mark.parametrize("size", [1, 5, 64, 1001, 20_001])
 def test_softmax_is_accurate_and_the_same_on_every_path(size):
     scores = np.random.default_rng(size).standard_normal(size, np.float32) * 8
     scores[1::7] = -np.inf
@@ -54,3 +55,25 @@ def test_the_shortcut_in_a_race_loses_no_leader():
     probs = np.random.default_rng(0).dirichlet(np.ones(1000)).astype(np.float32)
     for key in range(20):
         assert _kernels.race(probs, key, 3)[0] == _kernels.race(probs, key, 1000)[0][:3]
+
+
+def test_the_log_total_is_accurate_and_nan_without_a_distribution():
+    scores = np.random.default_rng(0).standard_normal(20_001, np.float32) * 8
+    scores[:9000] = -np.inf  # more than one task's part
+    exact = np.logaddexp.reduce(scores.astype(np.float64))
+    assert _kernels.log_total(scores) == pytest.approx(exact, abs=1e-5)
+    for hopeless in ([0, np.nan], [np.inf, 0], [-np.inf] * 3):
+        assert np.isnan(_kernels.log_total(np.float32(hopeless)))
+
+
+def test_scans_of_a_large_vocabulary_are_the_same_on_any_number_of_threads():
+    scores = np.random.default_rng(0).integers(0, 40, 150_001).astype(np.float32)  # many ties
+    results = []
+    for threads in (1, 3, 16, 64):
+        ones = np.ones((1, 32), np.float32)
+        multiply(pack(ones, "f32"), ones, threads)  # scans use the threads of the last pass
+        probs = _kernels.softmax(scores, 3.0)
+        leaders = _kernels.top(probs, 50), _kernels.race(probs, 7, 5)
+        results.append((probs.tobytes(), _kernels.log_total(scores), leaders))
+    assert results[1:] == results[:-1]
+    assert leaders[0][0] == np.argsort(-scores, kind="stable")[:50].tolist()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from forerun.policy import costs as costs_module
-from forerun.policy.costs import PassCosts
+from forerun.policy.costs import Attention, PassCosts, Seen
 
 # (rows, milliseconds) of SmolLM2-1.7B's passes under `auto`, on two shared cores with AVX2.
 RECORDED = json.loads(Path(__file__).with_name("recorded_passes.json").read_bytes())
@@ -83,3 +83,20 @@ def test_prompt_chunks_on_a_gpu_leave_the_cost_of_one_row_alone(chunk):
     assert costs(1) == pytest.approx(0.020, rel=0.1)
     if chunk == 150:
         assert costs(chunk) == pytest.approx(0.030, rel=0.1)
+
+
+def test_what_a_context_adds_is_learnt_and_kept_apart_from_the_weights():
+    def seconds(rows, cached):
+        return max(1, rows / 8) + np.hypot(cached / 8000, rows * cached / 30_000)
+
+    costs, rng = PassCosts(attention=Attention(1 / 16_000, 1 / 15_000)), np.random.default_rng(0)
+    for cached in (100, 4000, 100, 4000):
+        for rows in [1, 4, 8, 16] * 8:
+            costs.age()
+            costs.observe(
+                rows, seconds(rows, cached) * rng.lognormal(0, 0.04), Seen(cached, cached)
+            )
+    for cached in (100, 2000, 8000):
+        expected = costs.after(Seen(cached, cached))
+        for rows in (1, 4, 16):
+            assert expected(rows) == pytest.approx(seconds(rows, cached), rel=0.15)

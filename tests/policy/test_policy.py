@@ -18,7 +18,7 @@ from forerun.policy.rounds import Demand, DrafterTraits, Observation, Timing
 from forerun.sampling.guess import Guess
 from tests.drafting import Clock, Wrapped, assemble, assert_all_origins, costed, finish, outcome
 from tests.native import open_model, random_tokens
-from tests.tiny import make_checkpoint
+from tests.tiny import DRAFT_NOISE, make_checkpoint
 
 CURVES = {
     "flat to 4": lambda rows: max(1, rows / 4),
@@ -134,6 +134,37 @@ def test_a_long_prompt_is_not_read_by_the_draft_for_a_short_reply(rig, tmp_path)
     runtime = rig.runtime(folder=folder, draft=open_model(folder))
     request = {"prompts": [random_tokens(2000)], "max_tokens": 16}
     assert rig.time(runtime, **request) < 1.01 * rig.time(runtime, 0, **request)
+
+
+def test_rows_cost_more_after_a_long_prompt_and_less_again_after_a_short_one(rig, tmp_path):
+    folder = make_checkpoint(tmp_path / "target", max_position_embeddings=4096)
+    draft = make_checkpoint(tmp_path / "draft", max_position_embeddings=4096, noise=DRAFT_NOISE)
+
+    def forward(model, segments, **options):
+        if rows := len(segments[0].logit_rows):  # so that only decoding is compared
+            rig.clock.now += max(1, rows / 12) + rows * len(segments[0].cache) / 3000
+        return model.forward(segments, **options)
+
+    target, model = Wrapped(open_model(folder), forward), open_model(draft)
+    # A first guess that is too low by half: a row's attention takes a pass at 6,000 tokens.
+    size = 1000 * target.info.weight_bytes
+    target.info = replace(
+        target.info, reads=(WeightShare(size, 1),), attention_products=int(size / 6000 / 0.3)
+    )
+    model = costed(model, rig.clock, lambda rows: 0.1 * (rows < 20))
+    runtime = assemble(folder, target, model, clock=rig.clock)
+    for length in (10, 1000, 12):
+        request = {"prompts": [random_tokens(length)], "max_tokens": 128}
+        auto = rig.time(runtime, **request)
+        assert auto < 1.05 * min(rig.time(runtime, gamma, **request) for gamma in (0, 1, 2, 4, 7))
+
+
+def test_a_draft_is_soon_back_after_a_run_of_stalls(rig, tiny_draft):
+    passes = itertools.count()
+    draft = costed(open_model(tiny_draft), rig.clock, lambda rows: 2 * (60 < next(passes) < 66))
+    stalled = rig.time(rig.runtime(draft=draft), prompts="ab")
+    assert next(passes) > 66
+    assert stalled < 1.1 * rig.time(rig.runtime(), prompts="ab") + 5 * 2
 
 
 @pytest.mark.parametrize("mode", [{"max_tokens": 200}, SEEDED])

@@ -25,7 +25,7 @@ class Output:
         return self._logits
 
     def row(self, index: int) -> Floats:
-        return self.logits[index]
+        return self.logits[index, :]
 
     def best(self, index: int, count: int) -> tuple[list[int], list[float]]:
         """The tokens with a row's highest logits, and those logits."""

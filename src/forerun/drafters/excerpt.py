@@ -1,7 +1,8 @@
 """The part of a long text that a draft model reads: its opening, and its most recent tokens.
 
 On a CPU, reading all of a long prompt would take most of the time that drafting saves, and would
-make every step slower too. The opening has the instructions, and the tokens that attention leans on.
+make every step slower too. The opening has the instructions, and the first tokens, on which
+attention leans.
 """
 
 from collections.abc import Sequence

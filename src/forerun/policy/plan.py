@@ -111,7 +111,8 @@ class Plan:
         for draft in drafts:
             picked: set[Node] = set()
             for node in draft.nodes if trees else [draft.root, *draft.best_chain()]:
-                gain = node.reach * (1 - node.covered) * alpha - node_price
+                # Squared, since even a second opinion tells which rows are worth having.
+                gain = node.reach * (1 - node.covered**2) * alpha - node_price
                 if gain > 0 and drafter not in node.asked and len(node.path) < draft.depth:
                     # The drafter has to read other drafters' guesses on its way there.
                     unread = {n for n in draft.lineage(node) if drafter not in n.asked}

@@ -63,7 +63,7 @@ class Policy:
         estimates = self._estimates
         for drafter, timing in observation.steps:
             estimates.steps[drafter].observe(*timing)
-        for drafter, (rows, seconds) in observation.readings:
+        for drafter, (rows, seconds, _) in observation.readings:
             if rows >= _TIMED_READING:  # it at most doubles, since one reading may have stalled
                 last = estimates.reading_seconds[drafter]
                 estimates.reading_seconds[drafter] = min(seconds / rows, 2 * last or seconds)

@@ -121,3 +121,36 @@ def test_forks_in_one_batch_do_not_touch_each_other(folder, dtype):
             caches[i].commit(range(len(new[i])))
             texts[i] += new[i]
             assert_same_bits(row, score(model, texts[i])[-1])
+
+
+# Attention weighs 256 positions at a time, and many threads share those sections.
+LONG = ODD | {"max_position_embeddings": 1024, "num_key_value_heads": 1}
+
+
+@pytest.mark.parametrize("threads", [16, 64])
+@pytest.mark.parametrize(
+    "config", [LONG, LONG | {"sliding_window": 300}, LONG | {"num_key_value_heads": 6}]
+)
+def test_many_threads_on_a_long_text_and_on_trees_across_sections(tmp_path, config, threads):
+    folder, text = make_checkpoint(tmp_path, **config), random_tokens(790)
+    one, many = open_model(folder, "q8"), open_model(folder, "q8", threads)
+    expected, cache = score(one, text), many.new_cache()
+    # The text goes on along the odd rows, each of which has a wrong sibling before it.
+    parents = [max(-1, row // 2 * 2 - 1) for row in range(16)]
+    for start in (1, 250, 508, 767, 780):
+        known = range(len(cache), start)
+        segment = chain(cache, [text[i] for i in known], range(len(known)))
+        assert_same_bits(many.forward([segment]).logits, expected[known])
+        cache.commit(range(len(known)))
+        tokens = [each for token in text[start : start + 8] for each in (token ^ 1, token)]
+        logits = many.forward([Segment(cache, tokens, parents, range(16))]).logits
+        assert_same_bits(logits[1::2], expected[start : start + 8])
+        cache.commit(range(1, 16, 2))
+    assert_same_bits(many.forward([chain(cache, [text[788]], [0])]).logits[0], expected[788])
+
+
+@pytest.mark.parametrize("folder", ["odd delta net", "gpt_oss"], indirect=True)
+def test_many_threads_on_experts_recurrences_and_sinks(folder):
+    expected = score(open_model(folder, "q8"), TOKENS)
+    for threads in (16, 64):
+        assert_same_bits(score(open_model(folder, "q8", threads), TOKENS, 59), expected)
