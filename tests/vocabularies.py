@@ -129,6 +129,7 @@ class Reciter:
             max_context=context,
             weight_bytes=1,
             cache_bytes_per_token=1,
+            attention_products=0,
             trees=trees,
         )
 

@@ -21,6 +21,7 @@ FORERUN_INLINE Halves to_f16(F x) {
 }
 
 FORERUN_INLINE I load_bytes(const uint8_t* from) { return (I)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from)); }
+FORERUN_INLINE Bytes to_bytes(I x) { return __builtin_convertvector(x, Bytes); }
 FORERUN_INLINE U look_up(Table table, U nibbles) {
   return (U)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, (__m128i)table), (__m512i)nibbles);
 }

@@ -21,6 +21,7 @@ FORERUN_INLINE Halves to_f16(F x) { return (Halves)vcvt_f16_f32((float32x4_t)x);
 FORERUN_INLINE I load_bytes(const uint8_t* from) {
   return (I)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(load<uint32_t>(from)))));
 }
+FORERUN_INLINE Bytes to_bytes(I x) { return __builtin_convertvector(x, Bytes); }
 FORERUN_INLINE U look_up(Table table, U nibbles) { return (U)vqtbl1q_s8((int8x16_t)table, (uint8x16_t)nibbles); }
 
 }  // namespace

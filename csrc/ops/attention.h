@@ -55,7 +55,7 @@ class AttentionTask {
       shared_ = lesser(shared_, place(q).direct);
       end_ = greater(end_, place(q).last + 1);
     }
-    pages_ = place(0).pages[a.kind];
+    pages_ = a.places[first / group].pages[a.kind];
   }
 
   void run(int piece) {

@@ -22,6 +22,7 @@ FORERUN_INLINE void dot_groups(const QuantizedChunk<dtype>* x, int b, int first,
   FORERUN_EACH(i, groups) {
     U weights[C];
     levels(first + i, weights);
+    FORERUN_EACH(c, C) asm("" : "+x"(weights[c]));  // or the compiler loads them for each row
     FORERUN_EACH(r, R) {
       const I inputs = splat(load<int32_t>(group_of(x[r], b, first + i)));
       FORERUN_EACH(c, C) {

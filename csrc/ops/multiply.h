@@ -12,7 +12,7 @@ constexpr int kCachedRows = 16;  // the outputs of so few are still in a near ca
 // and q4, and 11 to 32% in bf16; with more rows, q4 lost 8%.
 constexpr int spread_rows([[maybe_unused]] Dtype dtype) {
 #ifdef FORERUN_SPREAD_PREFETCH
-  return is_quantized(dtype) ? 2 : dtype == Dtype::bf16 ? 4 : 0;
+  return dtype == Dtype::bf16 ? 4 : dtype == Dtype::q8 ? 3 : is_quantized(dtype) ? 2 : 0;
 #else
   return 0;
 #endif
@@ -76,7 +76,9 @@ void multiply_as(const Product& product, int panel) {
           product.staged + (size_t(k / kChunk) * product.rows + first) * staged_bytes<dtype>();
       if (rows > kCachedRows) prefetch_outputs(product, panel, first + int64_t(rows) * k / inputs, first + int64_t(rows) * (k + size) / inputs);
       const Tile tile{weights, staged, size, sums, kPanel, k == 0, uintptr_t(weights) + (spread ? kSpreadWindow : lead), 0};
-      spread ? tiling.template run<(spread_rows(dtype) > 0)>(tile, bytes) : tiling.run(tile, bytes);
+      if (spread) tiling.template run<(spread_rows(dtype) > 0)>(tile, bytes);
+      else if (!unpacks_chunks<dtype>() || rows < kUnpackedRows) tiling.run(tile, bytes);
+      else if constexpr (unpacks_chunks<dtype>()) run_unpacked<dtype>(tile, rows, bytes);
       weights += bytes;
     }
     for (int r = 0; r < rows; r++)

@@ -77,7 +77,7 @@ FORERUN_INLINE void quantize_chunk(const float* x, int blocks, QuantizedChunk<dt
       for (int i = b * kBlock + part * size; i < b * kBlock + (part + 1) * size; i += kLanes) {
         F scaled = load<F>(x + i) * inverses[b];
         total += nearest(scaled);
-        store(out.quants + i, __builtin_convertvector(nearest_int(scaled), Bytes));
+        store(out.quants + i, to_bytes(nearest_int(scaled)));
       }
       parts[b] = total;
     }

@@ -7,6 +7,7 @@
 #include "ops/pack.h"
 #include "ops/stage.h"
 #include "ops/dots.h"
+#include "ops/unpacked.h"
 #include "ops/tiles.h"
 #include "ops/multiply.h"
 #include "ops/remember.h"

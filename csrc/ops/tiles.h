@@ -112,15 +112,16 @@ void float_tile(const Tile& tile) {
 
 // The integer sums have first call on the registers. The float sums are touched once for each
 // scale, and stay in L1 if the tile is too tall for both.
-template <Dtype dtype, int R, bool spread>
-void quantized_tile(const Tile& tile) {
-  using From = Format<dtype>;
+// Inlined, it loses half its speed to spills.
+template <Dtype dtype, int R, bool spread, bool packed = true>
+__attribute__((noinline)) void quantized_tile(const Tile& tile) {
+  using From = std::conditional_t<packed, Format<dtype>, Unpacked<dtype>>;
   constexpr int C = tile_width(R), kScaleBytes = block_bytes(dtype) - From::kScalesAt;
   constexpr bool in_registers = 2 * R * C <= kAccumulators;
   const auto* x = (const QuantizedChunk<dtype>*)tile.staged;
   uintptr_t ahead = tile.ahead;
   const int pace = tile.pace, blocks = tile.inputs / kBlock;
-  if constexpr (header_bytes(dtype) != 0) prefetch<header_bytes(dtype), R, spread>(ahead, pace);
+  if constexpr (packed && header_bytes(dtype) != 0) prefetch<header_bytes(dtype), R, spread>(ahead, pace);
   for (int column = 0; column < kPanel; column += C * kLanes) {
     float* out = tile.sums + column;
     F sums[R][C];
@@ -128,13 +129,13 @@ void quantized_tile(const Tile& tile) {
       if constexpr (in_registers) sums[r][c] = tile.fresh ? F{} : load<F>(out + r * kPanel + c * kLanes);
       else if (tile.fresh) store(out + r * kPanel + c * kLanes, F{});
     }
-    const uint8_t *header = tile.weights, *block = header + header_bytes(dtype);
-    for (int b = 0; b < blocks; b++, block += block_bytes(dtype)) {
-      if (column == 0) prefetch<kScaleBytes, R, spread>(ahead, pace);
+    const uint8_t *header = tile.weights, *block = header + packed * header_bytes(dtype);
+    for (int b = 0; b < blocks; b++, block += packed ? block_bytes(dtype) : Unpacked<dtype>::kBytes) {
+      if (packed && column == 0) prefetch<kScaleBytes, R, spread>(ahead, pace);
       FORERUN_EACH(part, From::kParts) {
         auto start = [&](int r) __attribute__((always_inline)) { return kExcess<dtype> ? splat(x[r].blocks[b].offsets[part]) : I{}; };
         auto levels = [&](int group, U* weights) __attribute__((always_inline)) {
-          if (group * From::kLines % kGroups < From::kLines) prefetch<C * kLanes * 4, R, spread>(ahead, pace);
+          if (packed && group * From::kLines % kGroups < From::kLines) prefetch<C * kLanes * 4, R, spread>(ahead, pace);
           FORERUN_EACH(c, C) weights[c] = From::levels({header, block, column + c * kLanes}, group);
         };
         I dots[R][C];
@@ -201,6 +202,24 @@ class Tiling {
  private:
   int count_, rows_, longer_, pace_;
 };
+
+// The same for many rows, from a chunk that is unpacked first. Rows left over read the packed one.
+template <Dtype dtype>
+void run_unpacked(Tile tile, int rows, size_t bytes) {
+  alignas(64) uint8_t chunk[kChunkBlocks * Unpacked<dtype>::kBytes];
+  Unpacked<dtype>::fill(chunk, tile.weights, tile.inputs / kBlock);
+  const uint8_t* const packed = tile.weights;
+  tile.weights = chunk;
+  const int count = rows / kIntRows, lines = ceil_div(int(bytes), 64 * count);
+  for (int i = 0; i < count; i++) {
+    for (int line = 0; line < lines; line++, tile.ahead += 64) prefetch_line<kIntRows, false>(tile.ahead);
+    quantized_tile<dtype, kIntRows, false, false>(tile);
+    tile.staged += kIntRows * staged_bytes<dtype>();
+    tile.sums += kIntRows * tile.sums_stride;
+  }
+  tile.weights = packed;
+  if (rows % kIntRows) Tiling<dtype>(rows % kIntRows).run(tile, 0);
+}
 
 }  // namespace
 }  // namespace forerun

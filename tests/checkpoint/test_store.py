@@ -126,4 +126,4 @@ def test_the_version_changes_whenever_packing_does():
         memory = _kernels.allocate(_kernels.packed_bytes(*shape))
         _kernels.Matrix(memory, *shape).fill(values.view(np.uint8), _kernels.Dtype.f32, 0, 1)
         digest.update(memory)
-    assert (store.VERSION, digest.hexdigest()[:16]) == (2, "7ebf7c8bccb03afb")
+    assert (store.VERSION, digest.hexdigest()[:16]) == (3, "2e8f980ca7291b6e")

@@ -8,6 +8,7 @@ import forerun
 from forerun.analysis.verify import equality
 from forerun.analysis.verify.reference import Reference
 from forerun.backends.interface import chain
+from forerun.backends.output import Output
 from forerun.cli.main import run
 from forerun.drafters.model import ModelDrafter
 from forerun.engine.request import Options
@@ -189,7 +190,7 @@ def test_rounding_ties_are_told_from_faults(tiny_target, monkeypatch, backend, l
             output = forward(segments, **options)
             logits = output.logits.copy()
             logits[:, :2] = 20, 20 - 20 * lead
-            return replace(output, logits=logits)
+            return Output(logits, output.states)
 
         monkeypatch.setattr(runtime.target, "forward", two_leaders)
         monkeypatch.setattr(acceptance, "accept_by_matching", take_the_runner_up)

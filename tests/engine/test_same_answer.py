@@ -54,7 +54,7 @@ def test_every_gamma(tiny_target, tiny_draft, gamma):
     assert_all_origins(*compare(tiny_target, draft=tiny_draft, gamma=gamma))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if dtype != "q5"])  # only for drafts
 @pytest.mark.parametrize(
     "draft", ["model", "lookup", "recycle", "quantized", "skip:1", "model+lookup+skip"]
 )

@@ -62,7 +62,9 @@ def test_products_are_close_to_double_precision(kind):
     blocks, x = quantize(normal(47, width(kind)), kind), normal(20, width(kind), seed=1) + 0.5
     exact = x.astype(np.float64) @ dequantize(blocks, kind).T.astype(np.float64)
     error = multiply(repack(blocks, kind), x, 1) - exact
-    assert np.linalg.norm(error) < 7e-3 * np.linalg.norm(exact)  # the activations' eight bits
+    # That of the activations' eight bits, which beside 8-bit levels also hold a pair's sum.
+    limit = 9e-3 if kind in ("Q8_0", "IQ4_NL", "IQ4_XS") else 7e-3
+    assert np.linalg.norm(error) < limit * np.linalg.norm(exact)
 
 
 @every_instruction_set
