@@ -117,14 +117,14 @@ def test_a_draft_in_doubt_offers_both_branches():
     def forward(model, segments):
         output = model.forward(segments)
         for row in output.logits:
-            row[rng.integers(100)] = 30.2  # a wrong token leads
+            row[rng.integers(100)] = rng.choice([29.8, 30.2])  # half the time, a wrong one leads
         return output
 
     draft = Wrapped(Reciter(draft_codec, f"{OPENING} {TEXTS['english']}"), forward)
     chains, trees = (
         recite(codec, draft_codec, TEXTS["english"], draft=draft, gamma=g) for g in (4, "auto")
     )
-    assert trees.accepted > 0.5 * trees.completion_tokens > 2 * chains.accepted
+    assert trees.accepted > 0.6 * trees.completion_tokens > 1.1 * chains.accepted
 
 
 def numbered_lines(count):
