@@ -33,14 +33,24 @@ FORERUN_INLINE U round_bf16(F x) {
 
 // e^x as 2^n times the Taylor series of the remainder; within 2 ulp, and 0 below -69, which keeps
 // slow subnormal numbers out of whatever is done with it.
-FORERUN_INLINE F exp(F x) {
-  F bounded = clamp(x, -69.f, 88.f), scaled = bounded * 1.44269504f, n = nearest(scaled);
-  F r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
-  F series = splat(1.f / 5040);
+template <int N>
+FORERUN_INLINE void exp_each(F (&x)[N]) {
+  F r[N], power[N], series[N];
+  FORERUN_EACH(i, N) {
+    const F bounded = clamp(x[i], -69.f, 88.f), scaled = bounded * 1.44269504f, n = nearest(scaled);
+    r[i] = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
+    power[i] = x[i] < -69.f ? F{} : (F)((U)(nearest_int(scaled) + 127) << 23);
+    series[i] = splat(1.f / 5040);
+  }
   constexpr float terms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
-  FORERUN_UNROLL for (float term : terms) series = fma(series, r, splat(term));
-  F power = (F)((U)(nearest_int(scaled) + 127) << 23);
-  return x < -69.f ? F{} : series * power;
+  FORERUN_UNROLL for (float term : terms) FORERUN_EACH(i, N) series[i] = fma(series[i], r[i], splat(term));
+  FORERUN_EACH(i, N) x[i] = series[i] * power[i];
+}
+
+FORERUN_INLINE F exp(F x) {
+  F one[] = {x};
+  exp_each(one);
+  return one[0];
 }
 
 FORERUN_INLINE F sigmoid(F x) { return 1.f / (1.f + exp(-x)); }
@@ -128,13 +138,13 @@ FORERUN_INLINE void normalize_head(float* head, int size, NormView norm, float* 
   memcpy(head, scratch, size * sizeof(float));
 }
 
-// Writes e^((score - peak) * scale) for 16 scores, and adds those to the sum.
-FORERUN_INLINE void exponentiate(const float* scores, F peak, float scale, float* weights, RowSum& sum) {
-  FORERUN_UNROLL for (int v = 0; v < RowSum::kVectors; v++) {
-    F weight = exp((load<F>(scores + v * kLanes) - peak) * scale);
-    sum.parts[v] += weight;
-    store(weights + v * kLanes, weight);
-  }
+// Writes e^((score - peak) * scale) for N vectors, and adds those to the sum.
+template <int N>
+FORERUN_INLINE void exponentiate(const float* scores, float peak, float scale, float* weights, RowSum& sum) {
+  F x[N];
+  FORERUN_EACH(v, N) x[v] = (load<F>(scores + v * kLanes) - peak) * scale;
+  exp_each(x);
+  FORERUN_EACH(v, N) sum.parts[v % RowSum::kVectors] += x[v], store(weights + v * kLanes, x[v]);
 }
 
 // Calls body(i, sixteen) for each 16 scores, of which the last are padded with -inf.
@@ -159,8 +169,11 @@ float highest(const float* scores, int size) {
 }
 
 float exponentials(const float* scores, int size, float peak, float scale, float* weights) {
+  constexpr int kAtOnce = 4;  // vectors, since each step of one waits for its last
   RowSum sum;
-  each_sixteen(scores, size, [&](int i, const float* some) { exponentiate(some, splat(peak), scale, weights + i, sum); });
+  for (; size >= kAtOnce * kLanes; size -= kAtOnce * kLanes, scores += kAtOnce * kLanes, weights += kAtOnce * kLanes)
+    exponentiate<kAtOnce>(scores, peak, scale, weights, sum);
+  each_sixteen(scores, size, [&](int i, const float* some) { exponentiate<RowSum::kVectors>(some, peak, scale, weights + i, sum); });
   return sum.total();
 }
 
