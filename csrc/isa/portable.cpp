@@ -33,9 +33,9 @@ FORERUN_INLINE Halves to_f16(F x) {
 
 // A signed byte for each lane.
 FORERUN_INLINE I load_bytes(const uint8_t* from) { return __builtin_convertvector(load<Bytes>(from), I); }
+FORERUN_INLINE Bytes to_bytes(I x) { return __builtin_convertvector(x, Bytes); }
 
 // Replaces each byte, which is below 16, with that entry of the table.
-FORERUN_INLINE Bytes to_bytes(I x) { return __builtin_convertvector(x, Bytes); }
 FORERUN_INLINE U look_up(Table table, U nibbles) {
   Table bytes = (Table)nibbles;
   for (int i = 0; i < 16; i++) bytes[i] = table[bytes[i]];

@@ -93,3 +93,13 @@ def test_a_reused_cache_holds_exactly_the_excerpt(folder, earlier, monkeypatch):
     watched.answer(TEXT[:2200])
     assert len(checked) > 1
     assert all(checked)
+
+
+@pytest.mark.parametrize(
+    ("read", "whole", "context", "length"),
+    [(1024, 2300, 8192, 1324), (1024, 2300, 1500, LONGEST_READ), (394, 1372, 8192, LONGEST_READ)],
+)
+def test_an_excerpt_is_cut_afresh_if_it_outgrows_the_draft_or_loses_its_recent_part(
+    read, whole, context, length
+):
+    assert Excerpt(976).continued(read, whole, context).length(whole) == length

@@ -81,7 +81,7 @@ class Run {
 
   void sample(int vocab) {
     const Vector scores = values(vocab, 12);
-    Vector probs(vocab);
+    Vector probs(padded(vocab));
     if (!softmax(scores, 0.7f, probs.data())) throw "the scores are not numbers";
     absorb(probs), absorb(top(probs, 9).first);
     forerun::truncate(probs, 20, 0.9, 0.01);

@@ -11,6 +11,8 @@ from typing import NamedTuple
 OPENING = 384
 LONGEST_READ = 1024  # before a reply, the opening included
 LONGEST_KEPT = 3 * LONGEST_READ  # a conversation that has grown past this is read afresh
+_SHORTEST_KEPT = 2 * OPENING  # and so is one that was cut back, and has too few recent tokens
+_ROOM_FOR_A_REPLY = 512  # in the draft's own context
 
 
 class Excerpt(NamedTuple):
@@ -26,8 +28,10 @@ class Excerpt(NamedTuple):
         recent = tokens[max(start, OPENING) + self.skipped : end + self.skipped]
         return [*tokens[start : min(end, OPENING)], *recent]
 
-    def continued(self, read: int, whole: int) -> "Excerpt":
+    def continued(self, read: int, whole: int, context: int) -> "Excerpt":
         """The one for a text of `whole` tokens, if the draft has `read` tokens of this one."""
-        length = self.length(whole)
-        goes_on = read > OPENING and length - read <= LONGEST_READ and length <= LONGEST_KEPT
-        return self if goes_on else Excerpt(max(0, whole - LONGEST_READ))
+        length, longest = self.length(whole), min(LONGEST_KEPT, context - _ROOM_FOR_A_REPLY)
+        goes_on = read > OPENING and length - read <= LONGEST_READ
+        if goes_on and _SHORTEST_KEPT <= length <= longest:
+            return self
+        return Excerpt(max(0, whole - LONGEST_READ))

@@ -117,10 +117,8 @@ class ModelDrafter(Drafter[ModelState]):
         if earlier and context.target_cache is not None:
             cache, excerpt = earlier.cache, earlier.excerpt
             read = cache.reachable(excerpt.length(len(context.target_cache)))
-        if (
-            self.model.info.on_cpu
-            and (new := excerpt.continued(read, len(context.tokens))) != excerpt
-        ):
+        new = excerpt.continued(read, len(context.tokens), self.model.info.context)
+        if self.model.info.on_cpu and new != excerpt:
             excerpt, read = new, cache.reachable(min(read, OPENING))
         cache = cache.fork(read)
         cache.mark([excerpt.length(mark) for mark in context.marks])

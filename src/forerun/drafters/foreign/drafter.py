@@ -39,7 +39,7 @@ class ForeignState(DraftState):
         self.excerpt: Excerpt = earlier.excerpt if earlier else Excerpt()
         if drafter.model.info.on_cpu:
             read = earlier.reader.reusable(self.excerpt.of(ids)) if earlier else 0
-            self.excerpt = self.excerpt.continued(read, len(ids))
+            self.excerpt = self.excerpt.continued(read, len(ids), drafter.model.info.context)
         self.reader: Reader = Reader(
             drafter.model, drafter.speller, drafter.index, self.excerpt.of(ids)
         )
