@@ -92,7 +92,7 @@ class PassCosts:
 
     A busy machine moves the whole curve within seconds, while its shape changes slowly. Knowing
     that lets a pass at one row count correct the estimates at all the others. On recorded passes
-    of SmolLM2-1.7B in q8 and q4, it predicts the next to 4.4% and 6.2% on average. Running means
+    of SmolLM2-1.7B in q8 and q4, it predicts the next to 4.6% and 6.5% on average. Running means
     at each knot reach 5.7% and 11.2%, and with a shared level 5.3% and 9.8%.
 
     Attention adds to that curve, in proportion to the context. It too is bound by memory for a few
