@@ -113,10 +113,11 @@ class ModelDrafter(Drafter[ModelState]):
         self._vocab_size = vocab_size  # the target's, which may be padded to another size
 
     def open(self, context: Context, earlier: ModelState | None = None) -> ModelState:
-        cache, excerpt, read = self.model.new_cache(), Excerpt(), 0
         if earlier and context.target_cache is not None:
             cache, excerpt = earlier.cache, earlier.excerpt
             read = cache.reachable(excerpt.length(len(context.target_cache)))
+        else:
+            cache, excerpt, read = self.model.new_cache(), Excerpt(), 0
         new = excerpt.continued(read, len(context.tokens), self.model.info.context)
         if self.model.info.on_cpu and new != excerpt:
             excerpt, read = new, cache.reachable(min(read, OPENING))

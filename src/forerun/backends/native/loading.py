@@ -58,11 +58,8 @@ def _check_memory(name: str, spec: ModelSpec, dtype: str, asked: str, budget: in
     floats -= spec.layer_inputs.table.num_parameters if spec.layer_inputs else 0
 
     def size(dtype: str) -> float:
-        finer = (
-            spec.table_parameters
-            * (BYTES_PER_WEIGHT["q8"] - BYTES_PER_WEIGHT["q4"])
-            * (dtype == "q4")
-        )
+        table_dtype = "q8" if dtype == "q4" else dtype
+        finer = spec.table_parameters * (BYTES_PER_WEIGHT[table_dtype] - BYTES_PER_WEIGHT[dtype])
         # What is stored quantised has four bits, and is unpacked only if floats are asked for.
         width = BYTES_PER_WEIGHT[dtype if dtype in FLOATS and asked in FLOATS else "q4"]
         rest = width * sum(linear.num_parameters for linear in packed)
