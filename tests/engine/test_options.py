@@ -4,8 +4,10 @@ import logging
 import re
 import sys
 from pathlib import Path
+from typing import Literal
 
 import mypy.api
+import pydantic
 import pytest
 
 import forerun
@@ -188,3 +190,19 @@ def test_a_faulty_plugin_is_reported_once_and_dropped(tiny_target, engine, caplo
             expected = engine.generate(prompt, max_tokens=20).text
             assert drafted.generate(prompt, max_tokens=20).text == expected
     assert sum("Faulty failed and is dropped" in message for message in caplog.messages) == 1
+
+
+def test_a_pydantic_class_is_a_response_format(tmp_path):
+    class Verdict(pydantic.BaseModel):
+        answer: Literal["yes", "no"] = pydantic.Field(alias="Answer")
+
+    class Opaque(pydantic.BaseModel, arbitrary_types_allowed=True):
+        error: Exception
+
+    model = make_checkpoint(tmp_path, generation_config={"eos_token_id": 258})
+    with forerun.load(model, threads=1) as engine:
+        reply = engine.generate("Well?", response_format=Verdict)
+        assert Verdict.model_validate_json(reply.content).answer in ("yes", "no")
+        for kind, cause in (dict, "which dict is not"), (Opaque, "has no JSON schema"):
+            with pytest.raises(forerun.ForerunError, match=cause):
+                engine.generate("Well?", response_format=kind)

@@ -174,6 +174,33 @@ def test_completions_take_several_prompts_echo_and_logprobs(server):
     assert partial.choices[0].logprobs.tokens == ["bytes:\\xe9"]
 
 
+def test_an_echoed_prompt_has_the_logprobs_that_it_had_as_a_reply(server):
+    written = server.complete("ab", logprobs=2, max_tokens=4).choices[0]
+    whole = server.complete("ab", logprobs=2, max_tokens=4, echo=True).choices[0].logprobs
+    assert whole.token_logprobs[0] is whole.top_logprobs[0] is None
+    assert whole.tokens == ["a", "b", *written.logprobs.tokens]
+    assert whole.text_offset == list(range(6))
+    reply = server.complete("ab" + written.text, logprobs=2, max_tokens=0, echo=True)
+    (read,) = reply.choices
+    assert (read.text, read.finish_reason, read.logprobs) == ("ab" + written.text, "length", whole)
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (6, 0)
+    for prompt, count in ("ab", 0), ("ab", 4), ("a", 0):
+        chunks = server.complete(prompt, logprobs=2, max_tokens=count, echo=True, stream=True)
+        listed = (chunk.choices[0].logprobs for chunk in chunks)
+        streamed = [value for each in listed if each for value in each.token_logprobs]
+        assert streamed == whole.token_logprobs[: len(prompt) + count]
+    assert server.complete("ab", max_tokens=0).choices[0].text == ""
+
+
+def test_offsets_in_an_echoed_prompt_count_its_characters(server):
+    for prompt, offsets in (
+        ("a雨<|im_end|>b", [0, 1, 2, 2, 2, 12]),
+        ([EOS, 97, 98], [0, 0, 1]),  # whose echo is "ab"
+    ):
+        reply = server.complete(prompt, logprobs=0, max_tokens=0, echo=True)
+        assert reply.choices[0].logprobs.text_offset == offsets
+
+
 def test_a_prediction_changes_the_counts_and_never_the_text(server):
     text = server.text(max_tokens=60)
 

@@ -89,7 +89,7 @@ def test_a_bad_field_is_named_even_for_a_stream(server, name, value):
         ("suffix", {"suffix": "b"}),
         ("continue_final_message", {"continue_final_message": True}),
         ("best_of", {"best_of": 3}),
-        ("echo", {"echo": True, "logprobs": 0}),
+        ("suffix", {"echo": True, "logprobs": 0, "suffix": "b"}),
     ],
 )
 def test_a_bad_completion_field_is_named(server, name, fields):

@@ -31,6 +31,7 @@ class Context:
     sampler: Sampler
     prediction: Sequence[int] = ()
     chat: Chat | None = None
+    cold: bool = False  # if so, nothing that other requests left may be used
     target_cache: Cache | None = None  # while the request runs: some of `tokens`, never the last
     marks: Sequence[int] = ()  # the lengths from which later requests are likely to start
 

@@ -72,7 +72,7 @@ class LookupDrafter(ChainDrafter[LookupState]):
         self._history = _History(history_tokens)
 
     def open(self, context: Context, earlier: LookupState | None = None) -> LookupState:
-        return LookupState(context, self._history)
+        return LookupState(context, _History(0) if context.cold else self._history)
 
     def forget(self) -> None:
         self._history.texts.clear()

@@ -126,7 +126,8 @@ class RecycleDrafter(Drafter[RecycleState]):
         self._shared = _Table() if across_requests else None
 
     def open(self, context: Context, earlier: RecycleState | None = None) -> RecycleState:
-        return RecycleState(context, self._shared or _Table())
+        shared = None if context.cold else self._shared
+        return RecycleState(context, shared or _Table())
 
     def propose(self, asks: Sequence[Ask[RecycleState]]) -> list[Answer]:
         return [{(): ask.state.guesses(ask.depth, ask.width)} for ask in asks]

@@ -62,10 +62,25 @@ class Job:
         except Exception:  # the receiver has gone
             self.cancel()
 
+    @property
+    def unscored(self) -> range:
+        """The places in the prompt whose logits are still wanted, so that no prefix spares them."""
+        last = len(self.request.prompt_ids) - 1 if self.request.scores_prompt else 0
+        return range(len(self._writer.prompt_logprobs), last)
+
+    def score_prompt(self, known: int, output: Output) -> Output:
+        """Take the prompt's logits from a pass that read `known` tokens. Returns the draft's."""
+        if not (count := len(self.sequence.among_next(known, self.unscored))):
+            return output
+        for row in range(count):
+            self._writer.score(output.row(row))
+        return output.part(slice(count, None), output.states)
+
     def advance(self, rows: Sequence[Node], output: Output) -> tuple[list[Choice], Event]:
         """Write what a scored draft adds to the reply, up to where the reply ends."""
         choices, tokens, writer = [], [], self._writer
-        for choice in self.sequence.verify(rows, output):
+        scores = () if self.sequence.written else writer.prompt_logprobs
+        for choice in self.sequence.verify(rows, output) if self.sequence.room else ():
             choices.append(choice)
             tokens.append(
                 writer.write(choice.token, choice.origin, partial(output.row, choice.row))
@@ -76,10 +91,11 @@ class Job:
                 break
         self.meter.count(rows, choices)
         if not writer.finish_reason:
-            return choices, Event(tokens=tokens)
+            return choices, Event(tokens=tokens, prompt_logprobs=scores)
         ending = writer.ending()
         return choices, Event(
             tokens=tokens,
+            prompt_logprobs=scores,
             reply=writer.reply(self.meter.stats(), ending),
             ending=ending,
             tally=self.meter.tally,

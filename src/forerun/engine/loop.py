@@ -58,7 +58,7 @@ class Loop:
             job.send(event)
 
     def _verify(self, round_: Round, entries: Sequence[_Entry]) -> _News:
-        segments = [job.sequence.segment(known, rows) for job, known, rows in entries]
+        segments = [job.sequence.segment(known, rows, job.unscored) for job, known, rows in entries]
         wanted = (self._speculator.taps(round_, entry.job) for entry in entries)
         taps = reduce(Taps.joined, wanted)
         start = self._clock()
@@ -100,6 +100,7 @@ class Loop:
 
     def _advance(self, round_: Round, entry: _Entry, output: Output) -> Event | None:
         job, known, rows = entry
+        output = job.score_prompt(known, output)
         if rows:
             self._speculator.scored(job, rows, output)
         choices, event = job.advance(rows, output) if rows else ([], None)

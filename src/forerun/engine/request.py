@@ -9,6 +9,7 @@ from forerun.chat.stream import Reading
 from forerun.errors import RequestError
 from forerun.sampling.grammar import Constraint
 from forerun.sampling.params import SamplingParams, check_whole
+from forerun.sampling.response_format import HasSchema
 from forerun.text.messages import Chat
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]  # text, chat messages or token ids
@@ -30,7 +31,8 @@ class Options(SamplingParams):
     continue_final_message: bool = False  # extend the assistant's last message
     template_args: Mapping[str, Any] | None = None
     prediction: str | None = None
-    response_format: Mapping[str, Any] | None = None  # in OpenAI's form, as are the next three
+    # In OpenAI's form, as are the next three, or a pydantic class.
+    response_format: Mapping[str, Any] | type[HasSchema] | None = None
     tools: Sequence[Mapping[str, Any]] | None = None
     tool_choice: str | Mapping[str, Any] | None = None
     parallel_tool_calls: bool | None = None
@@ -66,7 +68,7 @@ class Request:
     """A checked and tokenised request. It holds no state, so it can be submitted many times."""
 
     prompt_ids: tuple[int, ...]
-    max_tokens: int
+    max_tokens: int  # 0 only reads the prompt
     sampling: SamplingParams
     eos_ids: frozenset[int]
     stop: tuple[str, ...] = ()
@@ -80,3 +82,5 @@ class Request:
     warnings: tuple[str, ...] = ()  # one line for each thing given that is not used as it was given
     choice: int = 0  # which of several replies to one seeded prompt this is
     gamma: int | None = None  # a fixed draft length in place of the engine's; 0 decodes plainly
+    scores_prompt: bool = False  # whether `logprobs` applies to the prompt's tokens too
+    cold: bool = False  # it reuses no prefix, and drafts from no earlier reply

@@ -98,6 +98,7 @@ class Ending:
     parts: Sequence[Part]  # in their order
     stop_string: str | None  # the one that ended it
     reasoning_tokens: int
+    prompt_logprobs: Sequence[TokenLogprob] = ()  # if asked for: of every token but the first
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +111,7 @@ class Event:
     tally: Tally | None = None
     # If asked for: the target's state from which each token was picked, (tokens, hidden_size).
     hidden_states: Floats | None = None
+    prompt_logprobs: Sequence[TokenLogprob] = ()  # as in `Ending`, in the first event only
 
     @property
     def text(self) -> str:

@@ -137,9 +137,10 @@ class Scheduler:
         return sum(n for n in others_unread if n <= _MUCH_LONGER * self._uncached[job]) < chunk
 
     def _best_prefix(self, job: Job) -> Match:
-        if not self._share:
+        if not self._share or job.request.cold:
             return Match()
-        tokens = np.array(job.sequence.tokens[:-1], np.int64)  # the last is read for its logits
+        end = job.unscored.start if job.unscored else -1  # the rest is read for its logits
+        tokens = np.array(job.sequence.tokens[:end], np.int64)
         live = (self._prefix(each, each.sequence.cache, each.draft_states) for each in self.running)
         return self.store.best(tokens, live)
 

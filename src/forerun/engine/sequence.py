@@ -29,7 +29,7 @@ class TokenSequence:
         sampler = Sampler(request.sampling, prompt, choice=request.choice, grammar=request.grammar)
         self.tokens = list(prompt)
         self.context = Context(
-            self.tokens, len(prompt), sampler, request.prediction_ids, request.chat
+            self.tokens, len(prompt), sampler, request.prediction_ids, request.chat, request.cold
         )
         self._max_tokens = request.max_tokens
 
@@ -63,13 +63,22 @@ class TokenSequence:
         cache, self.context.target_cache = self.cache, None
         return cache
 
-    def segment(self, count: int, rows: Sequence[Node]) -> Segment:
-        """The next `count` unread tokens. If they are the last, `rows` is the draft they end in."""
+    def among_next(self, count: int, places: range) -> range:
+        """Which of the next `count` unread tokens stand at these places."""
+        start = len(self.cache)
+        return range(max(0, places.start - start), min(count, places.stop - start))
+
+    def segment(self, count: int, rows: Sequence[Node], scored: range) -> Segment:
+        """The next `count` unread tokens. If they are the last, `rows` is the draft they end in.
+
+        The draft gets logits, and before it the tokens at the places in `scored`.
+        """
         start = len(self.cache)
         tokens = self.tokens[start : start + count] + [row.token for row in rows[1:]]
         index = {row.path: i for i, row in enumerate(rows, count - 1)}
         parents = [*range(-1, count - 1), *(index[row.path[:-1]] for row in rows[1:])]
-        return Segment(self.cache, tokens, parents, list(index.values()))
+        logit_rows = [*self.among_next(count, scored), *index.values()]
+        return Segment(self.cache, tokens, parents, logit_rows)
 
     def verify(self, rows: Sequence[Node], output: Output) -> Iterator[Choice]:
         """Walk down a scored draft, appending each token. The caller may stop after any of them."""

@@ -13,7 +13,7 @@ from forerun.engine.prompt import Encoded
 from forerun.engine.request import INLINE, SEPARATE, Options
 from forerun.sampling.compiler import Compiler
 from forerun.sampling.grammar import Constraint, Grammar
-from forerun.sampling.response_format import compile_format, schema_of, unread_keys
+from forerun.sampling.response_format import compile_format, in_openai_form, schema_of, unread_keys
 from forerun.text.codec import Codec
 
 
@@ -40,7 +40,7 @@ class Shaper:
         eos_ids: frozenset[int],
         check_cancelled: Callable[[], None],
     ) -> Shape:
-        rendered, wanted = prompt.rendered, options.response_format
+        rendered, wanted = prompt.rendered, in_openai_form(options.response_format)
         schema = None if wanted is None else schema_of(wanted)
         reading = rendered and self._reading(
             prompt, rendered, options, tools, stop, schema is not None

@@ -16,13 +16,19 @@ from forerun.text.stream import TextStream
 
 class ReplyWriter:
     def __init__(self, request: Request, codec: Codec) -> None:
-        self.finish_reason: FinishReason | None = None
+        self.finish_reason: FinishReason | None = None if request.max_tokens else "length"
+        self.prompt_logprobs: list[TokenLogprob] = []  # from the prompt's second token on
         self._request = request
         self._token_text = cache(codec.token_text)  # so that equal alternatives share a string
         self._stream = open_stream(request, codec)
         self._tokens: list[Token] = []
         self._has_calls = False
         self._reasoning_tokens = 0
+
+    def score(self, logits: Floats) -> None:
+        """Note the log-probability of the prompt's next token."""
+        token_id = self._request.prompt_ids[len(self.prompt_logprobs) + 1]
+        self.prompt_logprobs.append(self._logprob(token_id, logits, self._request.logprobs or 0))
 
     def write(self, token_id: int, origin: str, logits: Callable[[], Floats]) -> Token:
         request, stream = self._request, self._stream
@@ -47,6 +53,7 @@ class ReplyWriter:
             parts=parts.joined(part for token in self._tokens for part in token.parts),
             stop_string=self._stream.stop_string,
             reasoning_tokens=self._reasoning_tokens,
+            prompt_logprobs=self.prompt_logprobs,
         )
 
     def reply(self, stats: Stats, ending: Ending) -> Reply:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from forerun.sampling import patterns
 from forerun.sampling.compiler import Compiler
@@ -17,6 +17,32 @@ MAX_REPEATS = 2000
 _WRAPPER_KEYS = frozenset(("name", "description", "schema", "strict"))  # of OpenAI's json_schema
 # Room to indent, but not for a model that likes blank lines to write them until the limit.
 WHITESPACE = r"[ \t]|\n[ \t]{0,32}"
+
+
+class HasSchema(Protocol):
+    """A pydantic model. Importing pydantic to say so would delay the first token."""
+
+    @classmethod
+    def model_json_schema(cls) -> dict[str, Any]: ...
+
+
+def in_openai_form(given: Mapping[str, Any] | type[HasSchema] | None) -> Mapping[str, Any] | None:
+    if not isinstance(given, type):
+        return given
+    if not hasattr(given, "model_json_schema"):
+        raise refusal(f"takes a subclass of pydantic's BaseModel, which {given.__name__} is not")
+    try:
+        return with_schema(given.model_json_schema())
+    except Exception as error:  # the class's own hooks may raise anything
+        raise refusal(f"is a class that has no JSON schema: {summary(str(error))}") from error
+
+
+def with_schema(document: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The format for a schema, which may already stand in some of OpenAI's wrapping."""
+    if document.get("type") == "json_schema":
+        return document
+    is_wrapped = "schema" in document and document.keys() <= _WRAPPER_KEYS
+    return {"type": "json_schema", "json_schema": document if is_wrapped else {"schema": document}}
 
 
 def compile_format(

@@ -9,6 +9,7 @@ from forerun.engine.request import Options, Prompt, Request
 from forerun.engine.results import Ending, Event, Reply
 from forerun.engine.runtime import Runtime
 from forerun.errors import ForerunError
+from forerun.sampling.response_format import in_openai_form
 from forerun.server.encoding import to_json
 from forerun.server.errors import ErrorForm, openai_form
 from forerun.server.limits import Limits
@@ -73,12 +74,14 @@ class Call:
     prompts: list[Prompt]
     options: Options = field(default_factory=Options)
     n: int = 1
+    # Fields of each `Request`, for what a route can ask and `Options` cannot.
+    overrides: Mapping[str, Any] = field(default_factory=dict)
     writer: Callable[[Sequence[Request]], Writer]
     ignored: list[str]  # the names of fields that have no effect
 
     @property
     def has_schema(self) -> bool:
-        wanted = self.options.response_format or {}
+        wanted = in_openai_form(self.options.response_format) or {}
         return bool(self.options.tools) or wanted.get("type") == "json_schema" or "schema" in wanted
 
 

@@ -114,6 +114,8 @@ class Exchange:
 
     def _submit(self, count_logprobs: Callable[[int], None]) -> None:
         for index, request in enumerate(self._requests):
+            if request.scores_prompt:
+                count_logprobs(len(request.prompt_ids) * (1 + (request.logprobs or 0)))
             emit = self._emitter(index, count_logprobs)
             self._cancels[index] = self._runtime.submit(request, emit, group=self).cancel
 

@@ -62,7 +62,9 @@ class Preparation:
                 prepared.append(replace(request, grammar=prepared[0].grammar))
             else:
                 prepared.append(runtime.prepare(prompt, options, cancelled))
-        requests = [replace(each, choice=i) for each in prepared for i in range(call.n)]
+        requests = [
+            replace(each, choice=i, **call.overrides) for each in prepared for i in range(call.n)
+        ]
         return Prepared(requests, call.writer(requests), api.error_form, call.ignored)
 
 

@@ -25,6 +25,7 @@ class Delta(NamedTuple):
     text: str = ""
     parts: Sequence[Part] = ()
     logprobs: Sequence[TokenLogprob] = ()
+    prompt_logprobs: Sequence[TokenLogprob] = ()
 
 
 class ChoiceWriter(Writer):
@@ -43,20 +44,18 @@ class ChoiceWriter(Writer):
         }
 
     def whole(self, replies: Sequence[Finished]) -> Json:
-        choices = [
-            self._choice(index, Delta(reply.text, ending.parts, reply.logprobs or ()), reply)
-            for index, (reply, ending) in enumerate(replies)
-        ]
+        choices = []
+        for index, (reply, ending) in enumerate(replies):
+            delta = Delta(reply.text, ending.parts, reply.logprobs or (), ending.prompt_logprobs)
+            choices.append(self._choice(index, delta, reply))
         usage = self._usage(replies)
         return {**self._head, "object": self.whole_kind, "choices": choices, "usage": usage}
 
     def events(self, index: int, event: Event) -> list[Json]:
         """As at OpenAI, the finish has a chunk of its own."""
         logprobs = [token.logprob for token in event.tokens if token.logprob]
-        delta = Delta(event.text, event.parts, logprobs)
-        choices = (
-            [self._choice(index, delta, None)] if delta.text or delta.parts or logprobs else []
-        )
+        delta = Delta(event.text, event.parts, logprobs, event.prompt_logprobs)
+        choices = [self._choice(index, delta, None)] if any(delta) else []
         if event.reply:
             choices.append(self._choice(index, Delta(), event.reply))
         return self._chunks(choices)

@@ -1,7 +1,9 @@
 """OpenAI's completions: text that continues a prompt, or fills the gap before a suffix."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from pydantic import Field
@@ -13,6 +15,8 @@ from forerun.server.apis import openai
 from forerun.server.apis.choices import LEAST_LOGPROB, ChoiceWriter, Delta
 from forerun.server.calls import Api, Call, Json, Service
 from forerun.server.fields import validate
+
+_UNSPELLED = 16  # bytes of a prompt in a row that its tokenizer may have dropped or normalised
 
 
 class _Completion(openai.Common):
@@ -29,11 +33,14 @@ def _read(body: Mapping[str, Any], service: Service) -> Call:
     given = validate(_Completion, body, openai.LACKING)
     if given.best_of not in (None, 1, given.n):
         raise RequestError("best_of is not supported; ask for n replies and pick one", "best_of")
-    if given.echo and given.logprobs is not None:
-        raise RequestError("echo is not supported with logprobs; leave one of them out", "echo")
+    overrides: Json = {"scores_prompt": given.echo and given.logprobs is not None}
+    if overrides["scores_prompt"] and given.suffix:
+        raise RequestError("suffix cannot go with both echo and logprobs; leave one out", "suffix")
+    if given.max_tokens == 0 and given.max_completion_tokens is None:  # only the prompt is read
+        given.max_tokens, overrides["max_tokens"] = 1, 0
     prompts = _prompts(given.prompt)
     writer = partial(_Writer, service, openai.framing(given), prompts, given.echo)
-    return openai.call(
+    call = openai.call(
         given,
         prompts,
         service.limits,
@@ -42,6 +49,7 @@ def _read(body: Mapping[str, Any], service: Service) -> Call:
         raw=True,
         suffix=given.suffix,
     )
+    return replace(call, overrides=overrides)
 
 
 def _prompts(prompt: Any) -> list[Prompt]:
@@ -67,7 +75,7 @@ class _Writer(ChoiceWriter):
         framing: openai.Framing,
         prompts: Sequence[Prompt],
         echo: bool,
-        _: Sequence[Request],
+        requests: Sequence[Request],
     ) -> None:
         super().__init__(service, framing)
         codec = service.runtime.codec
@@ -76,40 +84,65 @@ class _Writer(ChoiceWriter):
             for prompt in prompts
         ]
         by_choice = [text for text in texts for _ in range(framing.n)]
-        self._echoes = dict(enumerate(by_choice)) if echo else {}  # those not yet sent
+        # The prompts that are yet to be echoed, and the tokens of those that are scored.
+        self._echoes = dict(enumerate(by_choice)) if echo else {}
+        self._scored = {i: r.prompt_ids for i, r in enumerate(requests) if r.scores_prompt}
         # Where each choice's next token starts, in characters from the start of its prompt.
         self._offsets = [len(text) for text in by_choice]
 
     def _content(self, index: int, delta: Delta, *, last: bool) -> Json:
-        text, logprobs = self._echoes.pop(index, "") + delta.text, delta.logprobs
-        if not logprobs:
-            return {"text": text, "logprobs": None}
-        offsets = []
-        for token in logprobs:
+        echo, prompt_ids = self._echoes.pop(index, ""), self._scored.pop(index, ())
+        if not prompt_ids and not delta.logprobs:
+            return {"text": echo + delta.text, "logprobs": None}
+        offsets = self._prompt_offsets(prompt_ids, echo)
+        for token in delta.logprobs:
             offsets.append(self._offsets[index])
-            spelling = self._token_bytes(token.token_id)
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in spelling)  # UTF-8 leads
+            self._offsets[index] += _characters(self._token_bytes(token.token_id))
+        ids = [*prompt_ids, *(token.token_id for token in delta.logprobs)]
+        first = [None] if prompt_ids else []  # nothing comes before it, so it has no probability
+        scored = [*delta.prompt_logprobs, *delta.logprobs]
         return {
-            "text": text,
+            "text": echo + delta.text,
             "logprobs": {
-                "tokens": map(self._name, logprobs),
-                "token_logprobs": (max(token.logprob, LEAST_LOGPROB) for token in logprobs),
-                "top_logprobs": (
-                    {self._name(t): max(t.logprob, LEAST_LOGPROB) for t in (*token.top, token)}
-                    for token in logprobs
-                ),
+                "tokens": map(self._name, ids),
+                "token_logprobs": chain(first, (max(t.logprob, LEAST_LOGPROB) for t in scored)),
+                "top_logprobs": chain(first, map(self._top, scored)),
                 "text_offset": iter(offsets),
             },
         }
 
-    def _name(self, token: TokenLogprob) -> str:
+    def _prompt_offsets(self, ids: Sequence[int], text: str) -> list[int]:
+        """A token that the text does not spell, such as an added BOS, takes no room in it."""
+        offsets, data, start, characters = [], text.encode(), 0, 0
+        for token_id in ids:
+            offsets.append(characters)
+            spelling = self._token_bytes(token_id)
+            if not data.startswith(spelling, start):  # tokenizers add a space to a first word
+                spelling = spelling.removeprefix(b" ")
+            if (found := data.find(spelling, start, start + len(spelling) + _UNSPELLED)) >= 0:
+                offsets[-1] += _characters(data[start:found])
+                start, characters = found + len(spelling), offsets[-1] + _characters(spelling)
+        return offsets
+
+    def _top(self, token: TokenLogprob) -> Json:
+        """Of tokens that are spelled alike, the likeliest stands for all."""
+        top: Json = {}
+        for each in (*token.top, token):
+            top.setdefault(self._name(each.token_id), max(each.logprob, LEAST_LOGPROB))
+        return top
+
+    def _name(self, token_id: int) -> str:
         """Parts of a character are spelled in bytes, so that they stay distinct as keys."""
-        spelling = self._token_bytes(token.token_id)
+        spelling = self._token_bytes(token_id)
         try:
-            spelling.decode()
+            return spelling.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
-        return token.text
+
+
+def _characters(spelling: bytes) -> int:
+    """How many start in these bytes of UTF-8."""
+    return sum(byte & 0xC0 != 0x80 for byte in spelling)
 
 
 APIS = [Api("/completions", _read)]
