@@ -11,6 +11,7 @@ ANSWER = "<think>\nBoth worked.\n</think>\n\nAll set. END of story."
 THOUGHT = 'Is it {"city": 1}? END? No.'
 JSON_ANSWER = '{"city": "Rome"}'
 NO_SUCH_TOOL = '<tool_call>\n{"name": "wealth", "arguments": {"city": 7}}\n</tool_call>'
+CODE, MARKUP = "Write HTML.", "<script>alert(1)</script><b>x</b>&amp;"
 _SHORT = '<tool_call>{"name":"%s","arguments":{}}</tool_call>'
 _TURN = "<|im_end|>\n<|im_start|>assistant\n"
 
@@ -27,5 +28,6 @@ def make_agent(folder, template=QWEN):
         + _TURN: '<think>Hm.</think> Yes.\n\n<tool_call>{ "name":"a","arguments":{}}\n</tool_call>',
         MUSE + _TURN: "<think>The answer",
         BEGUN: " Rome.",
+        CODE + _TURN: MARKUP,
     }
     return make_scripted(folder, script, template, SAMPLES["json"].tokenizer())

@@ -12,6 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from forerun.errors import ForerunError
+from forerun.server import static
 from forerun.server.errors import HttpError, error_response
 
 KEY_VARIABLE = "FORERUN_API_KEY"
@@ -35,7 +36,7 @@ class Access:
 
 
 class AccessCheck:
-    """Middleware that guards every route but /health, before any body is read.
+    """Middleware that guards every route but /health and the page, before any body is read.
 
     CORS alone only hides the answer from a page, which can still send a POST and have it run. So a
     server without a key refuses pages by their `Origin`. With a key, the key decides.
@@ -53,7 +54,7 @@ class AccessCheck:
         await (self._refuse(scope, refusal) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> HttpError | None:
-        if route(scope) == "/health":
+        if (route(scope) or "/") in ("/health", *static.FILES):
             return None
         headers = Headers(scope=scope)
         if self._access.api_key is not None:

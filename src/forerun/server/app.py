@@ -1,6 +1,8 @@
 """The routes. They use plain Starlette, since importing FastAPI would delay the first token."""
 
 import time
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
@@ -11,9 +13,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from forerun.errors import ForerunError
+from forerun.server import static
 from forerun.server.access import Access, AccessCheck, route
 from forerun.server.admission import Admission
-from forerun.server.apis import chat, completions, messages, responses, tokens
+from forerun.server.apis import chat, completions, messages, page, responses, tokens
 from forerun.server.calls import Api, Service
 from forerun.server.defaults import check_defaults
 from forerun.server.encoding import to_json
@@ -21,9 +24,10 @@ from forerun.server.errors import HttpError, engine_down, error_response, openai
 from forerun.server.metrics import Metrics
 from forerun.server.notices import WARNING_HEADER
 
-_APIS = {
+_PUBLIC = {
     api.path: api for each in (chat, completions, responses, messages, tokens) for api in each.APIS
 }
+_APIS = {**_PUBLIC, page.API.path: page.API}
 
 
 def create_app(service: Service, access: Access) -> Starlette:
@@ -59,7 +63,7 @@ def create_app(service: Service, access: Access) -> Starlette:
 
     async def no_route(request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
-        routes = f"POST /v1{', /v1'.join(_APIS)}; GET /v1/models, /health, /metrics"
+        routes = f"POST /v1{', /v1'.join(_PUBLIC)}; GET /, /v1/models, /health, /metrics"
         response = _refuse(
             request.scope, HttpError(error.status_code, f"{error.detail}; try {routes}")
         )
@@ -72,7 +76,13 @@ def create_app(service: Service, access: Access) -> Starlette:
         )
 
     app = Starlette(exception_handlers={HTTPException: no_route, Exception: fault})
-    gets = {"/models": models, "/models/{name:path}": model, "/health": health, "/metrics": scrape}
+    gets: dict[str, Callable[[Request], Awaitable[Response]]] = {
+        "/models": models,
+        "/models/{name:path}": model,
+        "/health": health,
+        "/metrics": scrape,
+        **{path: partial(static.send_file, path) for path in static.FILES},
+    }
     for prefix in ("/v1", ""):
         for path in _APIS:
             app.add_route(prefix + path, answer, methods=["POST"])

@@ -63,6 +63,8 @@ def serve(service: Service, listener: socket.socket, access: Access) -> None:
     if access.api_key is None and not ipaddress.ip_address(host).is_loopback:
         log.warning("anyone who can reach this machine can use the server; set --api-key")
     log.info("listening on http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
+    own = "localhost" if ipaddress.ip_address(host).is_unspecified else host
+    log.info("the chat page is at http://%s:%d/", f"[{own}]" if ":" in own else own, port)
     server.run()
     if runtime.failure:
         raise runtime.failure
