@@ -6,7 +6,7 @@ import pexpect
 import pytest
 
 import forerun
-from forerun.cli.chat import Conversation
+from forerun.cli.conversation import Conversation
 from forerun.engine.request import Options
 from forerun.errors import ContextError
 from tests.chat import agent as script
@@ -66,6 +66,39 @@ def test_lines_can_be_edited_and_recalled(flags, engine):
     child.expect("error: [^\n]*512")
     child.expect_exact("> ")
     leave(child)
+
+
+def test_commands_on_a_terminal_change_the_conversation(flags, engine):
+    child = spawn(*flags, NO_COLOR="1")
+    first, second = replies_to(engine, ["One", "Two"])
+    for line, shown in (
+        ("/retry", "nothing to retry"),
+        ("/help", "/system TEXT"),
+        ("/hlep", "is not a command"),
+        ("One", first),
+        ("Two", second),
+        ("/retry", second),
+        ("/system Be brief", "is changed"),
+        ("/clear", "forgotten"),
+        ("/system " + "x" * 600, "context of 512"),
+        ("/system", "Be brief"),
+        (" /help", next(replies_to(engine, ["/help"], system="Be brief"))),
+        ('/system ""', "is changed"),
+        ("/clear", "forgotten"),
+        ("/etc/hosts", next(replies_to(engine, ["/etc/hosts"]))),
+    ):
+        child.expect_exact("> ")
+        child.sendline(line)
+        child.expect_exact(shown)
+    child.expect_exact("> ")
+    child.sendline("/exit")
+    child.expect(pexpect.EOF)
+    assert child.wait() == 0
+
+
+def test_piped_commands_are_messages(capsys, monkeypatch, flags, engine):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"/exit\n/help\n")))
+    assert call(capsys, *flags).out.splitlines() == list(replies_to(engine, ["/exit", "/help"]))
 
 
 def test_pasted_lines_are_one_message(flags, engine):

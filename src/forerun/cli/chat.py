@@ -9,59 +9,15 @@ from typing import Annotated
 import typer
 
 from forerun.cli import output
+from forerun.cli.conversation import Conversation, obey
 from forerun.cli.options import Without, with_flags
 from forerun.cli.replies import SHOW_DRAFTS_HELP, ReplyPrinter
-from forerun.engine.request import Options, Request
+from forerun.engine.request import Options
 from forerun.engine.runtime import Runtime
 from forerun.engine.settings import Settings
-from forerun.errors import ContextError, ForerunError, RequestError
+from forerun.errors import ForerunError, RequestError
 from forerun.loading.runtime import load_runtime
 from forerun.text.files import MAX_FILE_BYTES, decode_text
-
-
-class Conversation:
-    """The turns so far, as many as the context holds."""
-
-    def __init__(self, runtime: Runtime, options: Options) -> None:
-        self._runtime = runtime
-        self._options = options
-        self._turns: list[tuple[str, str]] = []
-
-    def ask(self, message: str) -> Request:
-        """The request for the next reply. If `message` is refused, no turn is dropped."""
-        context = self._runtime.context
-        room = min(self._options.max_tokens or context, context // 4)
-        request = self._fitting(self._turns, message, context - room)
-        dropped = 0
-        # A cut loses the cached prefix, so cut deep enough that the next turns need none.
-        while request is None and dropped < len(self._turns):
-            dropped += 1
-            request = self._fitting(self._turns[dropped:], message, context // 2)
-        request = request or self._prepare([], message)
-        if dropped:
-            del self._turns[:dropped]
-            turns = "turn" if dropped == 1 else f"{dropped} turns"
-            notice = f"dropped the oldest {turns} to fit the context of {context} tokens"
-            output.note(notice, output.YELLOW)
-        return request
-
-    def record(self, message: str, reply: str) -> None:
-        self._turns.append((message, reply))
-
-    def _fitting(self, turns: list[tuple[str, str]], message: str, limit: int) -> Request | None:
-        try:
-            request = self._prepare(turns, message)
-        except ContextError:
-            return None
-        return request if len(request.prompt_ids) <= limit else None
-
-    def _prepare(self, turns: list[tuple[str, str]], message: str) -> Request:
-        messages = [
-            {"role": role, "content": content}
-            for turn in [*turns, (message,)]
-            for role, content in zip(("user", "assistant"), turn, strict=False)
-        ]
-        return self._runtime.prepare(messages, self._options)
 
 
 @with_flags
@@ -71,7 +27,7 @@ def command(
     settings: Settings,
     options: Annotated[Options, Without("raw")],
 ) -> None:
-    """Talk with a model. Ctrl-C ends a reply, and Ctrl-D the chat."""
+    """Talk with a model. Ctrl-C ends a reply, and Ctrl-D the chat. Type /help for its commands."""
     with load_runtime(settings) as runtime:
         if not runtime.codec.has_template:
             raise ForerunError(
@@ -81,41 +37,55 @@ def command(
         conversation = Conversation(runtime, options)
         conversation.ask("Hi")  # a bad flag is refused now, not at every turn
         printer = ReplyPrinter(show_drafts=show_drafts, dim_reasoning=True)
-        interactive = output.is_terminal(sys.stdin)
-        for message in _typed_messages() if interactive else _piped_messages():
-            printer.text = ""
-            try:
-                printer.stream(runtime, conversation.ask(message))
-            except KeyboardInterrupt:
-                if not interactive:
-                    raise
-                output.note("interrupted", output.DIM)
-            except RequestError as error:
-                if not interactive:
-                    raise
-                output.error(str(error))
-            if printer.text:
-                conversation.record(message, printer.text)
+        if output.is_terminal(sys.stdin):
+            _converse(runtime, conversation, printer)
+        else:
+            for message in _piped_messages():
+                _answer(message, runtime, conversation, printer)
 
 
-def _typed_messages() -> Iterator[str]:
+def _answer(
+    message: str, runtime: Runtime, conversation: Conversation, printer: ReplyPrinter
+) -> None:
+    printer.text = ""
+    try:
+        printer.stream(runtime, conversation.ask(message))
+    finally:
+        conversation.record(message, printer.text)
+
+
+def _converse(runtime: Runtime, conversation: Conversation, printer: ReplyPrinter) -> None:
+    """On a terminal, neither a mistake nor Ctrl-C ends the chat."""
+    for line in _typed_lines():
+        try:
+            if message := obey(line, conversation):
+                _answer(message, runtime, conversation, printer)
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            output.note("interrupted", output.DIM)
+        except RequestError as error:
+            output.error(str(error))
+
+
+def _typed_lines() -> Iterator[str]:
     _enable_line_editing()
-    output.note("Ctrl-C ends a reply, Ctrl-D the chat.", output.DIM)
+    output.note("Ctrl-C ends a reply, Ctrl-D the chat. /help lists the commands.", output.DIM)
     on_screen = output.is_terminal(sys.stdout)
     while True:
         try:
             output.note("")
             if not on_screen:  # stdout is a file, and holds only the replies
                 print("> ", end="", file=sys.stderr, flush=True)
-            message = input("> " if on_screen else "")
+            line = input("> " if on_screen else "")
         except KeyboardInterrupt:
             output.note("\nCtrl-D ends the chat.", output.DIM)
         except EOFError:
             output.note("")
             return
         else:
-            if message.strip():
-                yield message
+            if line.strip():
+                yield line
 
 
 def _enable_line_editing() -> None:
