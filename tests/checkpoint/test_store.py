@@ -53,7 +53,9 @@ def test_a_file_cut_short_is_replaced(home, tiny_target):
     assert path.read_bytes() == whole
 
 
-@pytest.mark.parametrize("damage", ["bit", "page", "last byte", "longer", "empty", "swapped"])
+@pytest.mark.parametrize(
+    "damage", ["bit", "page", "last byte", "label", "longer", "empty", "swapped"]
+)
 def test_damage_is_noticed_and_mended_before_any_pass(
     home, tiny_target, tiny_draft, monkeypatch, caplog, damage
 ):
@@ -66,7 +68,8 @@ def test_damage_is_noticed_and_mended_before_any_pass(
     damaged = {
         "bit": whole[:9000] + bytes([whole[9000] ^ 1]) + whole[9001:],
         "page": whole[:8192] + bytes(4096) + whole[12288:],
-        "last byte": whole[:-17] + bytes([whole[-17] ^ 128]) + whole[-16:],
+        "last byte": whole[:-4113] + bytes([whole[-4113] ^ 128]) + whole[-4112:],
+        "label": whole[:-17] + b"x" + whole[-16:],
         "longer": whole + b"\0",
         "empty": b"",
         "swapped": other.read_bytes(),
@@ -114,7 +117,7 @@ def test_old_files_of_ours_make_way_and_no_others(home, monkeypatch):
     for age, name in enumerate([newer, older, "tmp1.packed-part", "photos.packed"], 1):
         (home / name).write_bytes(bytes(10))
         os.utime(home / name, (0, 1000 - age))
-    store.write(home / new, np.zeros(10, np.uint8))
+    store.write(home / new, np.zeros(10, np.uint8), home)
     assert {path.name for path in home.iterdir()} == {newer, new, "photos.packed"}
 
 
@@ -126,4 +129,4 @@ def test_the_version_changes_whenever_packing_does():
         memory = _kernels.allocate(_kernels.packed_bytes(*shape))
         _kernels.Matrix(memory, *shape).fill(values.view(np.uint8), _kernels.Dtype.f32, 0, 1)
         digest.update(memory)
-    assert (store.VERSION, digest.hexdigest()[:16]) == (3, "2e8f980ca7291b6e")
+    assert (store.VERSION, digest.hexdigest()[:16]) == (4, "2e8f980ca7291b6e")

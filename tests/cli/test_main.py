@@ -1,6 +1,7 @@
 import json
 import logging
 import subprocess
+import tomllib
 from dataclasses import dataclass, fields
 from typing import Annotated
 
@@ -154,3 +155,8 @@ def test_json_is_strict(capsys):
 
     output.print_json({1: Figures(np.array([0.5, np.nan])), "n": (np.int64(2), float("inf"))})
     assert json.loads(capsys.readouterr().out) == {"1": {"values": [0.5, None]}, "n": [2, None]}
+
+
+def test_the_version_is_the_projects(capsys, request):
+    project = tomllib.loads((request.config.rootpath / "pyproject.toml").read_text())["project"]
+    assert call(capsys, "--version") == (0, f"forerun {project['version']}\n", "")

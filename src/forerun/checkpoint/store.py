@@ -1,7 +1,7 @@
 """What is slow to make from a checkpoint, kept on disk: packed weights, and parsed GGUF headers.
 
-A file is the data and then its checksum, which every start checks. The files are disposable:
-whatever goes wrong here, the data is made again.
+A file is the data, a label with the path of its source, and a checksum, which every start checks.
+The files are disposable: whatever goes wrong here, the data is made again.
 """
 
 import fcntl
@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -26,11 +27,14 @@ from forerun import atomic
 _told: set[Path] = set()
 _log = logging.getLogger("forerun")
 VARIABLE = "FORERUN_CACHE"
-VERSION = 3  # of the layouts in csrc/formats, and of the quantisers
+VERSION = 4  # of these files, of the layouts in csrc/formats, and of the quantisers
 MIN_BYTES = 64 * 2**20  # less is packed in a few hundredths of a second
 MAX_BYTES = 20 * 10**9  # of all files, though the newest always stays
 _DISK_SHARE = 0.2  # of the free space, for one file
+_LABEL_START = b"made from "
+_LABEL_BYTES = 4096
 _CHECKSUM_BYTES = 16
+_NAMES = "[0-9a-f]" * 32 + ".packed"
 _PIECE_BYTES = 32 * 2**20  # threads check one piece at a time
 _mappings: WeakValueDictionary[Path, mmap.mmap] = WeakValueDictionary()
 
@@ -42,16 +46,25 @@ def mapped_bytes() -> int:
 
 def locate(sources: Iterable[Path], layout: str, size: int) -> Path | None:
     """Where these files, packed in this way, would be kept; None if they are not to be."""
-    chosen = os.environ.get(VARIABLE)
-    if chosen == "off" or size < MIN_BYTES:
+    if size < MIN_BYTES or (home := _home()) is None:
         return None
     try:
-        home = chosen or platformdirs.user_cache_path("forerun")
         stats = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, sources)]
-    except (OSError, RuntimeError):  # the latter if there is no home folder
+    except OSError:
         return None
     key = hashlib.sha256(f"{VERSION} {stats} {layout}".encode()).hexdigest()[:32]
-    return Path(home, f"{key}.packed")
+    return home / f"{key}.packed"
+
+
+def copies() -> Iterator[tuple[Path, Path | None]]:
+    """Each file with its source, which those of earlier releases do not name."""
+    home = _home()
+    for path in sorted(home.glob(_NAMES)) if home else ():
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            _seek_label(file)
+            label = file.read(_LABEL_BYTES).rstrip(b"\0")
+            source = Path(os.fsdecode(label.removeprefix(_LABEL_START)))
+            yield path, source if label.startswith(_LABEL_START) else None
 
 
 def read(path: Path, threads: int = 1) -> NDArray[np.uint8] | None:
@@ -59,7 +72,8 @@ def read(path: Path, threads: int = 1) -> NDArray[np.uint8] | None:
     _remove_abandoned(path.parent)
     try:
         with path.open("rb") as file:
-            size = file.seek(max(0, os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES))
+            size = _seek_label(file)
+            label = file.read(_LABEL_BYTES)
             if checksum := file.read() if size else b"":
                 mapping = _mappings.get(path) or mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ)
     except OSError:
@@ -68,7 +82,7 @@ def read(path: Path, threads: int = 1) -> NDArray[np.uint8] | None:
         with suppress(OSError, AttributeError):  # Linux only
             mapping.madvise(mmap.MADV_HUGEPAGE)
         data = np.frombuffer(mapping, np.uint8)
-        if _checksum(path, data, threads) == checksum:
+        if _checksum(path, data, label, threads) == checksum:
             _mappings[path] = mapping
             with suppress(OSError):
                 os.utime(path)  # the least recently used go first
@@ -80,8 +94,13 @@ def read(path: Path, threads: int = 1) -> NDArray[np.uint8] | None:
     return None
 
 
-def write(path: Path, data: NDArray[np.uint8], threads: int = 1, notice: str = "") -> None:
+def write(
+    path: Path, data: NDArray[np.uint8], source: Path, threads: int = 1, notice: str = ""
+) -> None:
     """A file appears under its name only once it is whole and on the disk."""
+    label = (_LABEL_START + os.fsencode(source.absolute())).ljust(_LABEL_BYTES, b"\0")[
+        :_LABEL_BYTES
+    ]
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(path.parent)
@@ -97,10 +116,22 @@ def write(path: Path, data: NDArray[np.uint8], threads: int = 1, notice: str = "
             partial.open("wb") as file,
         ):
             file.write(data.data)
-            file.write(_checksum(path, data, threads))
+            file.write(label + _checksum(path, data, label, threads))
 
 
-def _checksum(path: Path, data: NDArray[np.uint8], threads: int) -> bytes:
+def _home() -> Path | None:
+    chosen = os.environ.get(VARIABLE)
+    try:
+        return None if chosen == "off" else Path(chosen or platformdirs.user_cache_path("forerun"))
+    except (OSError, RuntimeError):  # the latter if there is no home folder
+        return None
+
+
+def _seek_label(file: BinaryIO) -> int:
+    return file.seek(max(0, os.fstat(file.fileno()).st_size - _LABEL_BYTES - _CHECKSUM_BYTES))
+
+
+def _checksum(path: Path, data: NDArray[np.uint8], label: bytes, threads: int) -> bytes:
     """It covers the file's name too, which stands for the checkpoint and the layout."""
 
     def digest(start: int) -> bytes:
@@ -110,11 +141,11 @@ def _checksum(path: Path, data: NDArray[np.uint8], threads: int) -> bytes:
 
     with ThreadPoolExecutor(threads) as pool:
         digests = pool.map(digest, range(0, len(data), _PIECE_BYTES))
-        return xxhash.xxh3_128_digest(b"".join([path.name.encode(), *digests]))
+        return xxhash.xxh3_128_digest(b"".join([path.name.encode(), label, *digests]))
 
 
 def _evict(folder: Path, room: int) -> None:
-    for path in sorted(folder.glob("[0-9a-f]" * 32 + ".packed"), key=os.path.getmtime)[::-1]:
+    for path in sorted(folder.glob(_NAMES), key=os.path.getmtime)[::-1]:
         if (room := room - path.stat().st_size) < 0:
             path.unlink()
 

@@ -16,7 +16,11 @@ from forerun.errors import ForerunError
 COMMANDS = {
     "generate": "Answer one prompt.",
     "chat": "Talk with a model in the terminal.",
-    "serve": "Serve a model over OpenAI's HTTP API.",
+    "serve": "Serve a chat page, and OpenAI's and Anthropic's APIs.",
+    "batch": "Answer every record of a file.",
+    "list": "List the models on this machine.",
+    "pull": "Download a model and its draft, for use offline.",
+    "rm": "Remove a model from this machine.",
     "bench": "Time speculative against plain decoding.",
     "verify": "Check that drafting leaves a model's output unchanged.",
     "theory": "Work out what speculation can gain.",
@@ -74,6 +78,11 @@ def _dispatch(args: Sequence[str]) -> None:
     if not args or args[0] in ("-h", "--help"):
         output.write(_overview())
         return
+    if args[0] == "--version":
+        from importlib.metadata import version  # slow to import
+
+        output.write(f"forerun {version('forerun')}\n")
+        return
     name = args[0]
     if name not in COMMANDS:
         output.error(f"{name!r} is not a command; start with one of {', '.join(COMMANDS)}")
@@ -100,7 +109,7 @@ def _overview() -> str:
         "Usage: forerun COMMAND [ARGS]...\n\n"
         "  Speculative decoding: the same answers from open language models, sooner.\n\n"
         f"Commands:\n{commands}\n"
-        "`forerun COMMAND --help` lists a command's flags.\n"
+        "`forerun COMMAND --help` lists a command's flags, and `forerun --version` the version.\n"
     )
 
 

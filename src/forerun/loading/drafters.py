@@ -37,9 +37,15 @@ from forerun.text.codec import Codec
 _log = logging.getLogger("forerun")
 _KEYWORDS = "auto, none, lookup, recycle, mtp, quantized, skip[:LAYERS] and py:module:factory"
 GENERAL_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for a target without a sibling
-_GENERAL_FROM_BYTES = 10**9  # against a smaller target, its step costs over a tenth of a pass
+GENERAL_FROM_BYTES = 10**9  # against a smaller target, its step costs over a tenth of a pass
 # SmolLM2-135M guesses right 72.8% of the time in q8, 72.2% in q5 and 67.9% in q4.
 _Q5_FROM = 0.02  # q5 wins once q8 is this share of the target's bytes
+
+
+def names_files(spec: str) -> bool:
+    """Whether this value of `--draft` is a model's name, and so none of the keywords."""
+    is_keyword = spec in ("auto", "none", "lookup", "recycle", "mtp", "quantized", "skip")
+    return not is_keyword and not spec.startswith(("skip:", "py:"))
 
 
 def load_codec(checkpoint: Checkpoint, trust_remote_code: bool) -> Codec:
@@ -118,7 +124,7 @@ class _Loader:
         own = sibling(target.config, target.codec.token_id, info.name)
         if own and (model := self._if_available(own)):
             return [*model, self._lookup]  # a sibling knows the target's languages already
-        takes_general = own != GENERAL_DRAFT and info.pass_bytes() >= _GENERAL_FROM_BYTES
+        takes_general = own != GENERAL_DRAFT and info.pass_bytes() >= GENERAL_FROM_BYTES
         model = self._if_available(GENERAL_DRAFT) if takes_general else []
         return [*model, self._lookup, self._recycle]
 

@@ -135,7 +135,7 @@ def load_matrices(layouts: Sequence[Layout], threads: int) -> dict[Layout, Matri
                 f"takes another {len(memory) / 1e9:.1f} GB of disk; {store.VARIABLE}=off does "
                 "without."
             )
-            store.write(path, memory, threads, notice)
+            store.write(path, memory, next(iter(sources)), threads, notice)
     return matrices
 
 

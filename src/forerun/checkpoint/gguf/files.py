@@ -34,6 +34,11 @@ def quants(files: Collection[str]) -> list[str]:
     return list(dict.fromkeys(map(_quant, models(files))))
 
 
+def label(first: str, files: Collection[str]) -> str:
+    """What asks for this model and for no other: its quantisation, or else its file's name."""
+    return _quant(first) if _matching(files, _quant(first)) == [first] else first
+
+
 def download(hub_id: str, quant: str) -> Path:
     """The first file of that quantisation, with its splits and nothing else in the cache."""
 

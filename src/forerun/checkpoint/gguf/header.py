@@ -61,7 +61,7 @@ class Header:
             return str(data.data, "utf-8")
         text = make()
         if path:
-            store.write(path, np.frombuffer(text.encode(), np.uint8))
+            store.write(path, np.frombuffer(text.encode(), np.uint8), self.path)
         return text
 
     def _summary(self) -> str:
