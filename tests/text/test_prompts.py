@@ -74,10 +74,15 @@ def test_a_bad_record_is_refused_with_its_line(tmp_path, line, cause):
     [
         ("p.txt", "\ufeff \n", "no prompts"),
         ("p.json", "[]", "no prompts"),
-        ("p.txt", "\n".join(["```json", *LINES, "```"]), "line 1 is not valid JSON"),
+        ("p.txt", "\n".join(["```json", *LINES, "```"]), "line 1: This is not valid JSON"),
         ("p.csv", "a,b", "table"),
     ],
 )
 def test_a_file_without_prompts_is_refused(tmp_path, name, text, cause):
     with pytest.raises(ForerunError, match=cause):
         read(tmp_path, name, text)
+
+
+def test_a_table_gives_its_prompt_and_task_columns(tmp_path):
+    prompts = read(tmp_path, "p.csv", "Task;Prompt\r\nmaths;1,5 + 1?\r\n", "utf-8-sig")
+    assert prompts == [TaskPrompt("maths", "1,5 + 1?")]

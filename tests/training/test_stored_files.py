@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from forerun.checkpoint import interface
 from forerun.checkpoint.source import open_checkpoint
 from forerun.errors import ForerunError
 from forerun.training import storage
@@ -100,7 +101,7 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
 
 
 def fingerprint(path):
-    return storage.fingerprint(open_checkpoint(path))
+    return interface.fingerprint(open_checkpoint(path))
 
 
 def test_the_fingerprint_follows_the_weights_not_the_path(tmp_path, tiny_target, tiny_draft):

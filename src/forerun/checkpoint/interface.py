@@ -1,5 +1,6 @@
 """What the rest of Forerun needs of a model's files, whatever their format."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
@@ -41,3 +42,19 @@ class Checkpoint(ABC):
     @abstractmethod
     def contents(self) -> tuple[bytes, list[Path]]:
         """What makes it this model, wherever it lies: any separate config, and the weight files."""
+
+
+def fingerprint(checkpoint: Checkpoint) -> str:
+    """Tell checkpoints apart wherever they lie, by their config and 256 samples of each file.
+
+    Stored files hold it, so the recipe cannot change.
+    """
+    config, paths = checkpoint.contents()
+    hasher = hashlib.sha256(config)
+    for path in paths:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for sample in range(256):
+                file.seek(size * sample // 256)
+                hasher.update(file.read(4096))
+    return hasher.hexdigest()[:32]

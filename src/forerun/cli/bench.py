@@ -15,6 +15,7 @@ from forerun.analysis.plotting import check_plot_path
 from forerun.backends.native.machine import default_threads
 from forerun.cli import bench_tables, output
 from forerun.cli.options import with_flags
+from forerun.cli.progress import progress
 from forerun.engine.request import Options
 from forerun.engine.runtime import Runtime
 from forerun.engine.settings import MAX_GAMMA, Settings
@@ -98,11 +99,11 @@ def _race(
 ) -> tuple[Comparison, dict[int, Comparison]]:
     cases = prepare_cases(runtime, prompts, options)
     gammas = [0, None, *fixed]
-    with output.progress("replies", len(cases) * len(gammas)) as step:
+    with progress("replies", len(cases) * len(gammas)) as step:
         runs = race(runtime, cases, gammas, step)
     return compare(runs[0], runs[None]), {gamma: compare(runs[0], runs[gamma]) for gamma in fixed}
 
 
 def _pass_costs(runtime: Runtime) -> PassTimings:
-    with output.progress("pass costs", ROUNDS) as step:
+    with progress("pass costs", ROUNDS) as step:
         return measure_passes(runtime.target, runtime.settings.threads or default_threads(), step)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from forerun.cli import output
-from forerun.cli.options import with_flags
+from forerun.cli.options import JsonSchema, with_flags, with_json_schema
 from forerun.cli.prompt import read_prompt, warn_of_unread_stdin
 from forerun.cli.replies import SHOW_DRAFTS_HELP, ReplyPrinter
 from forerun.engine.request import Options
@@ -34,6 +34,7 @@ def command(
         Path | None,
         typer.Option(metavar="FILE", help="Text that much of the reply will repeat, as a draft."),
     ] = None,
+    json_schema: JsonSchema = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the reply and its statistics as one object.")
     ] = False,
@@ -45,10 +46,11 @@ def command(
     if as_json and show_drafts:
         raise ForerunError("--show-drafts marks streamed text and --json streams none; drop one")
     text = read_prompt(prompt or (), prompt_file)
+    options = with_json_schema(options, json_schema)
     if prediction_file is not None:
         options = replace(options, prediction=read_text(prediction_file))
     with load_runtime(settings) as runtime:
-        warned = warn_of_unread_stdin(prompt_file, prediction_file)
+        warned = warn_of_unread_stdin(prompt_file, prediction_file, json_schema)
         request = runtime.prepare(text, options)
         if as_json:
             reply = runtime.finish(request).reply
@@ -57,7 +59,7 @@ def command(
         else:
             ReplyPrinter(show_drafts=show_drafts).stream(runtime, request)
     if not warned:  # a slow writer may have begun meanwhile
-        warn_of_unread_stdin(prompt_file, prediction_file)
+        warn_of_unread_stdin(prompt_file, prediction_file, json_schema)
 
 
 def _print_json(reply: Reply) -> None:

@@ -14,6 +14,7 @@ from forerun.engine.request import Options
 from forerun.engine.settings import BACKENDS, DTYPES, Settings
 from forerun.errors import ForerunError
 from forerun.sampling.params import SamplingParams
+from forerun.sampling.response_format import with_schema
 from forerun.text.files import read_text
 
 
@@ -135,6 +136,23 @@ _SAMPLING_FLAGS = (
         "--template-arg",
     ),
 )
+
+
+JsonSchema = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A JSON Schema that the reply must fit.")
+]
+
+
+def with_json_schema(options: Options, file: Path | None) -> Options:
+    if file is None:
+        return options
+    try:
+        document = json.loads(read_text(file))
+    except (ValueError, RecursionError) as error:
+        raise ForerunError(f"{file} is not valid JSON ({error}). Check --json-schema.") from None
+    if not isinstance(document, dict):
+        raise ForerunError(f'{file} is no JSON Schema, which is an object such as {{"type": ...}}.')
+    return replace(options, response_format=with_schema(document))
 
 
 class Without:

@@ -10,7 +10,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, is_dataclass
 from io import TextIOWrapper
@@ -107,26 +107,6 @@ def print_table(
     out.print()
 
 
-@contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[], None]]:
-    """A bar on a terminal's stderr. Call what it yields after each of `total` steps.
-
-    It is redrawn only then, so no thread competes with what is being timed.
-    """
-    if not is_terminal(sys.stderr):
-        yield lambda: None
-        return
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-    out = console(stderr=True)
-    with Progress(
-        *columns, console=out, auto_refresh=False, transient=True, redirect_stdout=False
-    ) as bar:
-        task = bar.add_task(safe(label), total=total)
-        yield lambda: bar.update(task, advance=1, refresh=True)
-
-
 class _NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -152,6 +132,16 @@ def notices() -> Iterator[None]:
         logger.removeHandler(handler)
         logger.setLevel(level)
         logger.propagate = propagate
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    logger = logging.getLogger("forerun")
+    was, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was
 
 
 def tolerate_any_encoding() -> None:

@@ -56,7 +56,7 @@ def command(
         ),
     ] = "inline",
 ) -> None:
-    """Serve a model over OpenAI's and Anthropic's APIs. The sampling flags set defaults."""
+    """Serve a chat page, and OpenAI's and Anthropic's APIs. The sampling flags set defaults."""
     access = Access(api_key, tuple(cors_origin or ()))
     settings = replace(settings, share_prefixes=share_prefixes, share_replies=share_replies)
     defaults = with_reasoning(defaults, reasoning)

@@ -21,6 +21,7 @@ from forerun.analysis.verify.equality import Difference
 from forerun.analysis.verify.plot import plot_verification
 from forerun.cli import output
 from forerun.cli.options import with_flags
+from forerun.cli.progress import progress
 from forerun.engine.request import Options
 from forerun.engine.settings import Settings
 from forerun.loading.runtime import load_runtime
@@ -57,7 +58,7 @@ def command(
         check_plot_path(plot)
     with load_runtime(settings) as runtime:
         trials = prepare_trials(runtime, prompt, options, samples)
-        with output.progress("verifying", trials.steps) as step:
+        with progress("verifying", trials.steps) as step:
             result = verify(runtime, trials, step)
         info, drafters = runtime.target.info, [drafter.name for drafter in runtime.drafters]
         if as_json:

@@ -2,22 +2,41 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader, TextIOWrapper
 from typing import Any
 
 from forerun.errors import ForerunError
 
-MAX_FILE_BYTES = 256 << 20
+MAX_FILE_BYTES = 256 << 20  # of a file that is read whole
+MAX_LINE_CHARS = 64 << 20  # in one that is not
+_SAMPLE_BYTES = 4096
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    try:
-        with open(os.path.expanduser(path), "rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ForerunError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except ValueError as error:
-        raise ForerunError(f"{os.fspath(path)!r} is not a file name. Check the path.") from error
+    with _opened(path) as file:
+        data = file.read(MAX_FILE_BYTES + 1)
     return decode_text(data, os.fspath(path))
+
+
+def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
+    """What `read_text` gives, a line at a time, with their ends."""
+    name, count = os.fspath(path), 0
+    with _opened(path) as file:
+        encoding = _encoding(file.peek(_SAMPLE_BYTES)[:_SAMPLE_BYTES])
+        with TextIOWrapper(file, encoding) as text:
+            try:
+                while line := text.readline(MAX_LINE_CHARS):
+                    if len(line) == MAX_LINE_CHARS:
+                        raise ForerunError(
+                            f"{name}, line {count + 1} is over the limit of {MAX_LINE_CHARS:,} "
+                            "characters. Write one record a line."
+                        )
+                    yield _checked(line if count else line.lstrip("\ufeff"), name)
+                    count += 1
+            except UnicodeDecodeError as error:
+                raise _undecodable(name, encoding, error, count) from error
 
 
 def decode_text(data: bytes, name: str) -> str:
@@ -28,20 +47,8 @@ def decode_text(data: bytes, name: str) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        # Legacy encodings cannot be told apart reliably, and a wrong guess is a wrong prompt.
-        line = data[: error.start].decode(encoding).count("\n") + 1
-        raise ForerunError(
-            f"{name} is not valid {encoding} (line {line}, byte 0x{data[error.start]:02X}): it may "
-            "be Shift_JIS, Windows-1252, cut short or not text. Save it as UTF-8."
-        ) from error
-    if "\0" in text:
-        raise ForerunError(
-            f"{name} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark. "
-            "Save it as UTF-8 text."
-        )
-    if "\x1b$B" in text:  # the shift to kanji, in a legacy encoding that is also valid UTF-8
-        raise ForerunError(f"{name} is in ISO-2022-JP. Save it as UTF-8.")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        raise _undecodable(name, encoding, error) from error
+    return _checked(text, name).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json_object(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -66,12 +73,46 @@ def replacement_advice(path: str | os.PathLike[str]) -> str:
     return "Replace it with a good copy."
 
 
+@contextmanager
+def _opened(path: str | os.PathLike[str]) -> Iterator[BufferedReader]:
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            yield file
+    except OSError as error:
+        raise ForerunError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise ForerunError(f"{os.fspath(path)!r} is not a file name. Check the path.") from error
+
+
+def _undecodable(
+    name: str, encoding: str, error: UnicodeDecodeError, lines_before: int = 0
+) -> ForerunError:
+    """Legacy encodings cannot be told apart reliably, and a wrong guess is a wrong prompt."""
+    good = error.object[: error.start].decode(error.encoding, "replace")
+    line = lines_before + good.count("\n") + 1
+    return ForerunError(
+        f"{name} is not valid {encoding} (line {line}, byte 0x{error.object[error.start]:02X}): it "
+        "may be Shift_JIS, Windows-1252, cut short or not text. Save it as UTF-8."
+    )
+
+
+def _checked(text: str, name: str) -> str:
+    if "\0" in text:
+        raise ForerunError(
+            f"{name} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark. "
+            "Save it as UTF-8 text."
+        )
+    if "\x1b$B" in text:  # the shift to kanji, in a legacy encoding that is also valid UTF-8
+        raise ForerunError(f"{name} is in ISO-2022-JP. Save it as UTF-8.")
+    return text
+
+
 def _encoding(data: bytes) -> str:
     if (marked := json.detect_encoding(data)) in ("utf-16", "utf-32"):
         return marked.upper()
     # Unmarked UTF-16 shows in its ASCII characters, whose zero bytes all fall on one side. Of 6,077
     # short samples, json, charset_normalizer and chardet each lost 76 to 242 that this rule reads.
-    sample = data[:4096]
+    sample = data[:_SAMPLE_BYTES]
     even, odd = sample[0::2].count(0), sample[1::2].count(0)
     if len(data) % 2 == 0 and max(even, odd) > max(len(sample) // 8, 8 * min(even, odd), 1):
         return "UTF-16-LE" if odd > even else "UTF-16-BE"

@@ -14,14 +14,13 @@ from forerun.backends.interface import Model
 from forerun.backends.prefill import prefill_logits
 from forerun.backends.select import QUANTIZED, choose_backend, load_model
 from forerun.checkpoint.folder import FolderCheckpoint
-from forerun.checkpoint.interface import Checkpoint
+from forerun.checkpoint.interface import Checkpoint, fingerprint
 from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.siblings import sibling
 from forerun.engine.runtime import Runtime
 from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
 from forerun.sampling.guess import Guess
-from forerun.training import storage
 from forerun.training.evaluation import Drafts
 from forerun.training.method import Replayer
 from forerun.training.replies import Example
@@ -128,7 +127,7 @@ class Distillation:
 
     @property
     def recipe(self) -> dict[str, Any]:
-        draft = storage.fingerprint(self._source)
+        draft = fingerprint(self._source)
         return {"method": "distill", "draft": draft, "loss": self._loss}
 
     def start(self, runtime: Runtime) -> Student:

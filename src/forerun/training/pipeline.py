@@ -13,6 +13,7 @@ from forerun.backends.native.machine import default_threads
 from forerun.backends.select import QUANTIZED
 from forerun.backends.torch.attention import safe_attention
 from forerun.checkpoint.folder import FolderCheckpoint
+from forerun.checkpoint.interface import fingerprint
 from forerun.checkpoint.source import open_checkpoint
 from forerun.engine.request import Options
 from forerun.engine.runtime import Runtime
@@ -168,7 +169,7 @@ def train(method: Method, settings: Settings, options: Options, config: Training
 def _source_name(runtime: Runtime, options: Options) -> str:
     """Names all that a reply depends on, apart from its prompt."""
     checkpoint = open_checkpoint(runtime.settings.model)
-    weights, eos_ids = storage.fingerprint(checkpoint), sorted(checkpoint.eos_ids)
+    weights, eos_ids = fingerprint(checkpoint), sorted(checkpoint.eos_ids)
     dtype = runtime.target.info.dtype
     return storage.digest([weights, dtype, eos_ids, options.max_tokens, runtime.settings.context])
 

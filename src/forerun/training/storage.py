@@ -10,7 +10,6 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from forerun import atomic
-from forerun.checkpoint.interface import Checkpoint
 from forerun.errors import ForerunError
 
 FORMAT_VERSION = 1
@@ -70,16 +69,3 @@ def open_tensors(path: Path, framework: str) -> Iterator[tuple[Any, dict[str, An
 def digest(value: object) -> str:
     """A name for JSON data. Stored files go by these names, so the recipe cannot change."""
     return hashlib.sha256(json.dumps(value, separators=(",", ":")).encode()).hexdigest()[:32]
-
-
-def fingerprint(checkpoint: Checkpoint) -> str:
-    """Tell checkpoints apart wherever they lie, by their config and 256 samples of each file."""
-    config, paths = checkpoint.contents()
-    hasher = hashlib.sha256(config)
-    for path in paths:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for sample in range(256):
-                file.seek(size * sample // 256)
-                hasher.update(file.read(4096))
-    return hasher.hexdigest()[:32]

@@ -1,0 +1,1 @@
+"""`forerun batch`: a file of records in, a file of replies out."""

@@ -1,0 +1,72 @@
+"""Answers a batch's records many at a time, and gives the replies back in order."""
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import asdict
+from typing import Any
+
+from forerun.batch.items import Item
+from forerun.checkpoint.interface import Checkpoint, fingerprint
+from forerun.engine.request import Options, Request
+from forerun.engine.results import Reply
+from forerun.engine.runtime import Runtime
+from forerun.errors import ForerunError, RequestError
+
+MAX_AHEAD = 4096  # records that may be taken up while an earlier one's reply is still being written
+
+
+def identity(runtime: Runtime, checkpoint: Checkpoint, options: Options) -> dict[str, Any]:
+    """What replies depend on. The drafters, the threads and the model's folder are not among it.
+
+    What was not given is left out, so that an option of a later release changes no digest.
+    """
+    given = asdict(options) | {
+        "model": fingerprint(checkpoint),
+        "dtype": runtime.target.info.dtype,
+        "context": runtime.settings.context,
+        "chat_template": runtime.settings.chat_template,
+    }
+    return {
+        key: given[key]
+        for key in sorted(given)
+        if given[key] is not None and given[key] is not False
+    }
+
+
+def answer(
+    runtime: Runtime, items: Iterable[Item], options: Options
+) -> Generator[tuple[Item, Reply | ForerunError], None, None]:
+    """A record's own failure is its outcome. The engine's is raised."""
+    remaining = iter(items)
+    waiting: deque[Item] = deque()
+
+    def requests() -> Iterator[Request | ForerunError]:
+        while len(waiting) < MAX_AHEAD and (item := next(remaining, None)):
+            waiting.append(item)
+            yield _prepare(runtime, item, options)
+
+    while True:
+        finished: dict[int, Reply | ForerunError] = {}
+        turn = 0
+        with closing(runtime.run_many(requests())) as results:
+            for index, result in results:
+                if runtime.failure:
+                    raise runtime.failure
+                outcome = result if isinstance(result, ForerunError) else result.reply
+                assert outcome
+                finished[index] = outcome
+                while turn in finished:
+                    yield waiting.popleft(), finished.pop(turn)
+                    turn += 1
+        if not turn:
+            return
+
+
+def _prepare(runtime: Runtime, item: Item, options: Options) -> Request | ForerunError:
+    if isinstance(item.prompt, RequestError):
+        return item.prompt
+    try:
+        return runtime.prepare(item.prompt, options)
+    except RequestError as error:
+        return error.with_traceback(None)
