@@ -56,12 +56,12 @@ class Server:
 
     def __init__(self, name: str, command: str) -> None:
         with socket.create_server(("127.0.0.1", 0)) as placeholder:
-            self._port = placeholder.getsockname()[1]
+            self.port = placeholder.getsockname()[1]
         self._name = name
         self._model = ""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
-            [word.replace("{port}", str(self._port)) for word in shlex.split(command)],
+            [word.replace("{port}", str(self.port)) for word in shlex.split(command)],
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,
@@ -125,7 +125,7 @@ class Server:
         self._log.close()
 
     def _connect(self) -> closing[http.client.HTTPConnection]:
-        return closing(http.client.HTTPConnection("127.0.0.1", self._port, timeout=PATIENCE_S))
+        return closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_S))
 
     def _get(self, path: str) -> tuple[int, bytes]:
         with self._connect() as connection:
