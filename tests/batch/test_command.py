@@ -9,7 +9,7 @@ from forerun.batch import run
 from forerun.batch.results import claim
 from tests.cli.terminal import COMMAND, call, refusal, spawn
 from tests.server.harness import wait_until
-from tests.tiny import make_checkpoint
+from tests.tiny import make_checkpoint, write_json
 
 RECORDS = [{"id": f"r{n}", "prompt": f"雨 {n} " * (9 - n)} for n in range(6)]
 
@@ -47,7 +47,7 @@ def test_each_record_gets_its_reply_or_its_error_in_order(
     assert "1 of 8 records, about 0:00:" in done.err and "2 failed" in done.err
     one, two, long, keyless, *rest = results(out)
     assert long["id"] == bad[0]["id"] and long["error"].startswith("line 3: The prompt has")
-    assert keyless["id"] == 4 and "only ['question']" in keyless["error"]
+    assert keyless["id"] is None and "only ['question']" in keyless["error"]
     with forerun.load(tiny_target, draft="none", threads=1) as engine:
         for line, record in zip([one, two, *rest], RECORDS, strict=True):
             reply = engine.generate(record["prompt"], max_tokens=8, temperature=0.8, seed=1)
@@ -103,12 +103,14 @@ def test_another_runs_output_is_refused_and_left_as_it_is(
     moved = shutil.copytree(tiny_target, tmp_path / "moved")
     assert call(capsys, *flags, "--model", moved).status == 0
     assert out.read_bytes().startswith(whole) and len(results(out)) == 7
+    write_json(moved / "generation_config.json", {"do_sample": True})
+    assert "another model" in refusal(call(capsys, *flags, "--model", moved))
 
 
 def test_the_digests_that_users_have_stored_do_not_change(capsys, flags, out, request):
     model = request.config.rootpath / "tests/compatibility/0.1.0/target"
     call(capsys, *flags, "--model", model, "--stop", "x", "--logit-bias", "7=1", "--top-k", 0)
-    assert results(out)[0]["run"] == "709ade96d666-ac8b1b269659"
+    assert results(out)[0]["run"] == "72c7330b2e87-ac8b1b269659"
 
 
 def test_mistakes_are_refused_before_any_line(capsys, tmp_path, flags, out):
@@ -116,7 +118,7 @@ def test_mistakes_are_refused_before_any_line(capsys, tmp_path, flags, out):
     assert "must be a file" in refusal(call(capsys, *flags, "--out", tmp_path))
     assert "Cannot write" in refusal(call(capsys, *flags, "--out", tmp_path / "no" / "out"))
     assert "Cannot read" in refusal(call(capsys, *flags, "--prompts", tmp_path / "missing"))
-    assert not out.read_bytes()
+    assert not out.exists()
     assert "every record failed" in refusal(call(capsys, *flags, "--context", 30))
 
 

@@ -49,7 +49,11 @@ SAVED = {
         table([["", *r, ""] for r in ROWS], ["", "id", "text", "side note", ""]),
         "utf-8",
     ),
-    "joined": ("a.csv", table(ROWS[:1]) + "\ufeff" + table(ROWS[1:]), "utf-8-sig"),
+    "joined": (
+        "a.csv",
+        table(ROWS[:1]) + "\ufeff" + table(ROWS[1:], quoting=csv.QUOTE_ALL),
+        "utf-8-sig",
+    ),
     "json lines": ("a.jsonl", "\r\n\r\n".join(lines()), "utf-8-sig"),
     "json array": ("a.json", "[\n" + ",\n\n".join(lines()) + "\n]", "utf-16-le"),
 }
@@ -79,6 +83,27 @@ def test_a_title_above_the_header_is_left_out_aloud(tmp_path, caplog):
     assert "on line 3" in caplog.text
 
 
+def test_a_record_is_never_given_anothers_id(tmp_path):
+    text = '{"id": 0, "prompt": "a"}\n{"id": 1, "prompt": "b\n{"id": 2, "prompt": "c"}\n"d"'
+    assert [name for name, _ in read(tmp_path, "a.jsonl", text, None)] == [0, None, 2, None]
+
+
+def test_a_word_that_is_also_the_header_is_a_record(tmp_path):
+    assert read(tmp_path, "a.csv", "word\nWord\npear", "{word}") == [(1, "Word"), (2, "pear")]
+
+
+def test_a_stray_quote_among_tabs_gets_a_warning(tmp_path, caplog):
+    read(tmp_path, "a.tsv", 'id\tprompt\n1\t"if a:\n\tb()"\n', None)
+    assert not caplog.text
+    read(tmp_path, "a.tsv", 'id\tprompt\n1\t"Open\n2\tIt is 5"\n', None)
+    assert "line 2 has a cell in quotes" in caplog.text
+
+
+@pytest.mark.parametrize("text", ["id, prompt\n7, Hi", "sep=;\nid;prompt;my note\n7;Hi;x"])
+def test_a_table_needs_no_suffix(tmp_path, text):
+    assert read(tmp_path, "a.txt", text, None) == [("7", "Hi")]
+
+
 def test_prose_that_has_the_word_prompt_is_no_header(tmp_path):
     text = "Define: late, prompt, early"
     assert read(tmp_path, "a.txt", f"{text}\n\nTwo\n", None) == [(1, text), (2, "Two")]
@@ -94,6 +119,9 @@ def test_prose_that_has_the_word_prompt_is_no_header(tmp_path):
         ("a.csv", "b,,", "is empty"),
         ("a.jsonl", '{"text": "cut', "not valid JSON"),
         ("a.jsonl", '{"text": "x", "side note": "y"', "not valid JSON"),
+        ("a.csv", "b,one, two,", "more cells"),
+        ("a.jsonl", '{"id": "b",', "not valid JSON"),
+        ("a.jsonl", '{"text": NaN, "side note": null}', "is empty"),
         ("a.jsonl", "7", "no 'text'"),
     ],
 )
@@ -115,7 +143,7 @@ def test_a_bad_record_spoils_no_other(tmp_path, name, line, cause):
         ("a.csv", 'text,side note\na,b\n"open,x\nc,d\n', "line 3: Its quotes do not pair up"),
         ("a.csv", "text,side note\n\n", "holds no records"),
         ("a.csv", "text,side note\n" + "a,b\n" * 5000 + "雨,c", "line 5002.*Shift_JIS"),
-        ("a.json", '[\n{"text": "a"},\n\n{"text" "b"}\n]', "line 4: This is not valid JSON"),
+        ("a.json", '[\n{"text": "a"},\n\n{"text" "b"}\n]', "not valid JSON.*line 4, column 9"),
         ("a.jsonl", '{"txt": "a"}', r"At line 1: It has no 'text', only \['txt'\]"),
         ("a.xlsx", "PK\0", "Export that table as CSV"),
     ],

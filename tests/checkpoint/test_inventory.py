@@ -117,3 +117,17 @@ def test_each_quantisation_is_a_model_of_its_own(capsys, tmp_path, listed):
     assert list(listed()) == ["owner/gguf:Q8_0"] and size(root / "blobs") == 1
     assert call(capsys, "rm", "-y", "owner/gguf").status == 0
     assert not root.exists()
+
+
+@pytest.mark.parametrize("blob", ["a.incomplete", "a"])
+def test_an_unfinished_or_damaged_download_can_be_removed(capsys, tmp_path, listed, blob):
+    root = tmp_path / "cache" / "models--owner--half"
+    (root / "blobs").mkdir(parents=True)
+    (root / "blobs" / blob).write_bytes(bytes(7))
+    (snapshot := root / "snapshots" / ("a" * 40)).mkdir(parents=True)
+    if blob == "a":
+        (snapshot / "config.json").symlink_to("../../blobs/gone")
+    assert listed() == {"owner/half": (7, 0)}
+    assert "--yes" in refusal(call(capsys, "rm", "owner/half"))
+    assert call(capsys, "rm", "-y", "owner/half").status == 0
+    assert not root.exists()

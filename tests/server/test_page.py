@@ -68,7 +68,7 @@ def test_a_reply_has_the_apis_text_with_each_tokens_origin(visit, server):
         reply = ask(page, text)
         (choice,) = server.chat(user(text), max_tokens=None).choices
         assert reply.locator(".content").text_content() == choice.message.content
-        figures = rf"^{choice.stats['completion_tokens']} tokens.* tokens/s · .* tokens a pass"
+        figures = rf"^{choice.stats['completion_tokens']}\stokens.*tokens/s.*tokens\sa\spass"
         expect(reply.locator(".figures")).to_have_text(re.compile(figures))
         counts = re.findall(r"\d+", reply.locator(".origins").text_content())
         assert sum(map(int, counts)) == choice.stats["completion_tokens"]
@@ -135,7 +135,7 @@ def test_a_reply_streams_until_it_is_stopped(visit, tmp_path):
         for stop in page.locator("#stop").click, lambda: page.keyboard.press("Escape"):
             type_in(page, "#message", "Go on")
             reply = page.locator(".reply[aria-busy=true]")
-            expect(reply.locator(".figures")).to_contain_text("tokens a pass")
+            expect(reply.locator(".figures")).to_contain_text("pass")
             expect(reply.locator(".content")).not_to_have_text(
                 reply.locator(".content").inner_text()
             )

@@ -86,3 +86,8 @@ def test_a_file_without_prompts_is_refused(tmp_path, name, text, cause):
 def test_a_table_gives_its_prompt_and_task_columns(tmp_path):
     prompts = read(tmp_path, "p.csv", "Task;Prompt\r\nmaths;1,5 + 1?\r\n", "utf-8-sig")
     assert prompts == [TaskPrompt("maths", "1,5 + 1?")]
+
+
+def test_an_exact_key_goes_before_one_in_another_case(tmp_path):
+    text = json.dumps({"Prompt": "v2", "messages": [QUESTION]})
+    assert read(tmp_path, "p.jsonl", text) == [TaskPrompt("prompts", [QUESTION])]

@@ -1,6 +1,7 @@
 """From a file's records to the prompts that a batch answers."""
 
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from string import Formatter
@@ -56,12 +57,16 @@ class Template:
 
 
 def read_items(path: Path, template: Template | None) -> Iterator[Item]:
-    """A record without an id gets its number, from 1."""
+    """Records without ids are numbered from 1, unless a number could pass for another's id."""
     records = read_records(read_lines(path), path, template.names if template else ["prompt"])
+    has_ids = False
     for number, record in enumerate(records, 1):
-        given = record.get("id")
-        is_blank = given is None or not str(given).strip() or given != given  # pandas writes NaN
-        yield Item(number if is_blank else given, record.place, _prompt(record, template))
+        has_ids = has_ids or record.key("id") is not None
+        if _as_text(record.get("id")).strip():
+            name = record.get("id")
+        else:
+            name = None if has_ids or (record.problem and number == 1) else number
+        yield Item(name, record.place, _prompt(record, template))
 
 
 def count_items(path: Path, template: Template | None) -> int:
@@ -87,7 +92,7 @@ def _prompt(record: Record, template: Template | None) -> Prompt | RequestError:
 
 
 def _as_text(value: Any) -> str:
-    """Null is what an empty cell becomes in JSON."""
-    if isinstance(value, str | None):
-        return value or ""
-    return json.dumps(value, ensure_ascii=False)
+    """Null and NaN are what an empty cell becomes in JSON."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -18,7 +18,7 @@ from forerun.engine.results import Reply
 from forerun.errors import ForerunError
 from forerun.text.files import MAX_FILE_BYTES
 
-_REMEDY = "Give another --out, or delete this one to start again."
+_REMEDY = "Give another --out, with only the records that are left if you like, or delete this one."
 
 
 class Results:
@@ -91,6 +91,7 @@ def claim(path: Path) -> Iterator[BinaryIO]:
     """The file, open for appending, for as long as no other batch may write to it."""
     if str(path) == "-" or (path.exists() and not path.is_file()):
         raise ForerunError(f"--out must be a file, from which a batch can resume, not {path}.")
+    is_new = not path.exists()
     try:
         file = path.open("a+b")
     except OSError as error:
@@ -100,7 +101,11 @@ def claim(path: Path) -> Iterator[BinaryIO]:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ForerunError(f"Another batch is writing {path}. Give another --out.") from None
-        yield file
+        try:
+            yield file
+        finally:
+            if is_new and not file.tell():
+                path.unlink(missing_ok=True)
 
 
 def _encode(fields: Mapping[str, Any]) -> bytes:

@@ -25,7 +25,8 @@ def identity(runtime: Runtime, checkpoint: Checkpoint, options: Options) -> dict
         "model": fingerprint(checkpoint),
         "dtype": runtime.target.info.dtype,
         "context": runtime.settings.context,
-        "chat_template": runtime.settings.chat_template,
+        "chat_template": runtime.codec.template_source,
+        "generation_config": dict(sorted(checkpoint.generation_config.items())),
     }
     return {
         key: given[key]

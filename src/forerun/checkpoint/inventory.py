@@ -1,7 +1,7 @@
 """The models on this machine, by the names that `--model` takes: downloads and packed copies."""
 
-import logging
 import os
+import shutil
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -25,10 +25,17 @@ class Holding:
     name: str
     downloaded: list[CachedFileInfo] = field(default_factory=list)
     packed: list[Path] = field(default_factory=list)
+    # A repository's folder, if a download there is unfinished or damaged, and the bytes of that.
+    leftovers: tuple[Path, int] | None = None
+
+    @property
+    def has_download(self) -> bool:
+        return bool(self.downloaded or self.leftovers)
 
     @property
     def downloaded_bytes(self) -> int:
-        return sum({file.blob_path: file.size_on_disk for file in self.downloaded}.values())
+        whole = sum({file.blob_path: file.size_on_disk for file in self.downloaded}.values())
+        return whole + (self.leftovers[1] if self.leftovers else 0)
 
     @property
     def packed_bytes(self) -> int:
@@ -44,17 +51,21 @@ class Inventory:
             for name, file in _named_files(repo):
                 by_name.setdefault(name, Holding(name)).downloaded.append(file)
                 names[file.file_path] = name
+        readable = {repo.repo_path.name for repo in self._cache.repos} if self._cache else set()
+        for folder in cache_folder().glob("models--*/"):
+            pattern = "blobs/*.incomplete" if folder.name in readable else "blobs/*"
+            if blobs := list(filter(Path.exists, folder.glob(pattern))):
+                name = folder.name.removeprefix("models--").replace("--", "/")
+                size = sum(blob.stat().st_size for blob in blobs)
+                by_name.setdefault(name, Holding(name)).leftovers = folder, size
         for path, source in store.copies():
             name = names.get(_in_real_folder(source), _own_name(source)) if source else UNNAMED
             by_name.setdefault(name, Holding(name)).packed.append(path)
         self.holdings = [by_name[name] for name in sorted(by_name, key=str.casefold)]
-        for problem in self._cache.warnings if self._cache else ():
-            if "models--" in str(problem):
-                logging.getLogger("forerun").warning(f"A download is left out: {problem}")
 
     def find(self, name: str) -> list[Holding]:
         """A repository's name takes in all of its GGUF files. As in loading, a path goes first."""
-        path = Path(name).expanduser().absolute()
+        path = Path(os.path.expanduser(name)).absolute()
         paths = {str(_in_real_folder(path)), os.path.realpath(path)}
         found = [holding for holding in self.holdings if holding.name in paths]
         if not found and not path.exists():
@@ -77,6 +88,9 @@ class Inventory:
             if self._cache and chosen & _files(repo):
                 # Commits are looked up among all repositories, and a fork has the same ones.
                 _remove(replace(self._cache, repos=frozenset([repo])), repo, chosen)
+        for folder, _ in filter(None, (holding.leftovers for holding in holdings)):
+            if folder.exists():
+                shutil.rmtree(folder)
         if left := [file.file_path for file in chosen if os.path.lexists(file.file_path)]:
             raise ForerunError(f"Cannot remove {left[0]}. Check its permissions.")
 
@@ -103,7 +117,8 @@ def _named_files(repo: CachedRepoInfo) -> Iterator[tuple[str, CachedFileInfo]]:
         for file in revision.files:
             by_name[file.file_path.relative_to(revision.snapshot_path).as_posix()].append(file)
     labels = _labels(by_name)
-    for name, files in by_name.items() if labels or CONFIG in by_name else ():
+    is_model = any(name == CONFIG or name.lower().endswith(".gguf") for name in by_name)
+    for name, files in by_name.items() if is_model else ():
         model = f"{repo.repo_id}:{labels[name]}" if name in labels else repo.repo_id
         yield from ((model, file) for file in files)
 

@@ -1,6 +1,7 @@
 """`forerun batch`: a file of prompts in, a file of replies out."""
 
 import logging
+import os
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
@@ -44,7 +45,7 @@ def command(
     options: Options,
 ) -> None:
     """Answer every record of a file. Run the same command again to resume."""
-    prompts, out = prompts.expanduser(), out.expanduser()
+    prompts, out = Path(os.path.expanduser(prompts)), Path(os.path.expanduser(out))
     options = with_json_schema(options, json_schema)
     filler = None if template is None else Template(template)
     total = count_items(prompts, filler)

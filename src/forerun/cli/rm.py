@@ -29,7 +29,7 @@ def command(
     inventory = Inventory()
     named = {each.name: each for model in models or () for each in inventory.find(model)}
     holdings = list(named.values()) or inventory.holdings
-    downloads = [] if packed else [each for each in holdings if each.downloaded]
+    downloads = [] if packed else [each for each in holdings if each.has_download]
     if downloads and not yes and not _agrees(downloads):
         output.note("nothing was removed; --packed removes only Forerun's own copies")
         return

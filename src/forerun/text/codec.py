@@ -52,7 +52,7 @@ class Codec:
         self.response_template = response_template  # transformers' description of a reply's parts
         self.bos_id = self.token_id(named["bos_token"]) if "bos_token" in named else None
         self.eos_id = self.token_id(named["eos_token"]) if "eos_token" in named else None
-        self._template_source = template
+        self.template_source = template
         self._named = dict(named)
         added = tokenizer.get_added_tokens_decoder()
         self._added: dict[int, str] = {i: token.content for i, token in added.items()}
@@ -92,13 +92,13 @@ class Codec:
 
     @property
     def has_template(self) -> bool:
-        return self._template_source is not None
+        return self.template_source is not None
 
     def use_template(self, source: str) -> None:
         """In place of the model's own, before any chat is rendered. A broken one is refused now."""
         if not tokenizer_files.is_jinja(source):
             raise ForerunError(f"chat_template must be a Jinja template's text, not {source!r:.40}")
-        self._template_source = source
+        self.template_source = source
         self.template  # noqa: B018
 
     @cached_property
@@ -230,7 +230,7 @@ class Codec:
     @cached_property
     def template(self) -> "ChatTemplate":
         # Compiled on first use: raw prompts and drafts need neither Jinja nor a valid template.
-        if self._template_source is None:
+        if self.template_source is None:
             raise RequestError(
                 f"{self.name} has no chat template, so it cannot take messages. Send plain text, "
                 "or use an instruct model.",
@@ -238,7 +238,7 @@ class Codec:
             )
         from forerun.text.template import ChatTemplate
 
-        return ChatTemplate(self._template_source, self._named, self.name)
+        return ChatTemplate(self.template_source, self._named, self.name)
 
     def _spelling(self, token_id: int) -> str | None:
         return self.tokenizer.id_to_token(token_id) if 0 <= token_id < 1 << 32 else None

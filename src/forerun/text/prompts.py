@@ -43,7 +43,8 @@ def read_prompts(path: str | os.PathLike[str]) -> list[TaskPrompt]:
 def prompt_of(record: Record) -> str | list[dict[str, Any]]:
     if record.problem:
         raise RequestError(record.problem)
-    keys = [key for key in _PROMPT_KEYS if record.key(key) is not None]
+    keys = [key for key in _PROMPT_KEYS if key in record.fields]
+    keys = keys or [key for key in _PROMPT_KEYS if record.key(key)]
     if not keys:
         raise RequestError(
             f'It has no "prompt", "messages" or "turns", only {list(record.fields)!r:.100}. '

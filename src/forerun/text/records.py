@@ -56,12 +56,18 @@ def _json(lines: Iterable[str], path: str | os.PathLike[str]) -> Iterator[Record
         try:
             records = list(_values(line, number))
         except _NotJsonError as error:
-            if error.unfinished and following and (following[0] != "{" or line[-1] in "[,:"):
+            if error.unfinished and following and _goes_on(line, following):
                 rest = (text + "\n" * (end - n) for (n, text), (end, _) in chain([pair], pairs))
                 yield from _document(rest, number, path)
                 return
             records = [Record(f"line {number}", {}, str(error))]
         yield from records
+
+
+def _goes_on(line: str, following: str) -> bool:
+    """Whether an unfinished value continues on the next line, or was cut short."""
+    in_array = line[-1] in "[," and line.count("[") > line.count("]")
+    return in_array or not following.startswith("{")
 
 
 def _document(lines: Iterable[str], first: int, path: str | os.PathLike[str]) -> Iterator[Record]:
@@ -100,7 +106,7 @@ def _values(text: str, first: int) -> Iterator[Record]:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            reason, line = f"{error.msg}: column {error.colno}", first + error.lineno - 1
+            reason = f"{error.msg}: line {first + error.lineno - 1}, column {error.colno}"
             raise _NotJsonError(reason, line, unfinished=error.pos >= len(text)) from error
         except (ValueError, RecursionError) as error:
             raise _NotJsonError(f"{error!s:.80}", line) from error

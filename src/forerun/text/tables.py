@@ -16,6 +16,7 @@ from forerun.errors import ForerunError
 from forerun.text.files import MAX_LINE_CHARS
 from forerun.text.record import Record, plain
 
+_log = logging.getLogger("forerun")
 HEADER_LINES = 200  # among which the header is looked for
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\0"  # which no text holds. A lone column's commas are part of its text
@@ -31,9 +32,13 @@ class Header(NamedTuple):
 
 def is_header(line: str, columns: Collection[str]) -> bool:
     """For a file whose name does not say that it is a table, and whose line may be a prompt."""
-    may_be_prose = list(columns) == ["prompt"] and " " in line and "\t" not in line
-    header = None if may_be_prose else _as_header([line], 1, columns)
-    return header is not None and (len(header.names) > 1 or list(columns) != ["prompt"])
+    if not (header := _as_header([line], 1, columns)):
+        return bool(_EXCEL_HINT.fullmatch(line))
+    if list(columns) != ["prompt"]:
+        return True
+    is_tabbed = header.separator == "\t" and "prompt" in header.names
+    has_id = "id" in map(plain, header.names)
+    return len(header.names) > 1 and (is_tabbed or has_id or " " not in line)
 
 
 def find_header(
@@ -54,19 +59,20 @@ def find_header(
         if sum(plain(each) == plain(name) for each in header.names) > 1:
             raise ForerunError(f"{path} has several columns named {name!r}. Rename all but one.")
     if titles:
-        logging.getLogger("forerun").warning(
+        _log.warning(
             f"The header of {path} is on line {header.line}, so the text above it is left out."
         )
     return header
 
 
 def rows(lines: Iterable[str], header: Header, path: str | os.PathLike[str]) -> Iterator[Record]:
+    """Files that were joined repeat their byte-order mark and header, which are passed over."""
     csv.field_size_limit(MAX_LINE_CHARS)
-    below = islice(lines, header.line - 1, None)
+    below = (line.lstrip("\ufeff") for line in islice(lines, header.line - 1, None))
     reader = csv.reader(
         below, delimiter=header.separator, skipinitialspace=header.padded, strict=True
     )
-    names = list(map(plain, header.names))
+    names, warned = list(map(plain, header.names)), False
     while True:
         first = header.line + reader.line_num
         try:
@@ -79,15 +85,28 @@ def rows(lines: Iterable[str], header: Header, path: str | os.PathLike[str]) -> 
             continue
         if cells is None:
             return
-        # Files that were joined have the header several times.
-        if any(map(str.strip, cells)) and list(map(plain, cells)) != names:
+        if not warned and (warned := any(_holds_rows(cell, header) for cell in cells)):
+            _log.warning(
+                f"{path}, line {first} has a cell in quotes whose lines look like rows. If they "
+                'are, put quotes around that cell, and write its own as "".'
+            )
+        repeats = len(names) > 1 and list(map(plain, cells)) == names  # one word may be a record
+        if first > header.line and not repeats and any(map(str.strip, cells)):
             yield _record(f"line {first}", header, cells)
+
+
+def _holds_rows(cell: str, header: Header) -> bool:
+    """Many programs write tabs with no quoting, so that a quote in the text opens a cell."""
+    lines = cell.split("\n")[1:] if header.separator == "\t" else []
+    return bool(lines) and all("\t" in line.lstrip("\t") for line in lines)
 
 
 def _record(place: str, header: Header, cells: Sequence[str]) -> Record:
     fields = {name: cell for name, cell in zip(header.names, cells, strict=False) if name}
     width = max(index for index, name in enumerate(header.names, 1) if name)
-    if any(map(str.strip, cells[width:])):
+    # Some programs end each row with a separator. One in a sentence has a space after it.
+    is_split = len(cells) > len(header.names) and any(cell[:1] == " " for cell in cells[1:])
+    if is_split or any(map(str.strip, cells[width:])):
         problem = (
             f"It has more cells than the header's {width}. Name each column, and put quotes "
             f"around a cell that holds {header.separator!r}."

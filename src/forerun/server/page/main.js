@@ -104,6 +104,7 @@ function keep(turn, text) {
   } else if (!first.stats && !first.reasoning && !byId("message").value) {
     byId("message").value = text;
     turn.node.remove();
+    byId("intro").hidden = Boolean(document.querySelector(".turn"));
   }
 }
 
@@ -133,7 +134,9 @@ document.addEventListener("keydown", (event) => {
   if (event.key === "Escape" && !isComposing(event)) running?.abort();
 });
 byId("compare").addEventListener("click", () => takeTurn(compare));
-byId("stop").addEventListener("click", () => running?.abort());
+byId("stop").addEventListener("click", (event) => {
+  if (event.detail <= 1) running?.abort(); // it appears under the second half of a double click
+});
 byId("clear").addEventListener("click", () => {
   running?.abort();
   history = [];

@@ -80,7 +80,7 @@ export class Reply {
       figures.push(`${(decoded / this.#numPasses).toFixed(2)} tokens a pass`);
     }
     if (this.stats) figures.push(`${this.seconds.toFixed(2)} s`);
-    this.#part(".figures").textContent = figures.join(" · ");
+    this.#part(".figures").textContent = figures.map((f) => f.replaceAll(" ", "\u00a0")).join(" · ");
   }
 
   #part(selector) {
