@@ -31,7 +31,7 @@ def command(
     *,
     prompts: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="JSON Lines or plain text, for the built-in prompts."),
+        typer.Option(metavar="FILE", help="CSV, JSON Lines or text, in place of our prompts."),
     ] = None,
     compare_gamma: Annotated[
         list[int] | None,
