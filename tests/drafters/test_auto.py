@@ -16,7 +16,7 @@ def general(tmp_path, monkeypatch):
     """A general draft with another tokenizer, for targets of any size."""
     folder = str(make_checkpoint(tmp_path / "general", tokenizer=metaspace()))
     monkeypatch.setattr(draft_sources, "GENERAL_DRAFT", folder)
-    monkeypatch.setattr(draft_sources, "_GENERAL_FROM_BYTES", 1)
+    monkeypatch.setattr(draft_sources, "GENERAL_FROM_BYTES", 1)
     return folder
 
 
@@ -42,7 +42,7 @@ def test_without_a_sibling_it_takes_the_general_draft(tiny_target, general, capl
 
 
 def test_a_small_target_gets_no_draft_model(tiny_target, general, monkeypatch, caplog):
-    monkeypatch.setattr(draft_sources, "_GENERAL_FROM_BYTES", 10**7)
+    monkeypatch.setattr(draft_sources, "GENERAL_FROM_BYTES", 10**7)
     assert picked(caplog, tiny_target) == (["lookup", "recycle"], [])
 
 
@@ -60,7 +60,7 @@ def test_the_general_draft_stands_in_for_a_gated_sibling(tiny_target, general, m
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_offline_it_goes_on_with_what_needs_no_download(tiny_target, monkeypatch, caplog, backend):
-    monkeypatch.setattr(draft_sources, "_GENERAL_FROM_BYTES", 1)
+    monkeypatch.setattr(draft_sources, "GENERAL_FROM_BYTES", 1)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(draft_sources, "GENERAL_DRAFT", "example/never-downloaded")
     drafters, (notice,) = picked(caplog, tiny_target, backend=backend)

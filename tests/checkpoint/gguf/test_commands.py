@@ -60,7 +60,7 @@ def test_greedy_and_seeded_text_equal_plain(request, caplog, model, helper):
 def test_auto_takes_the_general_draft_across_tokenizers(target, tmp_path, monkeypatch, caplog):
     general = str(make_checkpoint(tmp_path, tokenizer=metaspace(), noise=DRAFT_NOISE))
     monkeypatch.setattr(drafters, "GENERAL_DRAFT", general)
-    monkeypatch.setattr(drafters, "_GENERAL_FROM_BYTES", 1)
+    monkeypatch.setattr(drafters, "GENERAL_FROM_BYTES", 1)
     with caplog.at_level(logging.INFO, "forerun"), forerun.load(target, gamma=2) as engine:
         assert outcome(engine.generate(HELLO, max_tokens=20)) == outcome(
             reply(target, max_tokens=20)
