@@ -5,7 +5,6 @@ hyphen, and a digest of its record. Users keep these files, so the digests' reci
 """
 
 import fcntl
-import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,10 +13,12 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from forerun.batch.items import Item
+from forerun.digest import digest
 from forerun.engine.results import Reply
 from forerun.errors import ForerunError
 from forerun.text.files import MAX_FILE_BYTES
 
+_DIGITS = 12
 _REMEDY = "Give another --out, with only the records that are left if you like, or delete this one."
 
 
@@ -27,7 +28,7 @@ class Results:
         self.written = self.failed = 0
         self._file = file
         self._path = path
-        self._settings = _digest(settings)
+        self._settings = digest(settings, _DIGITS)
 
     def resume(self, items: Iterator[Item]) -> Item | None:
         """Take from `items` those that have their lines, and return the first that has none.
@@ -60,7 +61,7 @@ class Results:
 
     def _head(self, item: Item) -> dict[str, Any]:
         prompt = None if isinstance(item.prompt, ForerunError) else item.prompt
-        return {"id": item.id, "run": f"{self._settings}-{_digest([item.id, prompt])}"}
+        return {"id": item.id, "run": f"{self._settings}-{digest([item.id, prompt], _DIGITS)}"}
 
     def _is_start_of(self, item: Item, line: bytes) -> bool:
         head = _encode(self._head(item)).removesuffix(b"}")
@@ -114,7 +115,3 @@ def _encode(fields: Mapping[str, Any]) -> bytes:
     for character in "\x85\u2028\u2029":
         text = text.replace(character, f"\\u{ord(character):04x}")
     return text.encode(errors="backslashreplace")  # which spells a lone surrogate as JSON does
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, separators=(",", ":")).encode()).hexdigest()[:12]

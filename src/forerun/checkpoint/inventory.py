@@ -44,14 +44,14 @@ class Holding:
 
 class Inventory:
     def __init__(self) -> None:
-        self._cache = scan_cache_dir(cache_folder()) if cache_folder().is_dir() else None
+        self._caches = dict(_repositories())
         by_name: dict[str, Holding] = {}
         names: dict[Path, str] = {}  # of each downloaded file's model
-        for repo in self._cache.repos if self._cache else ():
+        for repo in self._caches:
             for name, file in _named_files(repo):
                 by_name.setdefault(name, Holding(name)).downloaded.append(file)
                 names[file.file_path] = name
-        readable = {repo.repo_path.name for repo in self._cache.repos} if self._cache else set()
+        readable = {repo.repo_path.name for repo in self._caches}
         for folder in cache_folder().glob("models--*/"):
             pattern = "blobs/*.incomplete" if folder.name in readable else "blobs/*"
             if blobs := list(filter(Path.exists, folder.glob(pattern))):
@@ -84,15 +84,21 @@ class Inventory:
 
     def remove_downloads(self, holdings: Sequence[Holding]) -> None:
         chosen = {file for holding in holdings for file in holding.downloaded}
-        for repo in self._cache.repos if self._cache else ():
-            if self._cache and chosen & _files(repo):
-                # Commits are looked up among all repositories, and a fork has the same ones.
-                _remove(replace(self._cache, repos=frozenset([repo])), repo, chosen)
+        for repo, cache in self._caches.items():
+            if chosen & _files(repo):
+                _remove(cache, repo, chosen)
         for folder, _ in filter(None, (holding.leftovers for holding in holdings)):
             if folder.exists():
                 shutil.rmtree(folder)
         if left := [file.file_path for file in chosen if os.path.lexists(file.file_path)]:
             raise ForerunError(f"Cannot remove {left[0]}. Check its permissions.")
+
+
+def _repositories() -> Iterator[tuple[CachedRepoInfo, HFCacheInfo]]:
+    """Each with a cache of it alone: deleting goes by commit, and a fork has the same commits."""
+    if cache_folder().is_dir():
+        cache = scan_cache_dir(cache_folder())
+        yield from ((repo, replace(cache, repos=frozenset([repo]))) for repo in cache.repos)
 
 
 def _remove(cache: HFCacheInfo, repo: CachedRepoInfo, chosen: set[CachedFileInfo]) -> None:

@@ -10,8 +10,7 @@ from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.siblings import assistant, sibling
 from forerun.loading.drafters import GENERAL_DRAFT, GENERAL_FROM_BYTES, load_codec, names_files
 from forerun.models.drafts import mtp
-from forerun.models.fields import Fields
-from forerun.models.multimodal import text_config
+from forerun.models.multimodal import writer_config
 
 
 def download(model: str, drafts: Sequence[str]) -> Iterator[str]:
@@ -36,5 +35,4 @@ def download(model: str, drafts: Sequence[str]) -> Iterator[str]:
 
 
 def _has_mtp(target: Checkpoint) -> bool:
-    whole = Fields(target.config, target.name)
-    return mtp.describe(text_config(whole) or whole, target.weights()) is not None
+    return mtp.describe(writer_config(target.config, target.name), target.weights()) is not None

@@ -14,7 +14,7 @@ from forerun.models.drafts import assistant, dflash, eagle3, mtp
 from forerun.models.drafts.recognise import ASSISTANT, DFLASH, DSPARK, EAGLE3, drafter_kind
 from forerun.models.drafts.spec import DraftSpec, StepSpec
 from forerun.models.fields import Fields
-from forerun.models.multimodal import text_config
+from forerun.models.multimodal import writer_config
 
 
 class Published(NamedTuple):
@@ -52,8 +52,7 @@ def open_published(checkpoint: Checkpoint, target: Target) -> Published | None:
 
 def open_mtp(checkpoint: Checkpoint, target: Target) -> Published | None:
     """The MTP layer in these files, if they have one."""
-    whole = Fields(checkpoint.config, checkpoint.name)
-    config = text_config(whole) or whole
+    config = writer_config(checkpoint.config, checkpoint.name)
     if config.values.get("model_type") not in mtp.FAMILIES:
         return None
     weights = checkpoint.weights()

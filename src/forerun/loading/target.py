@@ -6,7 +6,7 @@ from typing import Any
 from forerun.backends.interface import Model
 from forerun.checkpoint.interface import Checkpoint
 from forerun.models.fields import Fields
-from forerun.models.multimodal import text_config
+from forerun.models.multimodal import writer_config
 from forerun.text.codec import Codec
 
 
@@ -19,5 +19,4 @@ class Target:
 
     @property
     def text_config(self) -> Fields:
-        whole = Fields(self.config, self.model.info.name)
-        return text_config(whole) or whole
+        return writer_config(self.config, self.model.info.name)

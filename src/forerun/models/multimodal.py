@@ -1,7 +1,7 @@
 """The text model inside a multimodal checkpoint: its config, and where its tensors are stored."""
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 from forerun.models.fields import Fields
 
@@ -39,6 +39,12 @@ def text_config(config: Fields) -> Fields | None:
         key: outer[key] for key in ("tie_word_embeddings", "dtype", "torch_dtype") if key in outer
     }
     return config.holding({"tie_word_embeddings": True, **nested, **shared})
+
+
+def writer_config(values: Mapping[str, Any], name: str) -> Fields:
+    """The config of the model that writes text, whether it is nested or not."""
+    whole = Fields(values, name)
+    return text_config(whole) or whole
 
 
 def find_prefixes(stored: Collection[str]) -> Prefixes:

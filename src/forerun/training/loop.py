@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from forerun.digest import digest
 from forerun.errors import ForerunError
 from forerun.training import storage
 from forerun.training.config import TrainingConfig
@@ -26,7 +27,7 @@ def make_batches(sizes: Mapping[str, float], epochs: int) -> list[list[str]]:
     for epoch in range(epochs):
         room = 0.0
         # Sorted by a hash, because no library promises the same shuffle in its next release.
-        for key in sorted(sizes, key=lambda key: storage.digest([epoch, key])):
+        for key in sorted(sizes, key=lambda key: digest([epoch, key])):
             if sizes[key] > room:
                 batches.append([])
                 room = 1.0

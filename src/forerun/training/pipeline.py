@@ -15,13 +15,13 @@ from forerun.backends.torch.attention import safe_attention
 from forerun.checkpoint.folder import FolderCheckpoint
 from forerun.checkpoint.interface import fingerprint
 from forerun.checkpoint.source import open_checkpoint
+from forerun.digest import digest
 from forerun.engine.request import Options
 from forerun.engine.runtime import Runtime
 from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
 from forerun.loading.runtime import load_runtime
 from forerun.text.prompts import read_prompts
-from forerun.training import storage
 from forerun.training.answering import answer, prepare
 from forerun.training.config import TrainingConfig
 from forerun.training.evaluation import Change, Counts, compare, replay
@@ -106,7 +106,7 @@ def train(method: Method, settings: Settings, options: Options, config: Training
             replies = Replies(config.data / _source_name(runtime, options))
             recipe = method.recipe | {
                 "target": replies.folder.name,
-                "prompts": storage.digest(sorted(requests)),
+                "prompts": digest(sorted(requests)),
                 "holdout": config.holdout,
                 "epochs": config.epochs,
                 "learning_rate": config.learning_rate,
@@ -171,7 +171,7 @@ def _source_name(runtime: Runtime, options: Options) -> str:
     checkpoint = open_checkpoint(runtime.settings.model)
     weights, eos_ids = fingerprint(checkpoint), sorted(checkpoint.eos_ids)
     dtype = runtime.target.info.dtype
-    return storage.digest([weights, dtype, eos_ids, options.max_tokens, runtime.settings.context])
+    return digest([weights, dtype, eos_ids, options.max_tokens, runtime.settings.context])
 
 
 def _earlier_run(

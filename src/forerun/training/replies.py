@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 
 from forerun import atomic
 from forerun.arrays import Floats
+from forerun.digest import digest
 from forerun.training import storage
 
 MIN_PROMPTS = 10
@@ -34,7 +35,7 @@ class Example:
 
 
 def prompt_key(prompt_ids: Sequence[int]) -> str:
-    return storage.digest(list(prompt_ids))
+    return digest(list(prompt_ids))
 
 
 class Replies:

@@ -1,6 +1,5 @@
 """Files that survive a kill and say which format they are in."""
 
-import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -64,8 +63,3 @@ def open_tensors(path: Path, framework: str) -> Iterator[tuple[Any, dict[str, An
             yield file, load_record((file.metadata() or {}).get("forerun", ""), path)
     except SafetensorError:
         raise DamagedError(path) from None
-
-
-def digest(value: object) -> str:
-    """A name for JSON data. Stored files go by these names, so the recipe cannot change."""
-    return hashlib.sha256(json.dumps(value, separators=(",", ":")).encode()).hexdigest()[:32]

@@ -14,6 +14,7 @@ from forerun.checkpoint.gguf import files
 from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters import siblings
 from forerun.errors import ForerunError
+from forerun.loading import download
 from forerun.loading import drafters as draft_sources
 from forerun.models.drafts.recognise import drafter_kind
 from tests.drafters.tapped import published
@@ -238,6 +239,19 @@ def test_auto_takes_gemmas_assistant(pairs, monkeypatch, caplog, tmp_path):
     monkeypatch.setattr(draft_sources, "assistant", lambda config: str(draft))
     for form in (target, convert(target, tmp_path / "model.gguf")):
         assert picked(caplog, form) == ([f"assistant from {draft} (f32)", "lookup"], [])
+
+
+def test_pull_fetches_gemmas_assistant(pairs, monkeypatch):
+    target, draft = map(str, pairs("assistant"))
+    monkeypatch.setattr(download, "assistant", lambda config: draft)
+    assert list(download.download(target, ["auto"])) == [target, draft]
+
+
+def test_pull_fetches_no_draft_beside_an_mtp_layer(targets, monkeypatch, tmp_path, tiny_target):
+    monkeypatch.setattr(download, "sibling", lambda *_: str(tiny_target))
+    with_layer, without = str(targets("qwen3_5_text")), str(make_family(tmp_path, "qwen3_5_text"))
+    assert list(download.download(with_layer, ["auto"])) == [with_layer]
+    assert list(download.download(without, ["auto"])) == [without, str(tiny_target)]
 
 
 @pytest.mark.parametrize(
