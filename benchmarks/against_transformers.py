@@ -15,7 +15,7 @@ import transformers
 
 import forerun
 from forerun.checkpoint.source import open_checkpoint
-from forerun.text.prompts import read_prompts
+from forerun.requests.prompt_file import read_prompts
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 PLAIN, ASSISTED = "transformers plain", "transformers assisted"

@@ -13,12 +13,12 @@ from itertools import takewhile
 from pathlib import Path
 
 from forerun.chat.parser import Kind
-from forerun.chat.parts import ToolCall
-from forerun.engine.prepare import Preparer
-from forerun.engine.request import Options, Request
-from forerun.engine.writer import open_stream
 from forerun.errors import ForerunError
-from forerun.text.codec import Codec
+from forerun.parts import ToolCall
+from forerun.requests.options import Options
+from forerun.requests.prepare import Preparer
+from forerun.requests.request import Request
+from forerun.tokenizer.codec import Codec
 from tests.chat.samples import ARGUMENTS, TOOLS, call
 from tests.tiny import byte_tokenizer
 
@@ -53,7 +53,7 @@ def check(source: str) -> tuple[str, str]:
 def read_back(request: Request, turn: tuple[int, ...], codec: Codec) -> str | None:
     """What goes wrong, if anything."""
     assert request.grammar
-    stream, state = open_stream(request, codec), request.grammar.start()
+    stream, state = request.open_stream(codec), request.grammar.start()
     for token in turn:
         if (allowed := state.allowed(())) is not True and (allowed is None or not allowed[token]):
             return "the grammar refuses a token"

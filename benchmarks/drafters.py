@@ -23,11 +23,11 @@ from forerun.analysis.bench.prompts import BUILT_IN
 from forerun.analysis.bench.race import Case, Run, prepare_cases, race
 from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.interface import Answer, Ask
-from forerun.engine.request import Options
-from forerun.engine.runtime import Runtime
-from forerun.engine.settings import Settings
-from forerun.loading.runtime import load_runtime
+from forerun.loading.start import load_runtime
+from forerun.requests.options import Options
+from forerun.runtime import Runtime
 from forerun.sampling.guess import Guess
+from forerun.settings import Settings
 
 GAMMA, RIGHT = 7, 3
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -7,10 +7,11 @@ prediction is that file with every twelfth line changed.
 import argparse
 from dataclasses import replace
 
-from forerun.engine.request import Options, Request
-from forerun.engine.runtime import Runtime
-from forerun.engine.settings import DEFAULT_MODEL, Settings
-from forerun.loading.runtime import load_runtime
+from forerun.loading.start import load_runtime
+from forerun.requests.options import Options
+from forerun.requests.request import Request
+from forerun.runtime import Runtime
+from forerun.settings import DEFAULT_MODEL, Settings
 
 FILE = '''\
 """Keeps track of the books that a small library lends."""

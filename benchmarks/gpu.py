@@ -27,12 +27,12 @@ from forerun.backends.torch.device import find_device
 from forerun.backends.torch.loading import wrap_model
 from forerun.drafters.model import ModelDrafter
 from forerun.drafters.recycle import RecycleDrafter
-from forerun.engine.request import Options
 from forerun.engine.results import Reply
-from forerun.engine.runtime import Runtime
-from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
-from forerun.text.codec import Codec
+from forerun.requests.options import Options
+from forerun.runtime import Runtime
+from forerun.settings import Settings
+from forerun.tokenizer.codec import Codec
 
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 # The vocabulary, and then those keys and the KV heads of a target and of its draft.

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 from forerun.analysis.bench.figures import compare
 from forerun.analysis.bench.race import prepare_cases, race
-from forerun.engine.request import Options
-from forerun.engine.settings import Settings
-from forerun.loading.runtime import load_runtime
-from forerun.text.prompts import TaskPrompt
+from forerun.loading.start import load_runtime
+from forerun.requests.options import Options
+from forerun.requests.prompt_file import TaskPrompt
+from forerun.settings import Settings
 
 PROMPTS = {
     "travel": "秋に金沢へ二泊三日で行きます。おすすめの過ごし方を教えてください。",

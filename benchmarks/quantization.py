@@ -14,7 +14,7 @@ from forerun.arrays import Floats
 from forerun.backends.interface import Model, chain
 from forerun.backends.select import load_model
 from forerun.checkpoint.source import open_checkpoint
-from forerun.engine.settings import DEFAULT_MODEL
+from forerun.settings import DEFAULT_MODEL
 
 CHUNK = 512
 

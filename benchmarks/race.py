@@ -31,7 +31,7 @@ from typing import Any
 
 from forerun.analysis.bench.prompts import BUILT_IN
 from forerun.errors import ForerunError
-from forerun.text.prompts import TaskPrompt, read_prompts
+from forerun.requests.prompt_file import TaskPrompt, read_prompts
 
 PATIENCE_S = 1800
 POLL_S = 0.005

@@ -20,7 +20,7 @@ from forerun.backends.interface import Model, chain
 from forerun.backends.prefill import prefill
 from forerun.backends.select import load_model
 from forerun.checkpoint.source import open_checkpoint
-from forerun.engine.settings import DEFAULT_MODEL
+from forerun.settings import DEFAULT_MODEL
 
 ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 13, 16)
 CACHED_TOKENS = 64

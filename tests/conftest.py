@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from forerun.checkpoint.source import open_checkpoint
-from forerun.text.codec import Codec
+from forerun.tokenizer.codec import Codec
 from tests.chat.agent import make_agent
 from tests.tiny import DRAFT_NOISE, make_checkpoint
 

@@ -5,11 +5,11 @@ from collections import Counter
 from time import perf_counter
 
 from forerun.drafters.model import ModelDrafter
-from forerun.engine.request import Options
 from forerun.engine.results import BONUS, CORRECTED
-from forerun.engine.runtime import Runtime
-from forerun.engine.settings import Settings
-from forerun.text.codec import Codec
+from forerun.requests.options import Options
+from forerun.runtime import Runtime
+from forerun.settings import Settings
+from forerun.tokenizer.codec import Codec
 
 
 class Oracle:

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from forerun.backends.interface import ModelInfo
 from forerun.backends.output import Output
 from forerun.backends.pending import PendingTree
-from forerun.text.codec import Codec
-from forerun.text.spelling import Speller
+from forerun.tokenizer.codec import Codec
+from forerun.tokenizer.spelling import Speller
 from tests.tiny import SPECIAL_TOKENS
 
 TEXTS = {

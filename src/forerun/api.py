@@ -1,23 +1,20 @@
 """The public Python interface."""
 
-import os
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
 from inspect import signature
 from typing import Any, Self
 
-from forerun.chat.parts import fields
-from forerun.drafters.plugin import Plugin
-from forerun.engine.request import Options, Prompt, Request
 from forerun.engine.results import Chunk, Reply
-from forerun.engine.runtime import Runtime
-from forerun.engine.settings import DEFAULT_MODEL, Settings
 from forerun.engine.worker import CLOSED
 from forerun.errors import ForerunError, RequestError
-from forerun.keywords import takes_options, takes_options_for_many
-from forerun.loading.runtime import load_runtime
-
-DraftSource = str | os.PathLike[str] | Plugin
+from forerun.keywords import takes_options, takes_options_for_many, takes_settings
+from forerun.loading.start import load_runtime
+from forerun.parts import fields
+from forerun.requests.options import Options, Prompt
+from forerun.requests.request import Request
+from forerun.runtime import Runtime
+from forerun.settings import Settings
 
 
 class Engine:
@@ -69,43 +66,13 @@ class Engine:
         self.close()
 
 
-def load(
-    model: Any = DEFAULT_MODEL,
-    tokenizer: Any = None,
-    *,
-    draft: DraftSource | Sequence[DraftSource] | None = "auto",
-    gamma: int | str = "auto",
-    dtype: str = "auto",
-    draft_dtype: str = "auto",
-    backend: str = "auto",
-    device: str | None = None,
-    threads: int | None = None,
-    context: int | None = None,
-    memory: int | str | None = None,
-    trust_remote_code: bool = False,
-    chat_template: str | None = None,
-) -> Engine:
+@takes_settings(Settings)
+def load(*model: Any, **settings: Any) -> Engine:
     """Load a hub id, folder or GGUF file, or wrap a transformers model and its tokenizer.
 
-    The options are the flags of the `forerun` command. A list of drafts combines them.
+    The settings are the flags of the `forerun` command. A list of drafts combines them.
     """
-    drafts = tuple(draft) if isinstance(draft, list | tuple) else () if draft is None else (draft,)
-    settings = Settings(
-        model=model,
-        tokenizer=tokenizer,
-        draft=drafts,
-        gamma=gamma,
-        dtype=dtype,
-        draft_dtype=draft_dtype,
-        backend=backend,
-        device=None if device is None else str(device),  # a torch.device will do
-        threads=threads,
-        context=context,
-        memory=memory,
-        trust_remote_code=trust_remote_code,
-        chat_template=chat_template,
-    )
-    return Engine(load_runtime(settings))
+    return Engine(load_runtime(Settings(*model, **settings)))
 
 
 def _chunks(runtime: Runtime, request: Request) -> Generator[Chunk, None, None]:

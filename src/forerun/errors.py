@@ -23,3 +23,14 @@ class UnsupportedError(ForerunError):
     def __init__(self, message: str, feature: str = "") -> None:
         super().__init__(message)
         self.feature = feature
+
+
+def check_unicode(text: str, field: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"The text holds a lone surrogate, U+{ord(text[error.start]):04X}: half of a "
+            "character, or a byte that is not UTF-8. Send valid Unicode.",
+            field,
+        ) from error

@@ -1,4 +1,4 @@
-"""Tells type checkers and editors that a method's `**options` are the fields of a dataclass.
+"""Tells type checkers and editors that a function's `**keywords` are the fields of a dataclass.
 
 The decorators change nothing at run time. They spare listing every option a second time.
 """
@@ -6,7 +6,7 @@ The decorators change nothing at run time. They spare listing every option a sec
 from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, Protocol, TypeVar
 
-from forerun.engine.request import Prompt
+from forerun.requests.options import Prompt
 
 _Fields = ParamSpec("_Fields")
 _Result = TypeVar("_Result", covariant=True)
@@ -33,6 +33,12 @@ def takes_options(
 def takes_options_for_many(
     _: Callable[_Fields, object],
 ) -> Callable[[Callable[..., _Result]], _ForMany[_Fields, _Result]]:
+    return _unchanged
+
+
+def takes_settings(
+    _: Callable[_Fields, object],
+) -> Callable[[Callable[..., _Result]], Callable[_Fields, _Result]]:
     return _unchanged
 
 

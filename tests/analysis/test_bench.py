@@ -8,11 +8,11 @@ from forerun.analysis.bench import passes as bench_passes
 from forerun.analysis.bench.figures import compare
 from forerun.analysis.bench.prompts import BUILT_IN
 from forerun.analysis.bench.race import Run, prepare_cases, race
-from forerun.engine.request import Options
 from forerun.engine.results import Reply, Stats, Tally
-from forerun.engine.settings import Settings
-from forerun.loading.runtime import load_runtime
-from forerun.text.prompts import TaskPrompt
+from forerun.loading.start import load_runtime
+from forerun.requests.options import Options
+from forerun.requests.prompt_file import TaskPrompt
+from forerun.settings import Settings
 
 PROMPTS = [TaskPrompt("a", "One"), TaskPrompt("b", "Two"), TaskPrompt("a", "Three")]
 

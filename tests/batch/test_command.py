@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 import forerun
-from forerun.batch.results import claim
+from forerun.batch.answers import claim
 from tests.batch.files import RECORDS, results, save
 from tests.cli.terminal import COMMAND, call, refusal, spawn
 from tests.server.harness import wait_until

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 import forerun
-from forerun.batch.results import Results
-from forerun.engine.runtime import Runtime
+from forerun.batch.answers import Results
+from forerun.runtime import Runtime
 from tests.batch.files import RECORDS, results, save
 from tests.cli.terminal import COMMAND, call, refusal
 from tests.tiny import make_checkpoint

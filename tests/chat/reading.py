@@ -1,10 +1,9 @@
 """Requests and their parsers, without a model."""
 
-from forerun.chat import parts
-from forerun.engine.prepare import Preparer
-from forerun.engine.request import Options
-from forerun.engine.writer import open_stream
-from forerun.text.codec import Codec
+from forerun import parts
+from forerun.requests.options import Options
+from forerun.requests.prepare import Preparer
+from forerun.tokenizer.codec import Codec
 from tests.chat.samples import SAMPLES, read
 
 EOS = 258
@@ -14,10 +13,10 @@ QUESTION = {"role": "user", "content": "Go."}
 class Model:
     """The tokenizer and template of a sample."""
 
-    def __init__(self, name="json", template=None, response_template=None):
+    def __init__(self, name="json", template=None):
         self.sample = sample = SAMPLES[name]
         template = template or sample.template
-        self.codec = codec = Codec(sample.tokenizer(), name, template, {}, response_template)
+        self.codec = codec = Codec(sample.tokenizer(), name, template, {})
         self._preparer = Preparer(codec, codec.size, 10**6, {}, frozenset([EOS]))
 
     def request(self, messages=(QUESTION,), **options):
@@ -31,7 +30,7 @@ class Model:
 
     def split(self, reply, request):
         """The reasoning, content and calls of a text or of tokens."""
-        stream, found = open_stream(request, self.codec), []
+        stream, found = request.open_stream(self.codec), []
         for token in self.ids(reply) if isinstance(reply, str) else reply:
             found += [] if stream.stop_string else stream.push(token)[1]
         fields = parts.fields(found + ([] if stream.stop_string else stream.flush(cut=True)[1]))

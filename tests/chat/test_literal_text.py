@@ -10,10 +10,10 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from forerun.batch.items import Template
 from forerun.chat.formats import known_formats, recognise
-from forerun.engine.prepare import Preparer
-from forerun.engine.request import Options
-from forerun.text.codec import Codec
-from forerun.text.record import Record
+from forerun.records.record import Record
+from forerun.requests.options import Options
+from forerun.requests.prepare import Preparer
+from forerun.tokenizer.codec import Codec
 from tests.chat.reading import Model
 from tests.chat.samples import JSON_CALLS, QWEN, SAMPLES, STRING, THINKS, call, chatml, tool
 from tests.tiny import CHATML, byte_tokenizer

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from forerun.chat.formats import known_formats, recognise
 from forerun.chat.parser import Kind
-from forerun.engine.writer import open_stream
 from tests.chat.reading import Model
 from tests.chat.samples import OPENS_THINKING, PARIS, QWEN, SAMPLES, TOOLS
 
@@ -156,6 +155,6 @@ def test_stops_cut_neither_the_reasoning_nor_a_call():
 
 def test_text_is_released_as_soon_as_no_tag_can_claim_it():
     model, request = with_tools("json, with tags in pieces")
-    stream = open_stream(request, model.codec)
+    stream = request.open_stream(model.codec)
     released = [stream.push(token)[0] for token in model.ids("a <tox")]
     assert released == ["a", "", "", "", "", " <tox"]

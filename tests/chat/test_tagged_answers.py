@@ -5,9 +5,9 @@ import json
 import pytest
 from tokenizers import AddedToken
 
-from forerun.engine.prepare import Preparer
 from forerun.errors import RequestError
-from forerun.text.codec import Codec
+from forerun.requests.prepare import Preparer
+from forerun.tokenizer.codec import Codec
 from tests.chat.reading import EOS, QUESTION, Model
 from tests.chat.samples import QWEN, SAMPLES, TOOLS, chatml
 

@@ -7,8 +7,8 @@ import pytest
 
 import forerun
 from forerun.cli.conversation import Conversation
-from forerun.engine.request import Options
 from forerun.errors import ContextError
+from forerun.requests.options import Options
 from tests.chat import agent as script
 from tests.cli.terminal import call, refusal, spawn
 from tests.tiny import make_checkpoint

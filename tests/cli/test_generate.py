@@ -11,7 +11,7 @@ import pexpect
 import pytest
 
 import forerun
-from forerun.cli.replies import summary
+from forerun.cli.display import summary
 from forerun.engine.results import Reply, Stats
 from tests.chat import agent as script
 from tests.cli.terminal import COMMAND, call, refusal, spawn

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import typer
 
-from forerun.cli import output
+from forerun.cli import console
+from forerun.cli.flags import Without, with_flags
 from forerun.cli.main import COMMANDS
-from forerun.cli.options import Without, with_flags
-from forerun.engine.request import Options
-from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
+from forerun.requests.options import Options
+from forerun.settings import Settings
 from tests.cli.terminal import COMMAND, call, refusal
 
 
@@ -77,7 +77,14 @@ def test_every_flag_reaches_its_field():
     )
     unset = {field.name for field in fields(options) if getattr(options, field.name) is None}
     assert unset == {
-        *("add_special_tokens", "logprobs", "prediction", "response_format", "suffix"),
+        *(
+            "add_special_tokens",
+            "continue_final_message",
+            "logprobs",
+            "prediction",
+            "response_format",
+            "suffix",
+        ),
         *("tools", "tool_choice", "parallel_tool_calls"),
         *("reasoning_effort", "reasoning_budget", "reasoning_format"),
     }
@@ -135,13 +142,13 @@ def test_the_exit_status_reaches_the_shell():
 
 
 def test_control_characters_are_spelled_out():
-    assert output.safe("a\x1b[2J\x9b\x07\t雨\r\n") == "a\\x1b[2J\\x9b\\x07\t雨\n"
+    assert console.safe("a\x1b[2J\x9b\x07\t雨\r\n") == "a\\x1b[2J\\x9b\\x07\t雨\n"
 
 
 def test_tables_and_notices_keep_text_as_text(capsys):
     text = "[bold]x[/] :smile: \x1b[31m"
-    output.print_table(text, [text], [[text]])
-    with output.notices():
+    console.print_table(text, [text], [[text]])
+    with console.notices():
         logging.getLogger("forerun").warning("%s", text)
     out, err = capsys.readouterr()
     assert out.count("[bold]x[/] :smile: \\x1b[31m") == 3
@@ -153,7 +160,7 @@ def test_json_is_strict(capsys):
     class Figures:
         values: object
 
-    output.print_json({1: Figures(np.array([0.5, np.nan])), "n": (np.int64(2), float("inf"))})
+    console.print_json({1: Figures(np.array([0.5, np.nan])), "n": (np.int64(2), float("inf"))})
     assert json.loads(capsys.readouterr().out) == {"1": {"values": [0.5, None]}, "n": [2, None]}
 
 

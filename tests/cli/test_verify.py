@@ -11,11 +11,11 @@ from forerun.backends.interface import chain
 from forerun.backends.output import Output
 from forerun.cli.main import run
 from forerun.drafters.model import ModelDrafter
-from forerun.engine.request import Options
-from forerun.engine.settings import Settings
-from forerun.loading.runtime import load_runtime
+from forerun.loading.start import load_runtime
+from forerun.requests.options import Options
 from forerun.sampling import acceptance, sampler
 from forerun.sampling.randomness import FreshRandomness
+from forerun.settings import Settings
 from tests.tiny import make_checkpoint
 
 CHECKS = ("greedy", "seeded", "unseeded")

@@ -9,9 +9,9 @@ import pytest
 import forerun
 from forerun.drafters.excerpt import LONGEST_READ
 from forerun.drafters.foreign.drafter import ForeignDrafter
-from forerun.engine.request import Options
-from forerun.engine.runtime import Runtime
-from forerun.engine.settings import Settings
+from forerun.requests.options import Options
+from forerun.runtime import Runtime
+from forerun.settings import Settings
 from tests import vocabularies
 from tests.drafting import Clock, Wrapped, costed, finish, outcome
 from tests.tiny import CHATML, byte_tokenizer, letter_tokenizer, make_checkpoint

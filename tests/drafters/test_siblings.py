@@ -2,7 +2,7 @@ import pytest
 
 from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.siblings import sibling
-from forerun.text.codec import Codec
+from forerun.tokenizer.codec import Codec
 
 SMOL = {"<repo_name>": 3}
 QWEN = {"<|im_start|>": 151_644}

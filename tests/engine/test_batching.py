@@ -12,8 +12,8 @@ import pytest
 import forerun
 from forerun.api import Engine
 from forerun.backends.output import Output
-from forerun.engine.request import Options
 from forerun.engine.scheduler import MAX_RUNNING, Scheduler
+from forerun.requests.options import Options
 from tests.drafting import Wrapped, assemble, outcome
 from tests.native import open_model, random_tokens
 

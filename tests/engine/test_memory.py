@@ -8,7 +8,7 @@ import pytest
 import forerun
 from forerun.backends.native import machine
 from forerun.engine.budget import SLACK_TOKENS
-from forerun.engine.settings import Settings
+from forerun.settings import Settings
 from tests.native import open_model
 from tests.tiny import letter_tokenizer, make_checkpoint
 

@@ -7,9 +7,9 @@ import pytest
 
 import forerun
 from forerun.backends import prefill
-from forerun.engine.request import Options
-from forerun.engine.settings import Settings
-from forerun.loading.runtime import load_runtime
+from forerun.loading.start import load_runtime
+from forerun.requests.options import Options
+from forerun.settings import Settings
 from tests.native import open_model, random_tokens, score
 
 PROMPT = list(random_tokens(50))

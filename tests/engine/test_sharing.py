@@ -10,9 +10,9 @@ import pytest
 import forerun
 from forerun.api import Engine
 from forerun.drafters.self_draft import SelfDrafter
-from forerun.engine.request import Options
 from forerun.engine.scheduler import MAX_RUNNING
 from forerun.errors import ForerunError
+from forerun.requests.options import Options
 from tests.drafting import Wrapped, assemble, outcome
 from tests.native import open_model, random_tokens
 from tests.tiny import make_checkpoint

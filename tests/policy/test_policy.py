@@ -10,11 +10,11 @@ import pytest
 from forerun.backends.interface import WeightShare
 from forerun.backends.output import Output
 from forerun.drafters.lookup import LookupDrafter
-from forerun.engine.request import Options
 from forerun.policy.draft import Draft
 from forerun.policy.plan import Plan
 from forerun.policy.planner import Policy
 from forerun.policy.rounds import Demand, DrafterTraits, Observation, Timing
+from forerun.requests.options import Options
 from forerun.sampling.guess import Guess
 from tests.drafting import Clock, Wrapped, assemble, assert_all_origins, costed, finish, outcome
 from tests.native import open_model, random_tokens

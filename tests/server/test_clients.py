@@ -7,13 +7,13 @@ import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 from tokenizers import Tokenizer, decoders, models, processors
 
-from forerun.engine.request import Request
 from forerun.engine.results import TokenLogprob
+from forerun.requests.request import Request
 from forerun.sampling.params import SamplingParams
 from forerun.server.alignment import Alignment
 from forerun.server.encoding import json_blocks, to_json
-from forerun.text.codec import Codec
-from forerun.text.stream import TextStream
+from forerun.tokenizer.codec import Codec
+from forerun.tokenizer.detokenizer import TextStream
 from tests.server.harness import CHAT, ENDLESS, EOS, HELLO, serve
 from tests.tiny import byte_tokenizer, edit_json, make_checkpoint
 

@@ -8,12 +8,12 @@ from unittest.mock import Mock
 
 import pytest
 
-from forerun.engine.request import Options
-from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
+from forerun.requests.options import Options
 from forerun.server import ray as replicas
 from forerun.server.access import Access
 from forerun.server.ray import build
+from forerun.settings import Settings
 from tests.server.harness import ROOT, environment
 
 # The PID namespace ends every process of the cluster together with the scenarios.

@@ -6,14 +6,14 @@ import signal
 import sys
 import time
 
-from forerun.engine.runtime import Runtime
 from forerun.engine.scheduler import Scheduler
-from forerun.engine.settings import Settings
-from forerun.loading.runtime import load_runtime
+from forerun.loading.start import load_runtime
+from forerun.runtime import Runtime
 from forerun.server.access import Access
-from forerun.server.calls import Service
 from forerun.server.host import reserve, serve
 from forerun.server.limits import Limits
+from forerun.server.protocol import Service
+from forerun.settings import Settings
 
 
 class Slow:

@@ -9,7 +9,7 @@ import transformers
 from forerun.training import distill, progress
 from forerun.training.distill import Student, coarsen, kl_divergence, total_variation
 from forerun.training.heads import Heads, sample_vocabulary
-from forerun.training.loop import make_batches, rate_share
+from forerun.training.optimise import make_batches, rate_share
 from forerun.training.pipeline import training_seconds
 from forerun.training.replies import Example
 

@@ -9,7 +9,7 @@ from forerun.checkpoint import interface
 from forerun.checkpoint.source import open_checkpoint
 from forerun.errors import ForerunError
 from forerun.training import storage
-from forerun.training.folder import MANIFEST, OutputFolder, Run
+from forerun.training.destination import MANIFEST, OutputFolder, Run
 from forerun.training.replies import Replies, prompt_key, split
 
 REPLY = {

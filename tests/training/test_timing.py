@@ -3,7 +3,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from forerun.engine.settings import Settings
+from forerun.settings import Settings
 from forerun.training import timing
 from forerun.training.replies import Example
 from tests.drafting import Clock, assemble, costed

@@ -18,15 +18,15 @@ import forerun
 from forerun.backends.interface import NEWEST_FINAL, chain
 from forerun.cli.main import run
 from forerun.drafters.tapped.medusa import HEADS_FILE
-from forerun.engine.request import Options
-from forerun.engine.settings import Settings
-from forerun.loading.runtime import load_runtime
+from forerun.loading.start import load_runtime
 from forerun.models.spec import FINAL
-from forerun.training import loop, pipeline
-from forerun.training.config import TrainingConfig
+from forerun.requests.options import Options
+from forerun.settings import Settings
+from forerun.training import optimise, pipeline
+from forerun.training.destination import MANIFEST
 from forerun.training.distill import Distillation
-from forerun.training.folder import MANIFEST
 from forerun.training.heads import HeadTraining
+from forerun.training.recipe import TrainingConfig
 from forerun.training.replies import Replies, split
 from tests.tiny import make_checkpoint
 
@@ -203,7 +203,7 @@ def train_saving_each_step(method, target, draft, prompts, data, out):
 
 
 def stop_during_fourth_save(stop, patch):
-    save_file, calls = loop.save_file, []
+    save_file, calls = optimise.save_file, []
 
     def save(tensors, path, metadata):
         calls.append(path)
@@ -212,7 +212,7 @@ def stop_during_fourth_save(stop, patch):
             stop()
         save_file(tensors, path, metadata)
 
-    patch(loop, "save_file", save)
+    patch(optimise, "save_file", save)
 
 
 def assert_resumes(shop, method, out, weights, capsys):

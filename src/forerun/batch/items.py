@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from forerun.engine.request import Filled, Prompt
 from forerun.errors import ForerunError, RequestError
+from forerun.records.parsing import read_records
+from forerun.records.record import Record, plain
+from forerun.requests.encoder import Filled
+from forerun.requests.options import Prompt
+from forerun.requests.prompt_file import prompt_of
 from forerun.sampling.params import SAMPLING_OPTIONS
-from forerun.text.files import read_lines
-from forerun.text.prompts import prompt_of
-from forerun.text.record import Record, plain
-from forerun.text.records import read_records
+from forerun.textfile import read_lines
 
 _OWN_OPTIONS = (
     *SAMPLING_OPTIONS,

@@ -7,10 +7,11 @@ from typing import Any
 
 from forerun.batch.items import Item
 from forerun.checkpoint.interface import Checkpoint, fingerprint
-from forerun.engine.request import Options, Request
 from forerun.engine.results import Reply, unfinished_json
-from forerun.engine.runtime import Runtime
 from forerun.errors import ForerunError, RequestError
+from forerun.requests.options import Options
+from forerun.requests.request import Request
+from forerun.runtime import Runtime
 
 
 def identity(runtime: Runtime, checkpoint: Checkpoint, options: Options) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""What a chat model's replies hold besides text: reasoning, and calls to tools."""
+"""Chats: `template` writes one for the model, and `formats` and `parser` read its reply."""

@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from forerun.chat.format import Format, Frame
-from forerun.chat.lark import Lark
-from forerun.chat.marks import MARK, Marks
 from forerun.errors import RequestError
-from forerun.sampling.schema import Schema
+from forerun.grammar.lark import Lark
+from forerun.grammar.schema import Schema
+from forerun.tokenizer.specials import MARK, Marks
 
 _SLOT = re.compile(r"(NAME|ARGUMENTS|(?<![A-Z_])ID|[~ \n])")
 _GAPS = {"~": "", " ": " ", "\n": "\n"}

@@ -9,13 +9,30 @@ The texts of a `Frame` are as the model usually writes them, but for these:
 """
 
 from dataclasses import dataclass
+from typing import Any, Protocol
 
-from forerun.chat.notations.interface import Notation
 from forerun.chat.notations.json import JSON
+from forerun.grammar.lark import Lark
+from forerun.grammar.schema import Schema
+from forerun.tokenizer.specials import Marks
 
 # The start of a call as a JSON object, up to its arguments.
 NAME_AND = '{~"name"~: "NAME"~, "%s"~: ARGUMENTS~'
 JSON_CALL = NAME_AND % "arguments" + "}"
+
+
+class Notation(Protocol):
+    @property
+    def texts(self) -> tuple[str, ...]:
+        """Its fixed texts, which may be special tokens."""
+
+    def read(self, text: str, at: int, schema: Schema, marks: Marks) -> tuple[Any, int]:
+        """The arguments at that place in a marked text, and their end. Raises `ValueError`."""
+
+    def write(self, arguments: dict[str, Any]) -> str: ...
+
+    def rule(self, lark: Lark, schema: Schema) -> str:
+        """A rule for the arguments that the schema allows."""
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from forerun.chat.format import Format
 from forerun.chat.guide import Guide
-from forerun.chat.lark import Lark
 from forerun.chat.stream import Reading
 from forerun.chat.tools import Tools
-from forerun.sampling.compiler import Compiler
-from forerun.sampling.grammar import Grammar, refusal
-from forerun.sampling.schema import Schema
-from forerun.text.codec import Codec
-from forerun.text.spelling import Speller
+from forerun.grammar.compiler import Compiler
+from forerun.grammar.constraint import Grammar, refusal
+from forerun.grammar.lark import Lark
+from forerun.grammar.schema import Schema
+from forerun.tokenizer.codec import Codec
+from forerun.tokenizer.spelling import Speller
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forerun.chat.marks import MARK
 from forerun.chat.parser import Kind, Parser, Place
-from forerun.sampling.grammar import SURE, Allowed, Grammar, GrammarState
-from forerun.text.spelling import Speller
+from forerun.grammar.constraint import SURE, Allowed, Grammar, GrammarState
+from forerun.tokenizer.specials import MARK
+from forerun.tokenizer.spelling import Speller
 
 _USUAL = 0.95  # the chance that a model keeps to its format's white space, until that is measured
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from forerun.chat.calls import Call, CallSyntax, fixed_texts
 from forerun.chat.format import Format
-from forerun.chat.marks import MARK, Decoding, Marks, rest
 from forerun.chat.tools import Tools
-from forerun.text.codec import Codec
-from forerun.text.stream import partial_start
+from forerun.tokenizer.codec import Codec
+from forerun.tokenizer.detokenizer import partial_start
+from forerun.tokenizer.specials import MARK, Decoding, Marks, rest
 
 
 class Kind(Enum):

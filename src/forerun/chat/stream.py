@@ -3,17 +3,14 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from forerun.chat.format import Format
-from forerun.chat.history import usual_turn
-from forerun.chat.layout import with_layout
-from forerun.chat.marks import unmarked
 from forerun.chat.parser import Kind, Parser, Piece, Place
-from forerun.chat.parts import Content, Part, Thought, ToolCall, joined
-from forerun.text.stream import Stops, TextStream
-
-Released = tuple[str, list[Part]]  # some of the whole text, and the parts in it
+from forerun.chat.spacing import with_layout
+from forerun.chat.template.history import usual_turn
+from forerun.parts import Content, Part, Released, Thought, ToolCall, joined
+from forerun.tokenizer.detokenizer import Stops, TextStream
+from forerun.tokenizer.specials import unmarked
 
 
 @dataclass(frozen=True)
@@ -24,20 +21,6 @@ class Reading:
     start: Place  # where the prompt leaves off
     apart: bool  # whether the caller takes the parts. If not, stops apply to the whole text
     rewritten_as: Format | None = None  # if we will write it into the next prompt ourselves
-
-
-class PartStream(Protocol):
-    @property
-    def stop_string(self) -> str | None:
-        """The one that has ended the reply."""
-
-    @property
-    def is_reasoning(self) -> bool: ...
-
-    def push(self, token: int) -> Released: ...
-
-    def flush(self, *, cut: bool) -> Released:
-        """Release what is held back, once the reply has ended or the limit has `cut` it."""
 
 
 class WholeText:

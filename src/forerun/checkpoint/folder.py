@@ -7,10 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from forerun.checkpoint import layout
+from forerun.checkpoint import filenames
+from forerun.checkpoint.filenames import ADAPTER, CONFIG, INDEX, WEIGHTS
 from forerun.checkpoint.hub import Repository
 from forerun.checkpoint.interface import Checkpoint
-from forerun.checkpoint.layout import ADAPTER, CONFIG, INDEX, WEIGHTS
 from forerun.checkpoint.mxfp4 import join_mxfp4
 from forerun.checkpoint.safetensors import read_safetensors
 from forerun.checkpoint.weights import BLOCKS, FLOATS, Weights
@@ -18,8 +18,8 @@ from forerun.checkpoint.zeros import refuse_zeros
 from forerun.errors import ForerunError
 from forerun.models.describe import describe
 from forerun.models.spec import ModelSpec
-from forerun.text.codec import Codec
-from forerun.text.files import read_json_object
+from forerun.textfile import read_json_object
+from forerun.tokenizer.codec import Codec
 
 
 class FolderCheckpoint(Checkpoint):
@@ -31,8 +31,8 @@ class FolderCheckpoint(Checkpoint):
         self._repository = repository
         if not self.has(CONFIG):
             raise self._lacks(CONFIG)
-        rare = layout.RARE_FILES if repository and repository.online else ()
-        for filename in filter(self.has, layout.SMALL_FILES + rare):
+        rare = filenames.RARE_FILES if repository and repository.online else ()
+        for filename in filter(self.has, filenames.SMALL_FILES + rare):
             self.fetch(filename)
         if repository:
             repository.remember()
@@ -97,9 +97,9 @@ class FolderCheckpoint(Checkpoint):
     def _weight_files(self) -> list[str]:
         """Those that transformers would read."""
         if (named := self.config.get("transformers_weights")) is not None:
-            if layout.is_inside(str(named), ".safetensors"):
+            if filenames.is_inside(str(named), ".safetensors"):
                 return [named]
-            if layout.is_inside(str(named), ".safetensors.index.json"):
+            if filenames.is_inside(str(named), ".safetensors.index.json"):
                 return self._shards(named)
             raise ForerunError(
                 f"transformers_weights is {named!r:.100} in the config.json of {self.name}. Make "
@@ -120,7 +120,7 @@ class FolderCheckpoint(Checkpoint):
         return shards
 
     def _shards(self, index: str) -> list[str]:
-        shards = layout.read_index(self.fetch(index))
+        shards = filenames.read_index(self.fetch(index))
         for shard in shards:
             if not self.has(shard):
                 raise ForerunError(
@@ -159,5 +159,5 @@ class FolderCheckpoint(Checkpoint):
             ) from error
 
     def _lacks(self, filename: str) -> ForerunError:
-        diagnosis = layout.diagnose(filename, self._files(), on_hub=bool(self._repository))
+        diagnosis = filenames.diagnose(filename, self._files(), on_hub=bool(self._repository))
         return ForerunError(f"{self.name} has no {filename}{diagnosis}")

@@ -9,7 +9,7 @@ from typing import Any
 
 from forerun.checkpoint.weights import Weights
 from forerun.models.spec import ModelSpec
-from forerun.text.codec import Codec
+from forerun.tokenizer.codec import Codec
 
 
 class Checkpoint(ABC):

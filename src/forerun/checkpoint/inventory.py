@@ -11,9 +11,9 @@ from pathlib import Path
 from huggingface_hub import scan_cache_dir
 
 from forerun.checkpoint import store
+from forerun.checkpoint.filenames import CONFIG
 from forerun.checkpoint.gguf import files as gguf_files
 from forerun.checkpoint.hub import cache_folder, recorded_files
-from forerun.checkpoint.layout import CONFIG
 from forerun.errors import ForerunError
 
 UNNAMED = "(packed by an earlier release)"

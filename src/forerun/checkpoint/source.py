@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from forerun.checkpoint import layout
+from forerun.checkpoint import filenames
 from forerun.checkpoint.folder import FolderCheckpoint
 from forerun.checkpoint.gguf import files as gguf_files
 from forerun.checkpoint.gguf.checkpoint import GgufCheckpoint
@@ -42,7 +42,7 @@ def open_checkpoint(name: str | os.PathLike[str], *, config_only: bool = False) 
     if has_quant:
         return GgufCheckpoint(text, gguf_files.download(hub_id, quant))
     if config_only:
-        repository = Repository(text, layout.has_config)
+        repository = Repository(text, filenames.has_config)
     else:
-        repository = Repository(text, layout.is_whole, optional=layout.SMALL_FILES)
+        repository = Repository(text, filenames.is_whole, optional=filenames.SMALL_FILES)
     return FolderCheckpoint(text, repository.folder, repository)

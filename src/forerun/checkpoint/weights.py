@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from forerun._kernels import Quant
 from forerun.arrays import Floats, Ids
 from forerun.errors import ForerunError
-from forerun.text.files import replacement_advice
+from forerun.textfile import replacement_advice
 
 FLOATS = MappingProxyType({"f32": 4, "bf16": 2, "f16": 2})  # bytes
 _INTEGERS = MappingProxyType({"i32": "<i4", "i64": "<i8"})

@@ -9,17 +9,17 @@ from typing import Annotated
 
 import typer
 
+from forerun.batch.answers import Results, answered_ids, claim
 from forerun.batch.items import Item, Template, count_items, read_items
-from forerun.batch.results import Results, answered_ids, claim
 from forerun.batch.run import answer, identity
 from forerun.checkpoint.source import open_checkpoint
-from forerun.cli import output
-from forerun.cli.options import JsonSchema, with_flags, with_json_schema
+from forerun.cli import console
+from forerun.cli.flags import JsonSchema, with_flags, with_json_schema
 from forerun.cli.progress import progress
-from forerun.engine.request import Options
-from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
-from forerun.loading.runtime import load_runtime
+from forerun.loading.start import load_runtime
+from forerun.requests.options import Options
+from forerun.settings import Settings
 from forerun.watch import Watch
 
 
@@ -58,7 +58,7 @@ def command(
     named: set[str] = set()
 
     def items() -> Iterator[Item]:
-        with output.muted():  # whatever the file warns of was said when it was counted
+        with console.muted():  # whatever the file warns of was said when it was counted
             every = read_items(prompts, filler)
             first = list(islice(every, 1))
         number = 0
@@ -67,7 +67,7 @@ def command(
                 raise changed
             if new := item.options.keys() - named:  # in case a column means something else
                 named.update(new)
-                output.note(f"{item.place} sets its own {', '.join(sorted(new))}", output.DIM)
+                console.note(f"{item.place} sets its own {', '.join(sorted(new))}", console.DIM)
             number = item.number
             yield item
         if number != total:
@@ -78,7 +78,7 @@ def command(
         results = Results(file, out, identity(runtime, open_checkpoint(settings.model), options))
         results.resume(items())
         if 0 < results.answered < total:
-            output.note(f"resuming after {results.answered} of {total} records", output.DIM)
+            console.note(f"resuming after {results.answered} of {total} records", console.DIM)
         with (
             progress("records", total, done=results.answered, logged=True) as step,
             closing(answer(runtime, filter(results.needs, items()), options)) as outcomes,
@@ -92,4 +92,4 @@ def command(
             f'{results.failed} of {total} records failed; see "error" in the lines of {out}, mend '
             "those records, and run the command again"
         )
-    output.note(f"{results.answered} of {total} answered in {out}")
+    console.note(f"{results.answered} of {total} answered in {out}")

@@ -13,15 +13,15 @@ from forerun.analysis.bench.prompts import BUILT_IN
 from forerun.analysis.bench.race import prepare_cases, race
 from forerun.analysis.plotting import check_plot_path
 from forerun.backends.native.machine import default_threads
-from forerun.cli import bench_tables, output
-from forerun.cli.options import with_flags
+from forerun.cli import bench_tables, console
+from forerun.cli.flags import with_flags
 from forerun.cli.progress import progress
-from forerun.engine.request import Options
-from forerun.engine.runtime import Runtime
-from forerun.engine.settings import MAX_GAMMA, Settings
 from forerun.errors import ForerunError
-from forerun.loading.runtime import load_runtime
-from forerun.text.prompts import TaskPrompt, read_prompts
+from forerun.loading.start import load_runtime
+from forerun.requests.options import Options
+from forerun.requests.prompt_file import TaskPrompt, read_prompts
+from forerun.runtime import Runtime
+from forerun.settings import MAX_GAMMA, Settings
 
 _DEFAULTS = Options(max_tokens=128)
 
@@ -73,7 +73,7 @@ def command(
         wanted = only_pass_costs or (info.rollback and not no_pass_costs)
         costs = _pass_costs(runtime) if wanted else None
     if as_json:
-        output.print_json(
+        console.print_json(
             {
                 "model": info.name,
                 "backend": info.backend,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from forerun.analysis.bench.figures import Comparison, Figures, Formula
 from forerun.analysis.bench.passes import ROUNDS, PassTimings
-from forerun.cli import output
+from forerun.cli import console
 
 _COLUMNS = (
     "plain\ntok/s",
@@ -21,17 +21,17 @@ _COLUMNS = (
 def print_race(gamma: int | str, main: Comparison, fixed: Mapping[int, Comparison]) -> None:
     rows = [_row(task, figures) for task, figures in main.tasks.items()]
     rows.append(_row("overall", main.overall))
-    output.print_table(f"Speculative (gamma {gamma}) against plain", ["task", *_COLUMNS], rows)
+    console.print_table(f"Speculative (gamma {gamma}) against plain", ["task", *_COLUMNS], rows)
     if fixed:
         rows = [_row(str(n), other.overall) for n, other in [(gamma, main), *fixed.items()]]
-        output.print_table("Draft lengths, overall", ["gamma", *_COLUMNS], rows)
+        console.print_table("Draft lengths, overall", ["gamma", *_COLUMNS], rows)
     if main.formula is not None:
         _print_formula(main.formula, main.overall)
     differing = {number for each in (main, *fixed.values()) for number in each.differing_prompts}
     if differing:
         numbers = ", ".join(map(str, sorted(differing)))
         notice = f"the text differs from plain on prompts {numbers}; `forerun verify` tells why"
-        output.note(notice, output.YELLOW)
+        console.note(notice, console.YELLOW)
 
 
 def _row(label: str, figures: Figures) -> list[str]:
@@ -63,7 +63,7 @@ def _print_formula(formula: Formula, overall: Figures) -> None:
         ("with the pass cost, E / (γc + v)", expected, formula.speedup_with_pass_cost),
         ("measured", overall.tokens_per_pass, overall.speedup),
     ]
-    output.print_table(
+    console.print_table(
         title,
         ["", "tokens/pass", "speed-up"],
         [(label, _show(tokens, "{:.2f}"), _show(gain, "{:.2f}x")) for label, tokens, gain in rows],
@@ -72,7 +72,7 @@ def _print_formula(formula: Formula, overall: Figures) -> None:
 
 def print_pass_costs(costs: PassTimings) -> None:
     one = costs.passes[0]
-    output.print_table(
+    console.print_table(
         f"Cost of one pass, from {ROUNDS} interleaved rounds",
         ["rows", "best ms", "x one row", "median ms", "x one row"],
         [
@@ -94,4 +94,4 @@ def print_pass_costs(costs: PassTimings) -> None:
         line += (
             f",\n{streamed / memory:.0%} of the measured memory bandwidth, {memory / 1e9:.1f} GB/s"
         )
-    output.write(line + ".\n")
+    console.write(line + ".\n")

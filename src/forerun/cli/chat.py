@@ -8,16 +8,16 @@ from typing import Annotated
 
 import typer
 
-from forerun.cli import output
+from forerun.cli import console
 from forerun.cli.conversation import Conversation, obey
-from forerun.cli.options import Without, with_flags
-from forerun.cli.replies import SHOW_DRAFTS_HELP, ReplyPrinter
-from forerun.engine.request import Options
-from forerun.engine.runtime import Runtime
-from forerun.engine.settings import Settings
+from forerun.cli.display import SHOW_DRAFTS_HELP, ReplyPrinter
+from forerun.cli.flags import Without, with_flags
 from forerun.errors import ForerunError, RequestError
-from forerun.loading.runtime import load_runtime
-from forerun.text.files import MAX_FILE_BYTES, decode_text
+from forerun.loading.start import load_runtime
+from forerun.requests.options import Options
+from forerun.runtime import Runtime
+from forerun.settings import Settings
+from forerun.textfile import MAX_FILE_BYTES, decode_text
 
 
 @with_flags
@@ -37,7 +37,7 @@ def command(
         conversation = Conversation(runtime, options)
         conversation.ask("Hi")  # a bad flag is refused now, not at every turn
         printer = ReplyPrinter(show_drafts=show_drafts)
-        if output.is_terminal(sys.stdin):
+        if console.is_terminal(sys.stdin):
             _converse(runtime, conversation, printer)
         else:
             for message in _piped_messages():
@@ -63,25 +63,25 @@ def _converse(runtime: Runtime, conversation: Conversation, printer: ReplyPrinte
         except EOFError:
             return
         except KeyboardInterrupt:
-            output.note("interrupted", output.DIM)
+            console.note("interrupted", console.DIM)
         except RequestError as error:
-            output.error(str(error))
+            console.error(str(error))
 
 
 def _typed_lines() -> Iterator[str]:
     _enable_line_editing()
-    output.note("Ctrl-C ends a reply, Ctrl-D the chat. /help lists the commands.", output.DIM)
-    on_screen = output.is_terminal(sys.stdout)
+    console.note("Ctrl-C ends a reply, Ctrl-D the chat. /help lists the commands.", console.DIM)
+    on_screen = console.is_terminal(sys.stdout)
     while True:
         try:
-            output.note("")
+            console.note("")
             if not on_screen:  # stdout is a file, and holds only the replies
                 print("> ", end="", file=sys.stderr, flush=True)
             line = input("> " if on_screen else "")
         except KeyboardInterrupt:
-            output.note("\nCtrl-D ends the chat.", output.DIM)
+            console.note("\nCtrl-D ends the chat.", console.DIM)
         except EOFError:
-            output.note("")
+            console.note("")
             return
         else:
             if line.strip():

@@ -3,10 +3,11 @@
 import re
 from dataclasses import replace
 
-from forerun.cli import output
-from forerun.engine.request import Options, Request
-from forerun.engine.runtime import Runtime
+from forerun.cli import console
 from forerun.errors import ContextError, RequestError
+from forerun.requests.options import Options
+from forerun.requests.request import Request
+from forerun.runtime import Runtime
 
 _HELP = """\
 /clear        Forget the conversation. The system message stays
@@ -42,7 +43,7 @@ class Conversation:
             del self._turns[:dropped]
             turns = "turn" if dropped == 1 else f"{dropped} turns"
             notice = f"dropped the oldest {turns} to fit the context of {context} tokens"
-            output.note(notice, output.YELLOW)
+            console.note(notice, console.YELLOW)
         return request
 
     def record(self, message: str, reply: str) -> None:
@@ -88,19 +89,19 @@ def obey(line: str, conversation: Conversation) -> str | None:
         return line[1:] if line.startswith(" /") else line
     match command[1].lower(), command[2]:
         case "help" | "?", _:
-            output.note(_HELP)
+            console.note(_HELP)
         case "exit" | "bye" | "quit", None:
             raise EOFError
         case "clear", None:
             conversation.clear()
-            output.note("the conversation is forgotten", output.DIM)
+            console.note("the conversation is forgotten", console.DIM)
         case "retry", None:
             return conversation.take_back()
         case "system", None:
-            output.note(conversation.options.system or "there is no system message")
+            console.note(conversation.options.system or "there is no system message")
         case "system", text:
             conversation.set_system(None if text == '""' else text)
-            output.note("the system message is changed from here on", output.DIM)
+            console.note("the system message is changed from here on", console.DIM)
         case _:
             raise RequestError(f"{line!r:.40} is not a command, and was not sent; see /help")
     return None

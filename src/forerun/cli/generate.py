@@ -6,16 +6,16 @@ from typing import Annotated
 
 import typer
 
-from forerun.cli import output
-from forerun.cli.options import JsonSchema, with_flags, with_json_schema
+from forerun.cli import console
+from forerun.cli.display import SHOW_DRAFTS_HELP, ReplyPrinter
+from forerun.cli.flags import JsonSchema, with_flags, with_json_schema
 from forerun.cli.prompt import read_prompt, warn_of_unread_stdin
-from forerun.cli.replies import SHOW_DRAFTS_HELP, ReplyPrinter
-from forerun.engine.request import Options
 from forerun.engine.results import Reply, unfinished_json
-from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
-from forerun.loading.runtime import load_runtime
-from forerun.text.files import read_text
+from forerun.loading.start import load_runtime
+from forerun.requests.options import Options
+from forerun.settings import Settings
+from forerun.textfile import read_text
 
 
 @with_flags
@@ -65,7 +65,7 @@ def command(
 
 
 def _print_json(reply: Reply) -> None:
-    output.print_json(
+    console.print_json(
         {
             "text": reply.text,
             "content": reply.content,

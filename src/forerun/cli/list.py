@@ -6,7 +6,7 @@ import typer
 from rich.filesize import decimal
 
 from forerun.checkpoint.inventory import Inventory
-from forerun.cli import output
+from forerun.cli import console
 
 
 def command(
@@ -16,11 +16,11 @@ def command(
     rows = [(each.name, each.downloaded_bytes, each.packed_bytes) for each in Inventory().holdings]
     if as_json:
         keys = "name", "downloaded_bytes", "packed_bytes"
-        output.print_json([dict(zip(keys, row, strict=True)) for row in rows])
+        console.print_json([dict(zip(keys, row, strict=True)) for row in rows])
     elif rows:
         cells = (
             (name, *(decimal(size) if size else "-" for size in sizes)) for name, *sizes in rows
         )
-        output.print_table(None, ["model", "downloaded", "packed"], cells)
+        console.print_table(None, ["model", "downloaded", "packed"], cells)
     else:
-        output.note("there are no models yet; `forerun pull` downloads the default one")
+        console.note("there are no models yet; `forerun pull` downloads the default one")

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from forerun.cli import output
+from forerun.cli import console
 from forerun.errors import ForerunError
 
 # Each is a module of this package with a `command` function or a typer `app`. The summaries are
@@ -40,10 +40,10 @@ def import_command(args: Sequence[str]) -> None:
 
 
 def main() -> NoReturn:
-    output.tolerate_any_encoding()
+    console.tolerate_any_encoding()
     status = run(sys.argv[1:])
     try:
-        output.flush()
+        console.flush()
     except OSError:
         # Already reported. Python would try the same write again at exit, and complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -53,9 +53,9 @@ def main() -> NoReturn:
 def run(args: Sequence[str]) -> int:
     """Run a command line and return its exit status."""
     try:
-        with output.notices():
+        with console.notices():
             _dispatch(args)
-        output.flush()
+        console.flush()
     except typer.Exit as stop:
         return stop.exit_code
     except typer.TyperException as error:
@@ -66,26 +66,26 @@ def run(args: Sequence[str]) -> int:
     except BrokenPipeError:
         return PIPE_CLOSED
     except (ForerunError, OSError) as error:
-        output.error(str(error))
+        console.error(str(error))
         return 1
     except MemoryError:
-        output.error("out of memory; try a smaller --dtype or --context, or a smaller model")
+        console.error("out of memory; try a smaller --dtype or --context, or a smaller model")
         return 1
     return 0
 
 
 def _dispatch(args: Sequence[str]) -> None:
     if not args or args[0] in ("-h", "--help"):
-        output.write(_overview())
+        console.write(_overview())
         return
     if args[0] == "--version":
         from importlib.metadata import version  # slow to import
 
-        output.write(f"forerun {version('forerun')}\n")
+        console.write(f"forerun {version('forerun')}\n")
         return
     name = args[0]
     if name not in COMMANDS:
-        output.error(f"{name!r} is not a command; start with one of {', '.join(COMMANDS)}")
+        console.error(f"{name!r} is not a command; start with one of {', '.join(COMMANDS)}")
         raise typer.Exit(2)
     module = import_module(f"forerun.cli.{name}")
     root = typer.Typer(
@@ -116,8 +116,8 @@ def _overview() -> str:
 def _report_usage(error: typer.TyperException, args: Sequence[str]) -> None:
     message = error.format_message()
     if message.startswith("Usage:"):  # a group called with no arguments answers with its help
-        output.note(message)
+        console.note(message)
         return
     context = getattr(error, "ctx", None)
     command = context.command_path if context else f"forerun {args[0]}"
-    output.error(f"{message.rstrip('.')}; see `{command} --help`")
+    console.error(f"{message.rstrip('.')}; see `{command} --help`")

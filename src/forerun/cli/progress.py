@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from time import monotonic
 
-from forerun.cli import output
+from forerun.cli import console
 
 _REDRAW_S = 0.1
 _LOG_S = 30.0
@@ -22,7 +22,7 @@ def progress(
     that is no terminal gets a line now and then.
     """
     start, before = monotonic(), done
-    interval = _REDRAW_S if output.is_terminal(sys.stderr) else _LOG_S
+    interval = _REDRAW_S if console.is_terminal(sys.stderr) else _LOG_S
     due = start
 
     def step() -> None:
@@ -40,8 +40,8 @@ def progress(
 def _display(
     label: str, total: int, done: int, logged: bool
 ) -> Iterator[Callable[[int, str], None]]:
-    if not output.is_terminal(sys.stderr):
-        yield lambda n, left: output.note(f"{n} of {total} {label}, {left}") if logged else None
+    if not console.is_terminal(sys.stderr):
+        yield lambda n, left: console.note(f"{n} of {total} {label}, {left}") if logged else None
         return
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
@@ -53,10 +53,10 @@ def _display(
         BarColumn(),
         MofNCompleteColumn(),
         left,
-        console=output.console(stderr=True),
+        console=console.console(stderr=True),
         auto_refresh=False,
         transient=True,
         redirect_stdout=False,
     ) as bar:
-        task = bar.add_task(output.safe(label), total=total, completed=done, left="")
+        task = bar.add_task(console.safe(label), total=total, completed=done, left="")
         yield lambda n, left: bar.update(task, completed=n, left=left, refresh=True)

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import typer
 
-from forerun.cli import output
+from forerun.cli import console
 from forerun.errors import ForerunError
-from forerun.text.files import MAX_FILE_BYTES, decode_text, read_text
+from forerun.textfile import MAX_FILE_BYTES, decode_text, read_text
 
 _STDIN = "-"
 
@@ -26,7 +26,7 @@ def read_prompt(arguments: Sequence[str], file: Path | None) -> str:
     sources: list[str | Path] = [*arguments]
     if file is not None:
         sources.append(_STDIN if str(file) == _STDIN else file)
-    if not sources and not output.is_terminal(sys.stdin):
+    if not sources and not console.is_terminal(sys.stdin):
         sources.append(_STDIN)
     parts = {source: _read(source) for source in dict.fromkeys(sources)}
     if not any(parts.values()):
@@ -42,7 +42,7 @@ def read_prompt(arguments: Sequence[str], file: Path | None) -> str:
 
 def warn_of_unread_stdin(*files_read: Path | None) -> bool:
     """Returns whether it warned. It reads nothing, since the input may be a calling script's."""
-    if sys.stdin is None or output.is_terminal(sys.stdin):
+    if sys.stdin is None or console.is_terminal(sys.stdin):
         return False
     try:
         descriptor = sys.stdin.fileno()

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from forerun.cli import output
-from forerun.engine.settings import DEFAULT_MODEL
+from forerun.cli import console
 from forerun.loading.download import download
+from forerun.settings import DEFAULT_MODEL
 
 
 def command(
@@ -29,4 +29,4 @@ def command(
     if len(given) > 1:
         raise typer.BadParameter("name one model")
     for done in download(given[0], draft or ["auto"]):
-        output.write(f"{done}\n")
+        console.write(f"{done}\n")

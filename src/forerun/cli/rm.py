@@ -9,7 +9,7 @@ from rich.filesize import decimal
 
 from forerun.checkpoint.hub import cache_folder
 from forerun.checkpoint.inventory import Holding, Inventory, remove_downloads
-from forerun.cli import output
+from forerun.cli import console
 from forerun.errors import ForerunError
 
 
@@ -31,22 +31,22 @@ def command(
     holdings = list(named.values()) or inventory.holdings
     downloads = [] if packed else [each for each in holdings if each.files]
     if downloads and not yes and not _agrees(downloads):
-        output.note("nothing was removed; --packed removes only Forerun's own copies")
+        console.note("nothing was removed; --packed removes only Forerun's own copies")
         return
     freed, left = remove_downloads(downloads)
     freed += sum(each.packed_bytes for each in holdings)
     for path in (path for each in holdings for path in each.packed):
         path.unlink(missing_ok=True)
-    output.note(f"removed {decimal(freed)}")
+    console.note(f"removed {decimal(freed)}")
     for path in left:
-        output.note(f"kept {path}, which is not a finished download of the hub's")
+        console.note(f"kept {path}, which is not a finished download of the hub's")
 
 
 def _agrees(downloads: Sequence[Holding]) -> bool:
-    output.note(f"Other programs share the Hugging Face cache, {cache_folder()}, and may use:")
+    console.note(f"Other programs share the Hugging Face cache, {cache_folder()}, and may use:")
     for each in downloads:
-        output.note(f"  {each.name} ({decimal(each.downloaded_bytes)})")
-    if not output.is_terminal(sys.stdin):  # whose lines may be meant for something else
+        console.note(f"  {each.name} ({decimal(each.downloaded_bytes)})")
+    if not console.is_terminal(sys.stdin):  # whose lines may be meant for something else
         raise ForerunError("there is no terminal to ask on; to remove that, add --yes")
     print("Remove from there? [y/N] ", end="", file=sys.stderr, flush=True)
     return sys.stdin.readline().strip().lower() in ("y", "yes")

@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from forerun.cli.options import Without, with_flags
-from forerun.engine.request import Options
-from forerun.engine.settings import Settings
-from forerun.loading.runtime import load_runtime
+from forerun.cli.flags import Without, with_flags
+from forerun.loading.start import load_runtime
+from forerun.requests.options import Options
 from forerun.server.access import KEY_VARIABLE, Access
-from forerun.server.calls import Service
 from forerun.server.host import reserve, serve
+from forerun.server.protocol import Service
+from forerun.settings import Settings
 
 
 @with_flags

@@ -9,7 +9,7 @@ from forerun import theory
 from forerun.analysis.plotting import check_plot_path
 from forerun.analysis.theory.plot import plot_simulation
 from forerun.analysis.theory.simulation import Simulation, simulate
-from forerun.cli import output
+from forerun.cli import console
 
 
 def command(
@@ -43,7 +43,7 @@ def command(
     comparison = _compare(result)
     if as_json:
         distances = {"output": result.output, "direct": result.direct}
-        output.print_json(setup | {"rounds": result.rounds} | comparison | distances)
+        console.print_json(setup | {"rounds": result.rounds} | comparison | distances)
     else:
         _print_tables(result, comparison)
     if plot is not None:
@@ -68,7 +68,7 @@ def _compare(result: Simulation) -> dict[str, dict[str, Any]]:
 
 
 def _print_tables(result: Simulation, comparison: dict[str, dict[str, Any]]) -> None:
-    output.print_table(
+    console.print_table(
         f"{result.rounds:,} rounds at γ = {result.gamma}",
         ["", "measured", "predicted"],
         (
@@ -77,7 +77,7 @@ def _print_tables(result: Simulation, comparison: dict[str, dict[str, Any]]) -> 
         ),
     )
     distances = result.output, result.direct
-    output.print_table(
+    console.print_table(
         f"Distance of {result.counts.sum():,} tokens from the target",
         ["", "speculative", "drawn directly"],
         [
@@ -88,4 +88,4 @@ def _print_tables(result: Simulation, comparison: dict[str, dict[str, Any]]) -> 
             ["p-value", *(f"{each.fit.p_value:.2g}" for each in distances)],
         ],
     )
-    output.write("Tokens drawn directly from the target show the error that chance alone gives.\n")
+    console.write("Tokens drawn directly from the target show the error that chance alone gives.\n")

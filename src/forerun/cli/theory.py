@@ -11,7 +11,7 @@ from forerun import theory
 from forerun.analysis.plotting import check_plot_path
 from forerun.analysis.theory.plot import plot_theory
 from forerun.analysis.theory.roofline import Estimate, Workload, estimate
-from forerun.cli import output
+from forerun.cli import console
 from forerun.errors import ForerunError, UnsupportedError
 
 ALPHAS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
@@ -92,7 +92,7 @@ def command(
     )
     if as_json:
         memory = asdict(work) | asdict(estimate(work)) if work else None
-        output.print_json(report | {"memory": memory})
+        console.print_json(report | {"memory": memory})
     else:
         if work is None or alpha or gamma or cost_ratio is not None:
             _print_rates(report["rates"], gammas, cost)
@@ -152,10 +152,10 @@ def _print_rates(rates: Sequence[dict[str, Any]], gammas: Sequence[int], cost: f
         return [f"{rate['alpha']:g}", *(f"{draft[key]:.2f}" for draft in rate["drafts"])]
 
     columns = ["α", *(f"γ = {gamma}" for gamma in gammas)]
-    output.print_table(
+    console.print_table(
         "Tokens from one target pass", columns, (cells(rate, "expected_tokens") for rate in rates)
     )
-    output.print_table(
+    console.print_table(
         f"Speed-up at c = {cost:g}",
         [*columns, "best γ", "its speed-up"],
         (
@@ -182,7 +182,7 @@ def _print_estimate(work: Workload, limit: Estimate) -> None:
         ("compute-bound from", f"{_rounded(limit.compute_bound_rows)} rows a pass"),
     ]
     machine = f"{_scaled(work.bandwidth, 'B/s')} and {_scaled(work.flops, 'FLOP/s')}"
-    output.print_table(
+    console.print_table(
         f"Plain decoding of {work.parameters:,.0f} weights at {machine}",
         [f"batch of {work.batch:,}", "at best"],
         rows,

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from forerun.cli import output
-from forerun.cli.options import Without, with_flags
-from forerun.engine.request import Options
-from forerun.engine.settings import Settings
+from forerun.cli import console
+from forerun.cli.flags import Without, with_flags
 from forerun.errors import ForerunError
+from forerun.requests.options import Options
 from forerun.sampling.params import SAMPLING_OPTIONS
-from forerun.training.config import TrainingConfig
+from forerun.settings import Settings
 from forerun.training.progress import clock
+from forerun.training.recipe import TrainingConfig
 
 if TYPE_CHECKING:
     from forerun.training.pipeline import Report
@@ -140,7 +140,7 @@ def _check_start(out: Path, *models: str) -> None:
 
 def _print(report: "Report", as_json: bool) -> None:
     if as_json:
-        output.print_json(report)
+        console.print_json(report)
         return
     rows = [
         (
@@ -155,19 +155,19 @@ def _print(report: "Report", as_json: bool) -> None:
             ("tokens per pass", report.tokens_per_pass),
         )
     ]
-    output.write(
+    console.write(
         f"Trained on {report.training_prompts} prompts: {report.steps} steps, "
         f"{clock(report.seconds)} in all.\n"
         f"Held out: {report.held_out_prompts} prompts, {report.held_out_tokens} tokens, greedy, "
         f"{report.gamma} guesses a pass.\n\n"
     )
-    output.print_table(None, ("", "before", "after", "change", "95% interval"), rows)
+    console.print_table(None, ("", "before", "after", "change", "95% interval"), rows)
     if report.speedup is None:
-        output.write("The held-out replies are too short to tell what speed to expect.\n")
+        console.write("The held-out replies are too short to tell what speed to expect.\n")
     else:
-        output.write(
+        console.write(
             f"Expect {report.speedup:.2f} times plain speed on such prompts: on this machine, "
             f"drafting and checking {report.gamma} guesses takes {report.round_cost:.2f} plain "
             "passes.\n"
         )
-    output.write(f"Use it with --draft {shlex.quote(str(Path(report.out).resolve()))}\n")
+    console.write(f"Use it with --draft {shlex.quote(str(Path(report.out).resolve()))}\n")

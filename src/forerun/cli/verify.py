@@ -19,13 +19,13 @@ from forerun.analysis.verify.checks import (
 from forerun.analysis.verify.distribution import FALSE_ALARM_RATE, LEVEL, Position
 from forerun.analysis.verify.equality import Difference
 from forerun.analysis.verify.plot import plot_verification
-from forerun.cli import output
-from forerun.cli.options import with_flags
+from forerun.cli import console
+from forerun.cli.flags import with_flags
 from forerun.cli.progress import progress
-from forerun.engine.request import Options
-from forerun.engine.settings import Settings
-from forerun.loading.runtime import load_runtime
-from forerun.text.codec import Codec
+from forerun.loading.start import load_runtime
+from forerun.requests.options import Options
+from forerun.settings import Settings
+from forerun.tokenizer.codec import Codec
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}  # 2 is a mistake in the arguments
 
@@ -63,11 +63,11 @@ def command(
         info, drafters = runtime.target.info, [drafter.name for drafter in runtime.drafters]
         if as_json:
             setup = {"model": info.name, "backend": info.backend, "dtype": info.dtype}
-            output.print_json(setup | {"drafters": drafters} | _report(trials, result))
+            console.print_json(setup | {"drafters": drafters} | _report(trials, result))
         else:
             _print_tables(trials, result, drafters)
             lines = [*_findings(result, runtime.codec), *_strength(result), _conclusion(result)]
-            output.write("".join(f"{line}\n" for line in lines))
+            console.write("".join(f"{line}\n" for line in lines))
     if plot is not None:
         plot_verification(plot, result.unseeded.positions)
     raise typer.Exit(EXIT_STATUS[result.verdict])
@@ -106,7 +106,7 @@ def _print_tables(trials: Trials, result: Verification, drafters: Sequence[str])
         shares = [drafting.accepted_from.get(drafter, 0) for drafter in columns.values()]
         counts = [check.tokens, drafting.accepted, *shares, drafting.refused, drafting.bonus]
         rows.append([name, *counts, check.verdict])
-    output.print_table(
+    console.print_table(
         f"Checks at γ = {trials.gamma}",
         ["check", "tokens", "accepted", *columns, "refused", "bonus", "result"],
         rows,
@@ -115,7 +115,7 @@ def _print_tables(trials: Trials, result: Verification, drafters: Sequence[str])
         return
     sampling = trials.unseeded.sampling
     top_k = f", top-k {sampling.top_k}" if (sampling.top_k or 0) > 0 else ""
-    output.print_table(
+    console.print_table(
         f"{trials.samples:,} unseeded replies at temperature {sampling.temperature:g}{top_k}",
         ["position", "tested", "accepted", "refused", "χ²", "df", "p-value", "missable bias"],
         map(_position_row, result.unseeded.positions),

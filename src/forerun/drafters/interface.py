@@ -17,7 +17,6 @@ from forerun.backends.interface import Cache, CacheBounds
 from forerun.backends.output import Output
 from forerun.sampling.guess import Guess
 from forerun.sampling.sampler import Sampler
-from forerun.text.messages import Chat
 
 Path = tuple[int, ...]  # a place in a draft, as the guessed tokens that lead there; () is the root
 
@@ -30,7 +29,7 @@ class Context:
     num_prompt: int
     sampler: Sampler
     prediction: Sequence[int] = ()
-    chat: Chat | None = None
+    source: object = None  # the `Chat` that the prompt was made from, if any
     cold: bool = False  # if so, nothing that other requests left may be used
     target_cache: Cache | None = None  # while the request runs: some of `tokens`, never the last
     marks: Sequence[int] = ()  # the lengths from which later requests are likely to start

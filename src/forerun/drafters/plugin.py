@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Protocol, runtime_checkable
 
+from forerun.declared import is_whole
 from forerun.drafters.chains import EVEN_MATCH, ChainDrafter, ChainState
 from forerun.drafters.interface import Context
 from forerun.errors import ForerunError
-from forerun.sampling.params import is_whole
 
 
 @runtime_checkable

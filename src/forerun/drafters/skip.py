@@ -6,8 +6,8 @@ import numpy as np
 
 from forerun.backends.interface import Model, Taps, chain
 from forerun.errors import ForerunError
-from forerun.text.codec import Codec
-from forerun.text.spelling import Speller
+from forerun.tokenizer.codec import Codec
+from forerun.tokenizer.spelling import Speller
 
 _SKIPPED_SHARE = 1 / 3  # fewer save too little time, and more leave too few guesses right
 _MAX_SAMPLE_TOKENS = 96  # they are read at every start

@@ -1,1 +1,1 @@
-"""The one decoding loop, with its policy, batch and prefix reuse."""
+"""The one decoding loop, with its batch and prefix reuse. It sees token ids, and no messages."""

@@ -9,8 +9,8 @@ from forerun.backends.interface import CacheBounds, ModelInfo
 from forerun.backends.native import machine
 from forerun.drafters.interface import Footprint
 from forerun.engine.marks import MAX_SAVED
-from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
+from forerun.settings import Settings
 
 _log = logging.getLogger("forerun")
 SLACK_TOKENS = 160  # beyond its tokens, a cache may hold a draft and the rest of a page

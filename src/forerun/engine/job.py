@@ -12,14 +12,14 @@ from forerun.backends.output import Output
 from forerun.drafters.interface import Drafter, DraftState
 from forerun.engine.marks import Marks
 from forerun.engine.meter import Meter
-from forerun.engine.request import Request
 from forerun.engine.results import Event
 from forerun.engine.sequence import Choice, TokenSequence
+from forerun.engine.task import Task
 from forerun.engine.writer import ReplyWriter
 from forerun.errors import ForerunError
 from forerun.models.spec import FINAL
 from forerun.policy.draft import Node
-from forerun.text.codec import Codec
+from forerun.tokenizer.codec import Codec
 
 Emit = Callable[[Event | ForerunError], None]
 DraftStates = dict[Drafter[Any], DraftState]
@@ -30,7 +30,7 @@ class Job:
 
     def __init__(
         self,
-        request: Request,
+        request: Task,
         codec: Codec,
         emit: Emit,
         clock: Callable[[], float],

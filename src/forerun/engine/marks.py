@@ -6,7 +6,7 @@ extends this one exactly, since templates rewrite the start of a reply and drop 
 
 from typing import NamedTuple
 
-from forerun.engine.request import Request
+from forerun.engine.task import Task
 
 PAGE_TOKENS = 64  # within a message, a prefix is reused in steps of this many
 MAX_SAVED = 3  # states for one request. Some of its marks always coincide, or matter little
@@ -27,28 +27,28 @@ class Marks(NamedTuple):
         return [length for length in dict.fromkeys(self) if length][:most]
 
 
-def place_marks(request: Request, earlier: Marks, reused: int, shared: int) -> Marks:
+def place_marks(request: Task, earlier: Marks, reused: int, shared: int) -> Marks:
     """The request starts from `reused` tokens of a prefix with the marks `earlier`.
 
     `shared` is the most that it has in common with any known text, whether reachable or not.
     """
     prompt = request.prompt_ids
-    roles = [message["role"] for message in request.chat.messages] if request.chat else []
-    ends = [end for end in request.message_ends if end < len(prompt)] if roles else []
+    by_user = request.by_user
+    ends = [end for end in request.message_ends if end < len(prompt)] if by_user else []
     has_header = ends and len(prompt) - ends[-1] <= _LONGEST_HEADER
     before_header = max(0, len(prompt) - _USUAL_HEADER)
     turn = ends[-1] if has_header else before_header - before_header % PAGE_TOKENS
     kept = Marks(*(length if length <= reused else 0 for length in earlier))
     common = shared if reused + _WORTH_SAVING <= shared < turn else kept.shared
     if not common and len(ends) > 1:
-        # Templates add messages of their own, such as for tools, so the roles do not count them.
-        is_first_turn = roles.count("user") == 1 and roles[-1] == "user"
+        # Templates add messages of their own, such as for tools, so `by_user` does not count them.
+        is_first_turn = sum(by_user) == 1 and by_user[-1]
         before_user = ends[-2] if is_first_turn else ends[0]
         common = before_user if before_user >= _WORTH_SAVING else 0
-    question = turn if roles[-1:] == ["user"] else kept.question
+    question = turn if by_user and by_user[-1] else kept.question
     return Marks(
         turn=turn,
         shared=common,
-        question=question if roles else len(prompt) - 1,  # for the same raw prompt again
+        question=question if by_user else len(prompt) - 1,  # for the same raw prompt again
         start=reused if reused + _USUAL_HEADER < turn else kept.start,
     )

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from forerun.arrays import Floats
-from forerun.chat.parts import Part, joined
 from forerun.errors import ForerunError
+from forerun.parts import Part, joined
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from forerun.backends.interface import Cache, Segment
 from forerun.backends.output import Output
 from forerun.drafters.interface import Context
-from forerun.engine.request import Request
 from forerun.engine.results import BONUS, CORRECTED, PLAIN
+from forerun.engine.task import Task
 from forerun.policy.draft import Node
 from forerun.sampling import acceptance
 from forerun.sampling.guess import Guess
@@ -24,7 +24,7 @@ class Choice(NamedTuple):
 
 
 class TokenSequence:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Task) -> None:
         prompt = request.prompt_ids
         sampler = Sampler(
             request.sampling,
@@ -35,7 +35,7 @@ class TokenSequence:
         )
         self.tokens = list(prompt)
         self.context = Context(
-            self.tokens, len(prompt), sampler, request.prediction_ids, request.chat, request.cold
+            self.tokens, len(prompt), sampler, request.prediction_ids, request.source, request.cold
         )
         self._max_tokens = request.max_tokens
 

@@ -13,12 +13,12 @@ from forerun.backends.interface import ModelInfo, Taps
 from forerun.backends.output import Output
 from forerun.drafters.interface import Ask, Drafter
 from forerun.engine.job import DraftStates, Job
-from forerun.engine.settings import MAX_GAMMA
 from forerun.policy.costs import Attention, PassCosts
 from forerun.policy.draft import Draft, Node
 from forerun.policy.plan import Plan
 from forerun.policy.planner import Policy
 from forerun.policy.rounds import Demand, DrafterTraits, Observation, Timing
+from forerun.settings import MAX_GAMMA
 
 _log = logging.getLogger("forerun")
 _PREFILL_WITH_STEP = 16  # more unread tokens than this get passes of their own

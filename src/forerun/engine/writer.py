@@ -5,22 +5,20 @@ from functools import cache
 
 import numpy as np
 
+from forerun import parts
 from forerun.arrays import Floats
-from forerun.chat import parts
-from forerun.chat.stream import PartsFirst, PartStream, WholeText
-from forerun.engine.request import Request
 from forerun.engine.results import Ending, FinishReason, Reply, Stats, Token, TokenLogprob
-from forerun.text.codec import Codec
-from forerun.text.stream import TextStream
+from forerun.engine.task import Task
+from forerun.tokenizer.codec import Codec
 
 
 class ReplyWriter:
-    def __init__(self, request: Request, codec: Codec) -> None:
+    def __init__(self, request: Task, codec: Codec) -> None:
         self.finish_reason: FinishReason | None = None if request.max_tokens else "length"
         self.prompt_logprobs: list[TokenLogprob] = []  # from the prompt's second token on
         self._request = request
         self._token_text = cache(codec.token_text)  # so that equal alternatives share a string
-        self._stream = open_stream(request, codec)
+        self._stream = request.open_stream(codec)
         self._tokens: list[Token] = []
         self._has_calls = False
         self._reasoning_tokens = 0
@@ -58,9 +56,6 @@ class ReplyWriter:
 
     def reply(self, stats: Stats, ending: Ending) -> Reply:
         assert self.finish_reason
-        split = parts.fields(ending.parts)
-        if self._request.schema and self.finish_reason == "stop":
-            self._request.schema.check(split["content"], was_stopped=bool(ending.stop_string))
         logprobs = [token.logprob for token in self._tokens if token.logprob]
         return Reply(
             text="".join(token.text for token in self._tokens),
@@ -69,7 +64,7 @@ class ReplyWriter:
             finish_reason=self.finish_reason,
             logprobs=None if self._request.logprobs is None else logprobs,
             stats=stats,
-            **split,
+            **parts.fields(ending.parts),
         )
 
     def _logprob(self, token_id: int, logits: Floats, alternatives: int) -> TokenLogprob:
@@ -85,10 +80,3 @@ class ReplyWriter:
         ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
         best = ids[np.argsort(-logits[ids], kind="stable")[:count]]
         return entry(token_id, tuple(map(entry, best.tolist())))
-
-
-def open_stream(request: Request, codec: Codec) -> PartStream:
-    if request.reading and request.reading.apart:
-        return PartsFirst(request.reading, request.stop, (request.choice, *request.prompt_ids))
-    context = request.prompt_ids if request.continues_text else ()
-    return WholeText(TextStream(codec, request.stop, context), request.reading)

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from forerun.checkpoint.filenames import HEADS_FILE
 from forerun.checkpoint.folder import FolderCheckpoint
 from forerun.checkpoint.interface import Checkpoint
-from forerun.checkpoint.layout import HEADS_FILE
 from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.siblings import assistant, sibling
 from forerun.loading.drafters import GENERAL_DRAFT, GENERAL_FROM_BYTES, load_codec, names_files

@@ -11,9 +11,9 @@ from forerun.backends import select
 from forerun.backends.interface import Model
 from forerun.backends.native import loading as native
 from forerun.backends.native.model import NativeModel
+from forerun.checkpoint.filenames import HEADS_FILE
 from forerun.checkpoint.folder import FolderCheckpoint
 from forerun.checkpoint.interface import Checkpoint
-from forerun.checkpoint.layout import HEADS_FILE
 from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.foreign.drafter import ForeignDrafter
 from forerun.drafters.interface import Drafter
@@ -27,12 +27,12 @@ from forerun.drafters.skip import least_changing_layers, named_layers
 from forerun.drafters.tapped.dtype import CACHED_PARAMETERS
 from forerun.drafters.tapped.medusa import load_medusa
 from forerun.engine.budget import memory_left
-from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
 from forerun.loading.published import Published, open_mtp, open_published
 from forerun.loading.tapped import load_tapped
 from forerun.loading.target import Target
-from forerun.text.codec import Codec
+from forerun.settings import Settings
+from forerun.tokenizer.codec import Codec
 
 _log = logging.getLogger("forerun")
 _KEYWORDS = "auto, none, lookup, recycle, mtp, quantized, skip[:LAYERS] and py:module:factory"
@@ -61,8 +61,8 @@ def load_codec(checkpoint: Checkpoint, trust_remote_code: bool) -> Codec:
 
 
 def load_drafters(settings: Settings, target: Target, threads: int) -> list[Drafter[Any]]:
-    specs = [spec for spec in settings.draft if not (isinstance(spec, str) and spec == "none")]
-    if specs and len(specs) < len(settings.draft):
+    specs = [spec for spec in settings.drafts if not (isinstance(spec, str) and spec == "none")]
+    if specs and len(specs) < len(settings.drafts):
         raise ForerunError("The draft 'none' cannot be combined with others. Leave it out.")
     if specs and not target.model.info.rollback:
         _log.warning(f"{target.model.info.name} cannot be rolled back, so it will decode plainly.")

@@ -7,7 +7,7 @@ from forerun.backends.interface import Model
 from forerun.checkpoint.interface import Checkpoint
 from forerun.models.fields import Fields
 from forerun.models.multimodal import writer_config
-from forerun.text.codec import Codec
+from forerun.tokenizer.codec import Codec
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from forerun import _kernels
 from forerun.arrays import Floats
 from forerun.errors import ForerunError, RequestError
-from forerun.sampling.grammar import Constraint
+from forerun.grammar.constraint import Constraint
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.randomness import FreshRandomness, Randomness
 from forerun.sampling.rules import Rules

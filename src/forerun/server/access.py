@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from forerun.errors import ForerunError
 from forerun.server import static
-from forerun.server.errors import HttpError, error_response
+from forerun.server.failures import HttpError, error_response
 
 KEY_VARIABLE = "FORERUN_API_KEY"
 Refuse = Callable[[Scope, ForerunError], ASGIApp]  # in the error form of the route

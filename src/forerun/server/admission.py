@@ -10,13 +10,13 @@ from starlette.types import Send
 from forerun.errors import ForerunError
 from forerun.server.access import keys_of
 from forerun.server.body import read_body
-from forerun.server.calls import Api, Service
-from forerun.server.errors import HttpError, engine_down, error_response, error_status
 from forerun.server.exchange import Exchange
+from forerun.server.failures import HttpError, engine_down, error_response, error_status
 from forerun.server.interruption import Budget, while_connected
 from forerun.server.metrics import Metrics
 from forerun.server.notices import Notices
 from forerun.server.preparation import Preparation, Prepared
+from forerun.server.protocol import Api, Service
 
 
 class Admission:

@@ -4,9 +4,9 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
 
-from forerun.engine.request import Request
 from forerun.engine.results import TokenLogprob
-from forerun.text.codec import Codec
+from forerun.requests.request import Request
+from forerun.tokenizer.codec import Codec
 
 
 class Alignment:

@@ -16,16 +16,16 @@ from forerun.errors import ForerunError
 from forerun.server import static
 from forerun.server.access import Access, AccessCheck, route
 from forerun.server.admission import Admission
-from forerun.server.apis import chat, completions, messages, page, responses, tokens
-from forerun.server.calls import Api, Service
+from forerun.server.apis import anthropic, chat, completions, page, responses, tokens
 from forerun.server.defaults import check_defaults
 from forerun.server.encoding import to_json
-from forerun.server.errors import HttpError, engine_down, error_response, openai_form
+from forerun.server.failures import HttpError, engine_down, error_response, openai_form
 from forerun.server.metrics import Metrics
 from forerun.server.notices import WARNING_HEADER
+from forerun.server.protocol import Api, Service
 
 _PUBLIC = {
-    api.path: api for each in (chat, completions, responses, messages, tokens) for api in each.APIS
+    api.path: api for each in (chat, completions, responses, anthropic, tokens) for api in each.APIS
 }
 _APIS = {**_PUBLIC, page.API.path: page.API}
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from starlette.requests import ClientDisconnect, Request
 
 from forerun.errors import RequestError
-from forerun.server.errors import HttpError
+from forerun.server.failures import HttpError
 from forerun.server.limits import Limits
 
 

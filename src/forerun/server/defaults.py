@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from forerun.chat.prompt import EFFORT_VARIABLES
-from forerun.engine.request import Options, Prompt
-from forerun.engine.runtime import Runtime
+from forerun.chat.template.prompter import EFFORT_VARIABLES
+from forerun.requests.options import Options, Prompt
+from forerun.runtime import Runtime
 from forerun.sampling.params import SAMPLING_OPTIONS
 
 _FOR_ANY = (*SAMPLING_OPTIONS, "max_tokens", "stop", "reasoning_format")

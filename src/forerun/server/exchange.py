@@ -9,14 +9,14 @@ from collections.abc import Callable, Sequence
 from starlette.types import Send
 
 from forerun.engine.results import Event
-from forerun.engine.runtime import Runtime
 from forerun.errors import ForerunError, RequestError
-from forerun.server.calls import Finished, Json
+from forerun.runtime import Runtime
 from forerun.server.encoding import json_blocks
-from forerun.server.errors import error_response
+from forerun.server.failures import error_response
 from forerun.server.interruption import Budget
 from forerun.server.metrics import Metrics
 from forerun.server.preparation import Prepared
+from forerun.server.protocol import Finished, Json
 
 _Headers = Sequence[tuple[bytes, bytes]]
 _STREAM_HEADERS = (

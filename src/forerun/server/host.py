@@ -11,13 +11,13 @@ from dataclasses import replace
 
 import uvicorn
 
-from forerun.engine.runtime import Runtime
 from forerun.errors import ForerunError
+from forerun.runtime import Runtime
 from forerun.server.access import Access
 from forerun.server.app import create_app
-from forerun.server.calls import Service
 from forerun.server.connections import Acceptor
 from forerun.server.limits import Limits
+from forerun.server.protocol import Service
 
 
 def reserve(host: str, port: int) -> socket.socket:

@@ -8,7 +8,7 @@ from functools import partial
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
-from forerun.server.errors import HttpError
+from forerun.server.failures import HttpError
 
 _Interrupt = Callable[[], None]
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from forerun.digest import digest
-from forerun.engine.request import Request
 from forerun.errors import RequestError
+from forerun.requests.request import Request
 from forerun.server.body import parse_body
-from forerun.server.calls import Api, Call, Service, Writer
 from forerun.server.defaults import with_defaults
-from forerun.server.errors import ErrorForm
+from forerun.server.failures import ErrorForm
+from forerun.server.protocol import Api, Call, Service, Writer
 
 _LARGE_BODY_BYTES = 64 * 2**10  # a smaller one is parsed and tokenised within milliseconds
 # These tell clients apart. Agents change prompt_cache_key and metadata with each conversation.

@@ -11,16 +11,16 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.applications import Starlette
 
-from forerun.engine.request import Options
-from forerun.engine.settings import DEFAULT_MODEL, Settings
 from forerun.errors import ForerunError
-from forerun.loading.runtime import load_runtime
+from forerun.loading.start import load_runtime
+from forerun.requests.options import Options
 from forerun.sampling.params import SAMPLING_OPTIONS
 from forerun.server.access import KEY_VARIABLE, Access
 from forerun.server.app import create_app
-from forerun.server.calls import Service
 from forerun.server.limits import Limits
-from forerun.text.files import read_text
+from forerun.server.protocol import Service
+from forerun.settings import DEFAULT_MODEL, Settings
+from forerun.textfile import read_text
 
 __all__ = ["build"]
 

@@ -1,1 +1,1 @@
-"""From text to token ids, where some of the text may hold control tokens and some may not."""
+"""Text to token ids and back. Only some of a text may spell control tokens."""

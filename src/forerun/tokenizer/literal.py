@@ -18,8 +18,8 @@ from typing import TypeVar
 
 from tokenizers import AddedToken, Tokenizer
 
-from forerun.text.codec import Codec
-from forerun.text.spelling import shared_length
+from forerun.tokenizer.codec import Codec
+from forerun.tokenizer.spelling import shared_length
 
 # Digits pass unchanged through `tojson`, `upper` and `repr`, and nobody can guess these.
 _MARK = str(10**23 + secrets.randbelow(10**23))

@@ -8,11 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from forerun.engine.request import Options, Request
 from forerun.engine.results import Event
-from forerun.engine.runtime import Runtime
 from forerun.errors import ContextError, ForerunError, RequestError
-from forerun.text.prompts import TaskPrompt
+from forerun.requests.options import Options
+from forerun.requests.prompt_file import TaskPrompt
+from forerun.requests.request import Request
+from forerun.runtime import Runtime
 from forerun.training.progress import Progress
 from forerun.training.replies import MIN_PROMPTS, Example, Replies, prompt_key
 

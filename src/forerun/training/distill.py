@@ -17,10 +17,10 @@ from forerun.checkpoint.folder import FolderCheckpoint
 from forerun.checkpoint.interface import Checkpoint, fingerprint
 from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.siblings import sibling
-from forerun.engine.runtime import Runtime
-from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
+from forerun.runtime import Runtime
 from forerun.sampling.guess import Guess
+from forerun.settings import Settings
 from forerun.training.evaluation import Drafts
 from forerun.training.method import Replayer
 from forerun.training.replies import Example

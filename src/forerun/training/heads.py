@@ -16,8 +16,8 @@ from forerun.arrays import Floats
 from forerun.backends.interface import Model
 from forerun.backends.native.machine import default_threads
 from forerun.backends.select import load_model
+from forerun.checkpoint.filenames import HEADS_FILE
 from forerun.checkpoint.folder import FolderCheckpoint
-from forerun.checkpoint.layout import HEADS_FILE
 from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.interface import Context
 from forerun.drafters.tapped.medusa import (
@@ -28,12 +28,12 @@ from forerun.drafters.tapped.medusa import (
     load_medusa,
     shortlist_dtype,
 )
-from forerun.engine.runtime import Runtime
-from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
+from forerun.runtime import Runtime
 from forerun.sampling.guess import Guess
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler
+from forerun.settings import Settings
 from forerun.training.evaluation import Drafts
 from forerun.training.method import Replayer
 from forerun.training.replies import Example

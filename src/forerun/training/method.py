@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
-from forerun.engine.runtime import Runtime
+from forerun.runtime import Runtime
 from forerun.training.evaluation import Drafts
 from forerun.training.replies import Example
 

@@ -16,19 +16,19 @@ from forerun.checkpoint.folder import FolderCheckpoint
 from forerun.checkpoint.interface import fingerprint
 from forerun.checkpoint.source import open_checkpoint
 from forerun.digest import digest
-from forerun.engine.request import Options
-from forerun.engine.runtime import Runtime
-from forerun.engine.settings import Settings
 from forerun.errors import ForerunError
-from forerun.loading.runtime import load_runtime
-from forerun.text.prompts import read_prompts
+from forerun.loading.start import load_runtime
+from forerun.requests.options import Options
+from forerun.requests.prompt_file import read_prompts
+from forerun.runtime import Runtime
+from forerun.settings import Settings
 from forerun.training.answering import answer, prepare
-from forerun.training.config import TrainingConfig
+from forerun.training.destination import OutputFolder, Run
 from forerun.training.evaluation import Change, Counts, compare, replay
-from forerun.training.folder import OutputFolder, Run
-from forerun.training.loop import fit, has_bf16, make_batches
 from forerun.training.method import Method
+from forerun.training.optimise import fit, has_bf16, make_batches
 from forerun.training.progress import Progress
+from forerun.training.recipe import TrainingConfig
 from forerun.training.replies import Replies, split
 from forerun.training.timing import round_cost
 

@@ -5,9 +5,9 @@ from itertools import islice
 from statistics import median
 
 from forerun.analysis.bench.race import Case, race
-from forerun.engine.request import Options
-from forerun.engine.settings import Settings
-from forerun.loading.runtime import load_runtime
+from forerun.loading.start import load_runtime
+from forerun.requests.options import Options
+from forerun.settings import Settings
 from forerun.training.replies import Example
 
 _PROMPTS, _TOKENS = 4, 32

@@ -14,7 +14,7 @@ from forerun.errors import ForerunError
 from forerun.models import describe
 from forerun.models.fields import Fields
 from forerun.models.gguf import config as gguf_config
-from forerun.models.gguf.tensors import as_stored
+from forerun.models.gguf.conversion import as_stored
 from tests.native import assert_same_bits, instruction_set, open_model, random_tokens, score
 from tests.tiny import FAMILIES, byte_tokenizer
 from tests.tiny_gguf import QUANTS, WIDE, Type, convert, make_original

@@ -9,7 +9,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import forerun
-from forerun.checkpoint.gguf.splitting import SPLITTINGS
+from forerun.checkpoint.gguf.pretokenizers import SPLITTINGS
 from forerun.checkpoint.source import open_checkpoint
 from tests.tiny import CHATML, make_checkpoint
 from tests.tiny_gguf import convert, make_original, vocabulary

@@ -8,7 +8,7 @@ all are: it checks its inputs against each other, and a mismatch votes for a wro
 import numpy as np
 from safetensors.numpy import load_file
 
-from forerun.checkpoint.layout import HEADS_FILE
+from forerun.checkpoint.filenames import HEADS_FILE
 from tests.drafters.tapped import published
 from tests.drafters.tapped.published import Case
 from tests.tiny import FAMILIES, make_checkpoint, save_tensors, write_json

@@ -10,9 +10,9 @@ from safetensors.numpy import load_file
 
 import forerun
 from forerun.drafters.tapped import shortlist
-from forerun.engine.request import Options
 from forerun.engine.speculator import Speculator
 from forerun.models.spec import FINAL
+from forerun.requests.options import Options
 from tests.drafters.tapped import clockwork
 from tests.drafters.tapped.clockwork import KINDS, text
 from tests.tiny import save_tensors

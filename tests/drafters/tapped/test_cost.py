@@ -6,10 +6,10 @@ import pytest
 
 from forerun.backends.native.drafts.network import Stage
 from forerun.checkpoint.source import open_checkpoint
-from forerun.engine.request import Options
-from forerun.engine.settings import Settings
 from forerun.loading.drafters import load_drafters
 from forerun.loading.target import Target
+from forerun.requests.options import Options
+from forerun.settings import Settings
 from tests.drafters.tapped import clockwork
 from tests.drafting import Clock, assemble, costed
 from tests.native import open_model, random_tokens

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import forerun
-from forerun.checkpoint import layout
+from forerun.checkpoint import filenames
 from forerun.checkpoint.gguf import files
 from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters import siblings
@@ -181,8 +181,8 @@ def test_the_memory_limit_counts_a_drafter(pairs):
 
 @pytest.mark.parametrize("name", [name for name in CASES if "mtp" not in name])
 def test_a_cached_drafter_needs_no_tokenizer_to_be_whole(pairs, name):
-    assert layout.is_whole(pairs(name)[1], ["config.json", "model.safetensors"])
-    assert not layout.is_whole(pairs(name)[0], ["config.json", "model.safetensors"])
+    assert filenames.is_whole(pairs(name)[1], ["config.json", "model.safetensors"])
+    assert not filenames.is_whole(pairs(name)[0], ["config.json", "model.safetensors"])
 
 
 def test_ordinary_models_are_not_drafters():

@@ -1,6 +1,6 @@
 """The prompts that `forerun bench` uses unless it is given others. They are model-written."""
 
-from forerun.text.prompts import TaskPrompt
+from forerun.requests.prompt_file import TaskPrompt
 
 _FUNCTION = '''\
 def summarise_orders(orders, minimum=0):

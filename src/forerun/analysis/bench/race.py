@@ -4,11 +4,12 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from forerun.engine.request import Options, Request
 from forerun.engine.results import Reply, Tally
-from forerun.engine.runtime import Runtime
 from forerun.errors import ContextError, ForerunError, RequestError
-from forerun.text.prompts import TaskPrompt
+from forerun.requests.options import Options
+from forerun.requests.prompt_file import TaskPrompt
+from forerun.requests.request import Request
+from forerun.runtime import Runtime
 
 _WARM_UP_TOKENS = 16
 

@@ -8,11 +8,11 @@ import numpy as np
 from forerun import theory
 from forerun.analysis.fit import Counts, Fit, Reals, goodness_of_fit, pool
 from forerun.arrays import Floats
-from forerun.engine.settings import MAX_GAMMA
 from forerun.errors import ForerunError
 from forerun.sampling import acceptance
 from forerun.sampling.guess import Guess
 from forerun.sampling.randomness import FreshRandomness, Randomness
+from forerun.settings import MAX_GAMMA
 
 LOGIT_DEVIATION = 2.0
 FALSE_ALARM_RATE = 0.001

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from forerun.analysis.verify.distribution import REPLY_TOKENS, Distribution, check_distribution
 from forerun.analysis.verify.equality import Equality, check_equality
 from forerun.analysis.verify.outcome import Verdict, judge
-from forerun.engine.request import Options, Request
-from forerun.engine.runtime import Runtime
 from forerun.errors import ForerunError
+from forerun.requests.options import Options
+from forerun.requests.request import Request
+from forerun.runtime import Runtime
 
 DEFAULT_GAMMA = 4
 MIN_SAMPLES, MAX_SAMPLES = 100, 1_000_000
@@ -117,7 +118,7 @@ def verify(
     seeded = check_equality(runtime, trials.seeded, step)
     unseeded = check_distribution(runtime, trials.unseeded, trials.samples, step)
     # Combined drafters compete for each round, and a refused token does not say whose it was.
-    combined = len(runtime.drafters) > 1 and len(runtime.settings.draft) > 1
+    combined = len(runtime.drafters) > 1 and len(runtime.settings.drafts) > 1
     seen = {name for check in (greedy, seeded, unseeded) for name in check.drafting.accepted_from}
     unseen = [drafter.name for drafter in runtime.drafters if combined and drafter.name not in seen]
     return Verification(greedy=greedy, seeded=seeded, unseeded=unseeded, crowded_out=unseen)

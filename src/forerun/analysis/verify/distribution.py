@@ -15,10 +15,10 @@ import numpy as np
 from forerun.analysis.fit import Cells, Fit, goodness_of_fit, pool
 from forerun.analysis.verify.outcome import Drafting, Verdict, judge
 from forerun.analysis.verify.reference import Reference
-from forerun.engine.request import Request
 from forerun.engine.results import Event, Token
-from forerun.engine.runtime import Runtime
 from forerun.errors import ForerunError
+from forerun.requests.request import Request
+from forerun.runtime import Runtime
 
 # The prompt's pass gives the first token, and a draft leaves room for the target's own last one.
 # So four tokens are the fewest that test a guess, a guess that follows a guess, and a bonus.

@@ -8,9 +8,9 @@ import numpy as np
 
 from forerun.analysis.verify.outcome import Drafting, Verdict, judge
 from forerun.analysis.verify.reference import Reference
-from forerun.engine.request import Request
 from forerun.engine.results import Token
-from forerun.engine.runtime import Runtime
+from forerun.requests.request import Request
+from forerun.runtime import Runtime
 
 
 @dataclass(frozen=True, kw_only=True)

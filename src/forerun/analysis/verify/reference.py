@@ -7,7 +7,7 @@ import numpy as np
 from forerun.arrays import Floats
 from forerun.backends.interface import Model, chain
 from forerun.backends.prefill import prefill
-from forerun.engine.request import Request
+from forerun.requests.request import Request
 from forerun.sampling.sampler import Sampler
 
 # How far the torch back end's rounding may move a logit, as a share of the largest: two to four

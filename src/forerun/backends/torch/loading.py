@@ -11,8 +11,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from forerun.backends.interface import Model
+from forerun.checkpoint.filenames import ADAPTER
 from forerun.checkpoint.folder import FolderCheckpoint
-from forerun.checkpoint.layout import ADAPTER
 from forerun.errors import ForerunError
 
 if TYPE_CHECKING:

@@ -2,11 +2,11 @@
 
 import re
 
-from forerun.chat.lark import Lark
-from forerun.chat.marks import Marks
 from forerun.chat.notations import shapes
 from forerun.chat.notations.literals import BARE_KEY, Literals
-from forerun.sampling.schema import Schema
+from forerun.grammar.lark import Lark
+from forerun.grammar.schema import Schema
+from forerun.tokenizer.specials import Marks
 
 
 class Delimited(Literals):

@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from forerun.chat.lark import MAX_MEMBERS, Lark, literal
-from forerun.chat.marks import Marks
 from forerun.chat.notations import shapes
-from forerun.sampling.schema import Schema
+from forerun.grammar.lark import MAX_MEMBERS, Lark, literal
+from forerun.grammar.schema import Schema
+from forerun.tokenizer.specials import Marks
 
 _DECODER = json.JSONDecoder()
 _OTHER_KEYS = ("patternProperties", "propertyNames", "allOf", "anyOf", "oneOf", "$ref")

@@ -6,11 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from forerun.chat.lark import Lark
-from forerun.chat.marks import Marks
 from forerun.chat.notations import shapes
-from forerun.sampling.grammar import refusal
-from forerun.sampling.schema import Schema
+from forerun.grammar.constraint import refusal
+from forerun.grammar.lark import Lark
+from forerun.grammar.schema import Schema
+from forerun.tokenizer.specials import Marks
 
 # Templates print these as JSON does or as Python does, so models write both.
 WORDS = {"true": True, "True": True, "false": False, "False": False, "null": None, "None": None}

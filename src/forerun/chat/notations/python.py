@@ -4,11 +4,11 @@ import json
 import re
 from typing import Any
 
-from forerun.chat.lark import Lark, literal
-from forerun.chat.marks import Marks
 from forerun.chat.notations import shapes
 from forerun.chat.notations.literals import BARE_KEY, Literals
-from forerun.sampling.schema import Schema
+from forerun.grammar.lark import Lark, literal
+from forerun.grammar.schema import Schema
+from forerun.tokenizer.specials import Marks
 
 _STRING = re.compile(r"""(['"])((?:(?!\1)[^\\]|\\.)*+)\1""", re.DOTALL)
 _AS_JSON = {r"\'": "'", '"': r"\""}

@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
-from forerun.chat.lark import ANY_TEXT, Lark
-from forerun.sampling import patterns
-from forerun.sampling.grammar import refusal
-from forerun.sampling.schema import Schema
+from forerun.grammar import patterns
+from forerun.grammar.constraint import refusal
+from forerun.grammar.lark import ANY_TEXT, Lark
+from forerun.grammar.schema import Schema
 
 TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 NUMBER_KEYS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")

@@ -9,11 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from forerun.chat.lark import ANY_TEXT, Lark
-from forerun.chat.marks import Marks
 from forerun.chat.notations import shapes
 from forerun.chat.notations.literals import BARE_KEY, WORDS
-from forerun.sampling.schema import Schema
+from forerun.grammar.lark import ANY_TEXT, Lark
+from forerun.grammar.schema import Schema
+from forerun.tokenizer.specials import Marks
 
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 

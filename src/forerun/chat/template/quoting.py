@@ -7,9 +7,10 @@ from typing import Any
 
 from forerun.chat.format import Format
 from forerun.chat.formats import GENERIC
+from forerun.chat.messages import Message
+from forerun.chat.template.renderer import template_of
 from forerun.errors import RequestError
-from forerun.text.codec import Codec
-from forerun.text.messages import Message
+from forerun.tokenizer.codec import Codec
 from forerun.tokenizer.literal import Literals, Quoter
 
 _SPEAKERS = ("system", "user", "assistant")  # any other role passes on what a tool gave
@@ -27,7 +28,7 @@ def chat_literals(codec: Codec, format: Format) -> Literals:
         turns, text = [{"role": role, "content": "a"} for role in (*_SPEAKERS, "user")], ""
         for chat in (turns, turns[1:]):
             with suppress(RequestError):
-                text += codec.template.render(chat, None)
+                text += template_of(codec).render(chat, None)
         return text
 
     def is_frame(token: str) -> bool:

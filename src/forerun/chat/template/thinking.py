@@ -7,10 +7,10 @@ of any chat that has a system message or documents.
 from typing import TYPE_CHECKING
 
 from forerun.errors import RequestError
-from forerun.text.spelling import shared_length
+from forerun.tokenizer.spelling import shared_length
 
 if TYPE_CHECKING:
-    from forerun.text.template import ChatTemplate
+    from forerun.chat.template.renderer import ChatTemplate
 
 SWITCH = "thinking"
 

@@ -12,10 +12,10 @@ from forerun.checkpoint.weights import Tensor, Weights, damaged
 from forerun.checkpoint.zeros import refuse_zeros
 from forerun.errors import ForerunError
 from forerun.models.fields import Fields
-from forerun.models.gguf import config, tensors
+from forerun.models.gguf import config, conversion
 from forerun.models.gguf.sampling import published_sampling
 from forerun.models.spec import ModelSpec
-from forerun.text.codec import Codec
+from forerun.tokenizer.codec import Codec
 
 _log = logging.getLogger("forerun")
 _MAX_ROPE_FACTORS = 2**15
@@ -66,7 +66,7 @@ class GgufCheckpoint(Checkpoint):
         shapes = {name: tensor.shape for name, tensor in stored.items()}
         self.config, spec = config.translate(family, metadata, shapes, factors)
         blocks = len(spec.layers) + self.config.get("mtp_num_hidden_layers", 0)
-        self._spec = tensors.as_stored(spec, family.GGUF, stored, blocks)
+        self._spec = conversion.as_stored(spec, family.GGUF, stored, blocks)
         self._vocabulary = Vocabulary(first, name, family.GGUF, spec.vocab_size)
         self.generation_config = _generation_config(first.metadata)
         if not self.generation_config["do_sample"]:

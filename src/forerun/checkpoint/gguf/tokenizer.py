@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from forerun.checkpoint.gguf.splitting import SPLITTINGS
+from forerun.checkpoint.gguf.pretokenizers import SPLITTINGS
 from forerun.errors import ForerunError
 from forerun.models.fields import Fields
 from forerun.models.gguf.dialect import Dialect
-from forerun.text.ends import ENDS
+from forerun.tokenizer.ends import ENDS
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # GGUF's types of token
 _SPACE = "▁"

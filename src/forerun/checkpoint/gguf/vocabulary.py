@@ -10,9 +10,9 @@ from forerun.checkpoint.gguf.tokenizer import tokenizer_json
 from forerun.models.fields import Fields
 from forerun.models.gguf.config import model_name
 from forerun.models.gguf.dialect import Dialect
-from forerun.text.codec import Codec
-from forerun.text.ends import ENDS, TURN_ENDS
-from forerun.text.tokenizer_files import is_jinja
+from forerun.tokenizer.codec import Codec
+from forerun.tokenizer.ends import ENDS, TURN_ENDS
+from forerun.tokenizer.saved import is_jinja
 
 # Templates call tokens by the names on the left.
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}

@@ -8,17 +8,18 @@ import numpy as np
 
 from forerun.arrays import Floats
 from forerun.backends.interface import Model, Segment
+from forerun.chat.messages import Chat
 from forerun.drafters.excerpt import Excerpt
 from forerun.drafters.foreign.opening import render_chat
 from forerun.drafters.foreign.prefix_index import PrefixIndex
-from forerun.drafters.foreign.reader import Continuation, Reader
+from forerun.drafters.foreign.transcript import Continuation, Reader
 from forerun.drafters.foreign.tree import LOOKBACK, GuessTree
 from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState, Footprint, Path
 from forerun.drafters.model import race_guesses
 from forerun.errors import RequestError
 from forerun.sampling.guess import Guess
-from forerun.text.codec import Codec
-from forerun.text.spelling import Speller, split_unfinished
+from forerun.tokenizer.codec import Codec
+from forerun.tokenizer.spelling import Speller, split_unfinished
 
 # The draft's cache holds at most this many tokens for each of the target's, and this many more.
 _TOKENS_PER_TOKEN, _SPARE_TOKENS = 2, 256
@@ -124,6 +125,10 @@ class ForeignState(DraftState):
         return path
 
     @property
+    def _chat(self) -> Chat | None:
+        return self.context.source if isinstance(self.context.source, Chat) else None
+
+    @property
     def _window(self) -> int:
         budgeted = _TOKENS_PER_TOKEN * len(self.context.tokens) + _SPARE_TOKENS
         return min(budgeted, self._drafter.window)
@@ -131,7 +136,7 @@ class ForeignState(DraftState):
     def _opening(self) -> tuple[list[int], bytes]:
         """The draft's tokens for the text so far, and the start of a character that they lack."""
         context, codec, window = self.context, self._drafter.speller.codec, self._window
-        chat = render_chat(codec, context.chat, window)
+        chat = render_chat(codec, self._chat, window)
         first = 0 if chat is None else context.num_prompt
         recent = max(first, len(context.tokens) - window)
         data, unfinished = split_unfinished(self._text(recent))
@@ -148,7 +153,7 @@ class ForeignState(DraftState):
         tokens = context.tokens[start:]
         if start == 0 and tokens[0] == codec.bos_id:  # the draft has its own
             del tokens[0]
-        is_answer = context.chat and not context.chat.continue_final
+        is_answer = self._chat and not self._chat.continue_final
         opens = start == 0 or (is_answer and start == context.num_prompt)
         if opens and tokens and codec.is_text(tokens[0]):  # whose space the decoder may strip
             return codec.piece(tokens[0], None) + self._target.join(tokens[1:])

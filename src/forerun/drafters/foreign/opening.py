@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
+from forerun.chat.messages import Chat, Message
+from forerun.chat.template.renderer import template_of
 from forerun.errors import ForerunError
-from forerun.text.codec import Codec
-from forerun.text.messages import Chat, Message
+from forerun.tokenizer.codec import Codec
 
 # Rendering runs on the engine's thread, so its work is bounded.
 _MAX_MESSAGES = 63
@@ -17,7 +18,7 @@ def render_chat(codec: Codec, chat: Chat | None, window: int) -> str | None:
     if chat is None or not codec.has_template:
         return None
     with suppress(ForerunError):
-        text, _ = codec.template.render_whole(
+        text, _ = template_of(codec).render_whole(
             _recent_turns(chat.messages, _TOKEN_CHARS * window),
             None,
             continue_final=chat.continue_final,

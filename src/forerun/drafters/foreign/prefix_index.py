@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.text.codec import Codec
+from forerun.tokenizer.codec import Codec
 
 
 class PrefixIndex:

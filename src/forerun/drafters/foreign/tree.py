@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from forerun.drafters.foreign.reader import Continuation
+from forerun.drafters.foreign.transcript import Continuation
 from forerun.drafters.interface import Path
-from forerun.text.spelling import Ids, Speller, shared_length, split_unfinished
+from forerun.tokenizer.spelling import Ids, Speller, shared_length, split_unfinished
 
 LOOKBACK = 4  # tokens that are cut anew together with the text after them
 _NEGLIGIBLE = 0.01  # of a place's weight: less is not worth spelling, or reporting

@@ -16,8 +16,8 @@ from forerun._kernels import Matrix
 from forerun.arrays import Floats
 from forerun.backends.interface import Model
 from forerun.backends.native.matrix import multiply, pack
+from forerun.checkpoint.filenames import HEADS_FILE
 from forerun.checkpoint.folder import FolderCheckpoint
-from forerun.checkpoint.layout import HEADS_FILE
 from forerun.checkpoint.safetensors import read_safetensors
 from forerun.checkpoint.weights import BLOCKS, Weights
 from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState, Footprint

@@ -7,7 +7,7 @@ from forerun.models.describe import import_family
 from forerun.models.drafts import parts
 from forerun.models.drafts.spec import StepSpec, TargetShape
 from forerun.models.fields import Fields
-from forerun.models.gguf import tensors
+from forerun.models.gguf import conversion
 from forerun.models.spec import Linear
 
 FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text")
@@ -33,7 +33,7 @@ def describe(config: Fields, stored: Collection[str]) -> tuple[StepSpec, str] | 
 
         dialect = replace(family.GGUF, tensors={**family.GGUF.tensors, **_IN_GGUF})
         spec = parts.with_names(_layer(config), in_block)
-        return tensors.converted(spec, dialect, stored), f"blk.{block}."
+        return conversion.converted(spec, dialect, stored), f"blk.{block}."
     for prefix in _PREFIXES:
         if f"{prefix}fc.weight" in stored:
             return parts.renamed(_layer(config), "", prefix), prefix

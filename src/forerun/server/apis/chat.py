@@ -7,15 +7,15 @@ from typing import Any
 
 from pydantic import Field
 
-from forerun.chat.parts import Content, Part, ToolCall, fields
-from forerun.engine.request import Request
 from forerun.engine.results import Event, TokenLogprob
 from forerun.errors import RequestError
+from forerun.parts import Content, Part, ToolCall, fields
+from forerun.requests.request import Request
 from forerun.server.alignment import Alignment
 from forerun.server.apis import openai
 from forerun.server.apis.choices import LEAST_LOGPROB, ChoiceWriter, Delta
-from forerun.server.calls import Api, Call, Json, Service
-from forerun.server.fields import validate
+from forerun.server.protocol import Api, Call, Json, Service
+from forerun.server.validation import validate
 
 
 class _Chat(openai.Common):

@@ -11,10 +11,10 @@ from dataclasses import asdict
 from functools import cache
 from typing import NamedTuple
 
-from forerun.chat.parts import Part
 from forerun.engine.results import Event, Reply, TokenLogprob
+from forerun.parts import Part
 from forerun.server.apis.openai import Framing
-from forerun.server.calls import Finished, Json, Service, Writer
+from forerun.server.protocol import Finished, Json, Service, Writer
 
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
 

@@ -8,13 +8,14 @@ from typing import Any
 
 from pydantic import Field
 
-from forerun.engine.request import Prompt, Request
 from forerun.engine.results import TokenLogprob
 from forerun.errors import RequestError
+from forerun.requests.options import Prompt
+from forerun.requests.request import Request
 from forerun.server.apis import openai
 from forerun.server.apis.choices import LEAST_LOGPROB, ChoiceWriter, Delta
-from forerun.server.calls import Api, Call, Json, Service
-from forerun.server.fields import validate
+from forerun.server.protocol import Api, Call, Json, Service
+from forerun.server.validation import validate
 
 _UNSPELLED = 16  # bytes of a prompt in a row that its tokenizer may have dropped or normalised
 

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
-from forerun.engine.request import Options, Prompt, Request
-from forerun.errors import RequestError
+from forerun.errors import RequestError, check_unicode
+from forerun.requests.options import Options, Prompt
+from forerun.requests.request import Request
 from forerun.sampling.params import SAMPLING_OPTIONS
-from forerun.server.calls import Call, Writer
-from forerun.server.fields import Fields, Lacking, checked, stops, unknown
 from forerun.server.limits import Limits
 from forerun.server.notices import MAX_NAMED
-from forerun.text.messages import check_unicode
+from forerun.server.protocol import Call, Writer
+from forerun.server.validation import Fields, Lacking, checked, stops, unknown
 
 # A route that has one of these fields takes it.
 LACKING: Lacking = {

@@ -6,11 +6,11 @@ from typing import Any
 
 from pydantic import Field
 
-from forerun.chat.parts import fields
-from forerun.engine.request import Options
 from forerun.engine.results import Event, Token
-from forerun.server.calls import Api, Call, Finished, Json, Service, Writer
-from forerun.server.fields import Fields, unknown, validate
+from forerun.parts import fields
+from forerun.requests.options import Options
+from forerun.server.protocol import Api, Call, Finished, Json, Service, Writer
+from forerun.server.validation import Fields, unknown, validate
 
 
 class _Ask(Fields):

@@ -7,16 +7,17 @@ from functools import partial
 from itertools import count
 from typing import Any, Literal
 
-from forerun.chat.parts import Content, Part, Thought, ToolCall
-from forerun.engine.request import Options, Request
 from forerun.engine.results import Event
 from forerun.errors import ForerunError, RequestError
+from forerun.parts import Content, Part, Thought, ToolCall
+from forerun.requests.options import Options
+from forerun.requests.request import Request
 from forerun.sampling.params import SAMPLING_OPTIONS
 from forerun.server.apis import openai
 from forerun.server.apis.turns import Turns
-from forerun.server.calls import Api, Call, Finished, Json, NamedEvents, Service
-from forerun.server.errors import error_status
-from forerun.server.fields import (
+from forerun.server.failures import error_status
+from forerun.server.protocol import Api, Call, Finished, Json, NamedEvents, Service
+from forerun.server.validation import (
     Fields,
     checked,
     objects,

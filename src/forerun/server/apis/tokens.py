@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from forerun.engine.request import Options
 from forerun.errors import RequestError
-from forerun.server.calls import Api, Call, Json, Service, answered
+from forerun.requests.options import Options
 from forerun.server.defaults import with_defaults
-from forerun.server.fields import Fields, unknown, validate
-from forerun.text.codec import Codec
+from forerun.server.protocol import Api, Call, Json, Service, answered
+from forerun.server.validation import Fields, unknown, validate
+from forerun.tokenizer.codec import Codec
 
 _LACKING = {"parse_special": (True,), "chat_template": (), "add_generation_prompt": (True,)}
 

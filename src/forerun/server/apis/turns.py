@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from forerun.server.calls import Json
+from forerun.server.protocol import Json
 
 
 class Turns:

@@ -1,0 +1,130 @@
+"""From settings to a running engine."""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from forerun.backends import select
+from forerun.backends.interface import Model
+from forerun.backends.native.machine import (
+    default_threads,
+    return_freed_memory,
+    spare_address_space,
+)
+from forerun.chat.template.renderer import template_of
+from forerun.checkpoint.interface import Checkpoint
+from forerun.checkpoint.source import open_checkpoint
+from forerun.drafters.interface import Drafter
+from forerun.errors import ForerunError
+from forerun.loading.drafters import load_codec, load_drafters
+from forerun.loading.target import Target
+from forerun.models.drafts.recognise import refuse_drafter
+from forerun.runtime import Runtime
+from forerun.settings import Settings
+from forerun.tokenizer.codec import Codec
+
+_log = logging.getLogger("forerun")
+CUDA_DEVICE = "/dev/nvidia0"  # looking for it spares importing torch
+
+
+def load_runtime(settings: Settings) -> Runtime:
+    spare_address_space()
+    threads = settings.threads or default_threads()
+    if isinstance(settings.model, str | os.PathLike):
+        checkpoint = open_checkpoint(settings.model)
+        target = _from_files(settings, checkpoint, threads)
+        generation_config, eos_ids = _with_published(checkpoint), checkpoint.eos_ids
+    else:
+        target = _from_caller(settings, threads)
+        generation_config, eos_ids = _generation_settings(settings.model)
+    if settings.chat_template is not None:
+        target.codec.use_template(settings.chat_template)
+        template_of(target.codec)  # a broken one is refused now
+    if not eos_ids and target.codec.eos_id is not None:
+        eos_ids = frozenset([target.codec.eos_id])
+    drafters = load_drafters(settings, target, threads)
+    return_freed_memory()
+    runtime = Runtime(
+        settings,
+        target.model,
+        target.codec,
+        drafters,
+        generation_config=generation_config,
+        eos_ids=eos_ids,
+    )
+    _log.info(_start_line(target.model, drafters))
+    if target.checkpoint and settings.device is None and os.path.exists(CUDA_DEVICE):
+        _log.info("A CUDA device is unused. To run on it, add --device cuda (the torch extra).")
+    return runtime
+
+
+def _from_files(settings: Settings, checkpoint: Checkpoint, threads: int) -> Target:
+    if settings.tokenizer is not None:
+        raise ForerunError("tokenizer goes with a transformers model. For files, leave it out.")
+    refuse_drafter(checkpoint.config, checkpoint.name)
+    backend = select.choose_backend(
+        checkpoint,
+        dtype=settings.dtype,
+        backend=settings.backend,
+        device=settings.device,
+        trust_remote_code=settings.trust_remote_code,
+    )
+    codec = load_codec(checkpoint, settings.trust_remote_code)
+    return_freed_memory()
+    model = select.load_model(
+        checkpoint,
+        dtype=settings.dtype,
+        backend=backend,
+        device=settings.device,
+        threads=threads,
+        memory=settings.memory_bytes,
+        context=settings.context,
+        trust_remote_code=settings.trust_remote_code,
+    )
+    return Target(model, codec, checkpoint.config, checkpoint)
+
+
+def _from_caller(settings: Settings, threads: int) -> Target:
+    held = settings.model
+    if not (hasattr(held, "config") and hasattr(held, "forward")):
+        raise ForerunError(
+            f"This {type(held).__name__} is not a model. Give a hub id, a folder or a "
+            "transformers model."
+        )
+    if settings.tokenizer is None:
+        raise ForerunError("A transformers model needs its tokenizer. Pass tokenizer= too.")
+    if settings.backend == "native" or settings.dtype != "auto" or settings.device is not None:
+        raise ForerunError(
+            "A transformers model runs as it is. Leave out backend, dtype and device, or move and "
+            "convert it first."
+        )
+    from forerun.backends.torch.loading import wrap_model
+
+    model = wrap_model(held, threads=threads, context=settings.context)
+    codec = Codec.from_transformers(settings.tokenizer, model.info.name)
+    return Target(model, codec, held.config.to_dict(), None)
+
+
+def _with_published(checkpoint: Checkpoint) -> dict[str, Any]:
+    config = checkpoint.generation_config
+    if not (settings := {k: v for k, v in checkpoint.usual_sampling.items() if k not in config}):
+        return config
+    listed = ", ".join(f"{name} {value:g}" for name, value in settings.items())
+    _log.info(
+        f"The file has no sampling settings, so its family's published ones apply: {listed}. "
+        "Temperature 0 is greedy."
+    )
+    return config | settings | {"do_sample": True}
+
+
+def _generation_settings(held: Any) -> tuple[dict[str, Any], frozenset[int]]:
+    source = getattr(held, "generation_config", None)
+    config = source.to_diff_dict() if source is not None else {}
+    eos = config.get("eos_token_id", getattr(held.config, "eos_token_id", None))
+    return config, frozenset(eos if isinstance(eos, list) else () if eos is None else [eos])
+
+
+def _start_line(target: Model, drafters: Sequence[Drafter[Any]]) -> str:
+    info, drafts = target.info, " + ".join(drafter.describe() for drafter in drafters) or "none"
+    return f"{info.name} ({info.dtype}): {info.backend} back end, {info.runs_on}; draft: {drafts}"

@@ -1,0 +1,1 @@
+"""Files of records: tables, JSON and plain text, as people save them."""

@@ -1,0 +1,1 @@
+"""From what a caller sends to the token ids and the sampler that the engine runs."""

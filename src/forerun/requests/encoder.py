@@ -1,0 +1,198 @@
+"""From a prompt to its token ids, refusing one that is too long before much work is done."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from forerun.chat.messages import Chat, count_characters
+from forerun.chat.template.prompter import Prompter, Rendered
+from forerun.chat.template.renderer import template_of
+from forerun.chat.tools import Tools
+from forerun.declared import is_whole
+from forerun.errors import ContextError, RequestError
+from forerun.requests.infill import infill
+from forerun.requests.options import Options
+from forerun.tokenizer.codec import Codec
+from forerun.tokenizer.literal import Literals, Quoter, unquoted
+
+_PIECE_CHARS = 32_768  # tokenised within some tens of milliseconds
+_TOKENS_PER_CUT = 64  # more than are added by cutting a text in the middle of a token
+_MANY_MESSAGES = 2048
+_USUAL_TOKEN_CHARS = 128  # below this many for each token, the vocabulary need not be searched
+
+
+class Filled(str):
+    """A template with its fields filled in. Even in a raw prompt, those fields stay text."""
+
+    pieces: Sequence[tuple[str, str]]  # some of the template, and the field that follows it
+
+    @classmethod
+    def of(cls, pieces: Sequence[tuple[str, str]]) -> "Filled":
+        filled = cls("".join(own + field for own, field in pieces))
+        filled.pieces = pieces
+        return filled
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    rendered: Rendered | None  # if it went through the chat template
+    end_ids: frozenset[int]  # tokens that end a reply to this kind of prompt, besides EOS
+    warnings: list[str]
+
+
+class PromptEncoder:
+    """Its methods call `check_cancelled` now and then, which stops them by raising."""
+
+    def __init__(self, codec: Codec, context: int) -> None:
+        self._codec = codec
+        self._context = context
+
+    def encode(
+        self,
+        prompt: Any,
+        options: Options,
+        tools: Tools | None,
+        check_cancelled: Callable[[], None],
+    ) -> Encoded:
+        if isinstance(prompt, np.ndarray):
+            prompt = prompt.tolist()
+        if not isinstance(prompt, str | list | tuple):
+            raise RequestError(
+                f"A prompt is text, a list of messages or a list of token ids, not {prompt!r:.40}",
+                "prompt",
+            )
+        end_ids = frozenset[int]()
+        if options.suffix:
+            if not isinstance(prompt, str):
+                raise RequestError("suffix goes with a prompt that is text.", "suffix")
+            prompt, end_ids = infill(self._codec, prompt, options.suffix)
+        if not prompt:
+            raise RequestError("The prompt is empty. Give some text to answer.", "prompt")
+        is_chat_model = self._codec.has_template or self._codec.lost_template
+        if isinstance(prompt, str) and not (options.raw or options.suffix) and is_chat_model:
+            prompt = [{"role": "user", "content": prompt}]
+        is_chat = not isinstance(prompt, str) and not is_whole(prompt[0])
+        warnings: list[str] = []
+        rendered, literals = None, None
+        if is_chat:
+            chat, effort = self._chat(prompt, options), options.reasoning_effort
+            rendered = self._prompter.render(
+                chat, tools, effort, options.template_args, check_cancelled
+            )
+            prompt, warnings, literals = rendered.text, rendered.warnings, self._prompter.literals
+            ends = map(self._codec.token_id, rendered.format.ends if tools else ())
+            end_ids = frozenset(i for i in ends if i is not None)
+        else:
+            _check_raw(options)
+            if isinstance(prompt, Filled):
+                literals = self._literals
+                prompt = literals.write(partial(_quoted_fields, prompt), str)
+
+        if isinstance(prompt, str):
+            # A template writes BOS itself if the model wants one.
+            add = not is_chat if options.add_special_tokens is None else options.add_special_tokens
+            ids = self._tokenise(prompt, literals, add, check_cancelled)
+            if dropped := self._codec.dropped_characters(unquoted(prompt), ids):
+                names = ", ".join(f"U+{ord(character):04X}" for character in dropped[:8])
+                warnings.append(
+                    f"The tokenizer cannot spell {names}, so the model does not see it."
+                )
+        else:
+            ids = self._given_ids(prompt)
+            if options.add_special_tokens:
+                warnings.append("add_special_tokens adds nothing to token ids. List them all.")
+        return Encoded(ids, rendered, end_ids, warnings)
+
+    @cached_property
+    def _prompter(self) -> Prompter:
+        return Prompter(self._codec)
+
+    @cached_property
+    def _literals(self) -> Literals:
+        return Literals(self._codec)
+
+    def encode_prediction(self, text: str | None, check_cancelled: Callable[[], None]) -> list[int]:
+        """No reply outgrows the context, so a guide to it is cut there."""
+        ids: list[int] = []
+        for piece in self._pieces((text or "")[: 32 * self._context], check_cancelled):
+            ids += piece
+            if len(ids) >= self._context:
+                break
+        return ids
+
+    def _chat(self, messages: Sequence[Any], options: Options) -> Chat:
+        if options.raw:
+            raise RequestError("raw completes text, not messages. Pass a string.", "raw")
+        # Thousands of messages take seconds to render. Each takes a token, and another to end it.
+        if len(messages) > max(_MANY_MESSAGES, self._context // 2):
+            raise self._too_long(f"{len(messages)} messages")
+        if options.system is not None:
+            first = messages[0]
+            if isinstance(first, Mapping) and first.get("role") in ("system", "developer"):
+                raise RequestError("The messages have a system prompt. Leave out system.", "system")
+            messages = [{"role": "system", "content": options.system}, *messages]
+        self._check_characters(count_characters(messages))
+        return Chat(template_of(self._codec).clean(messages), bool(options.continue_final_message))
+
+    def _tokenise(
+        self,
+        quoted: str,
+        literals: Literals | None,
+        add_special: bool,
+        check_cancelled: Callable[[], None],
+    ) -> list[int]:
+        """Without `literals`, all of the text may spell tokens."""
+        text = unquoted(quoted)
+        self._check_characters(len(text))
+        if len(text) > _PIECE_CHARS:
+            at_least = 0
+            for piece in self._pieces(text, check_cancelled):
+                at_least += len(piece) - _TOKENS_PER_CUT
+                if at_least >= self._context:
+                    raise self._too_long(f"at least {at_least} tokens")
+        ids = literals.encode(quoted) if literals else self._codec.encode(text, add_special=False)
+        ids = self._codec.opened(ids) if add_special else ids
+        if len(ids) >= self._context:
+            raise self._too_long(f"{len(ids)} tokens")
+        return ids
+
+    def _pieces(self, text: str, check_cancelled: Callable[[], None]) -> Iterator[list[int]]:
+        for start in range(0, len(text), _PIECE_CHARS):
+            check_cancelled()
+            yield self._codec.encode(text[start : start + _PIECE_CHARS], add_special=False)
+
+    def _given_ids(self, ids: Sequence[Any]) -> list[int]:
+        if len(ids) >= self._context:
+            raise self._too_long(f"{len(ids)} tokens")
+        if not all(map(is_whole, ids)):
+            raise RequestError("A list of token ids must hold whole numbers only.", "prompt")
+        return [int(token) for token in ids]
+
+    def _check_characters(self, count: int) -> None:
+        per_token = count / self._context
+        if per_token > _USUAL_TOKEN_CHARS and per_token > self._codec.longest_token:
+            raise self._too_long(f"{count} characters")
+
+    def _too_long(self, size: str) -> ContextError:
+        return ContextError(
+            f"The prompt has {size}, and the context of {self._context} tokens must hold the "
+            "reply too. Shorten the prompt.",
+            "prompt",
+        )
+
+
+def _quoted_fields(filled: Filled, quote: Quoter) -> str:
+    return "".join(own + quote(field, strict=True) for own, field in filled.pieces)
+
+
+def _check_raw(options: Options) -> None:
+    names = ("system", "template_args", "continue_final_message", "tools", "reasoning_budget")
+    for name in (*names, "reasoning_effort"):
+        if getattr(options, name) and (name in names or options.reasoning_effort != "none"):
+            raise RequestError(
+                f"{name} needs a chat template, and this prompt is completed without one. "
+                "Put it into the prompt's text.",
+                name,
+            )

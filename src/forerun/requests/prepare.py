@@ -1,0 +1,120 @@
+"""From a prompt and options to a checked request."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from forerun.chat.tools import read_tools
+from forerun.errors import RequestError
+from forerun.requests.encoder import PromptEncoder
+from forerun.requests.generation_config import GenerationConfig
+from forerun.requests.options import Options, Prompt
+from forerun.requests.request import Request
+from forerun.requests.shaping import Shaper
+from forerun.requests.warning_log import WarningLog
+from forerun.sampling.params import SamplingParams
+from forerun.tokenizer.codec import Codec
+from forerun.tokenizer.ends import ENDS
+
+MAX_COUNTED = 2**18  # tokens in a text that is only to be counted, unless the context is longer
+
+
+class Preparer:
+    """Safe to use from several threads."""
+
+    def __init__(
+        self,
+        codec: Codec,
+        vocab_size: int,
+        context: int,
+        generation_config: Mapping[str, Any],
+        eos_ids: frozenset[int],
+    ) -> None:
+        self._codec = codec
+        self._vocab_size = vocab_size
+        self._context = context
+        self._config = GenerationConfig(generation_config, vocab_size)
+        self._eos_ids = eos_ids
+        # A fine-tune often keeps its base model's eos_token_id, and ends turns with another token.
+        self._chat_eos_ids = eos_ids if codec.eos_id is None else eos_ids | {codec.eos_id}
+        self._message_end_ids = self._chat_eos_ids | codec.special_ids.intersection(
+            map(codec.token_id, ENDS)
+        )
+        # Embeddings are often padded past the tokenizer's end. Only an EOS there means anything.
+        self._padding = set(codec.ids_past_the_end(vocab_size)) - eos_ids
+        self._encoder = PromptEncoder(codec, context)
+        self._counter = PromptEncoder(codec, max(context, MAX_COUNTED))
+        self._shaper = Shaper(codec, vocab_size)
+        self._log = WarningLog()
+
+    def prepare(self, prompt: Prompt, options: Options, cancelled: Callable[[], bool]) -> Request:
+        def check_cancelled() -> None:
+            if cancelled():
+                raise RequestError("The request was cancelled.")
+
+        sampling = self._config.sampling(options)
+        self._check_ids(list(sampling.logit_bias or ()), "logit_bias")
+        given = self._config.stop if options.stop is None else options.stop
+        stop = tuple(filter(None, [given] if isinstance(given, str) else given))
+        logprobs = options.logprobs
+        if isinstance(logprobs, bool):
+            logprobs = 0 if logprobs else None
+
+        tools = read_tools(options.tools, options.tool_choice, options.parallel_tool_calls)
+        encoded = self._encoder.encode(prompt, options, tools, check_cancelled)
+        ids, chat = encoded.ids, encoded.rendered and encoded.rendered.chat
+        self._check_ids(ids, "prompt")
+        prediction = self._encoder.encode_prediction(options.prediction, check_cancelled)
+        check_cancelled()
+        eos_ids = (self._chat_eos_ids if chat else self._eos_ids) | encoded.end_ids
+        shape = self._shaper.shape(encoded, options, tools, stop, eos_ids, check_cancelled)
+        warnings = encoded.warnings + shape.warnings
+        if self._config.lacking:
+            names = ", ".join(self._config.lacking)
+            warnings.append(f"The request's temperature takes the place of the model's {names}.")
+        self._log.write(warnings)
+        max_tokens = options.max_tokens or self._config.max_tokens(len(ids)) or self._context
+        return Request(
+            prompt_ids=tuple(ids),
+            max_tokens=min(int(max_tokens), self._context - len(ids)),
+            sampling=self._banning(sampling, [*shape.banned, *self._config.suppressed]),
+            eos_ids=eos_ids,
+            stop=stop,
+            logprobs=logprobs,
+            prediction_ids=tuple(token for token in prediction if token < self._vocab_size),
+            grammar=shape.grammar,
+            rules=self._config.rules(len(ids), eos_ids),
+            schema=shape.schema,
+            reading=shape.reading,
+            source=chat,
+            by_user=tuple(each["role"] == "user" for each in chat.messages) if chat else (),
+            message_ends=tuple(
+                i for i, token in enumerate(ids, 1) if token in self._message_end_ids
+            ),
+            continues_text=not chat or chat.continue_final,
+            warnings=tuple(warnings),
+        )
+
+    def tokenize(self, prompt: Prompt, options: Options) -> list[int]:
+        """The ids that `prepare` would give the prompt, even if the context cannot hold them."""
+        tools = read_tools(options.tools, options.tool_choice, options.parallel_tool_calls)
+        return self._counter.encode(prompt, options, tools, lambda: None).ids
+
+    def _banning(self, sampling: SamplingParams, tokens: Sequence[int]) -> SamplingParams:
+        """Ban these and the ids that have no text, unless the request itself raises one's odds."""
+        biases = sampling.logit_bias or {}
+        unwanted = (token for token in (*self._padding, *tokens) if token < self._vocab_size)
+        banned = {token: -math.inf for token in unwanted if biases.get(token, 0) <= 0}
+        return replace(sampling, logit_bias={**biases, **banned}) if banned else sampling
+
+    def _check_ids(self, ids: Sequence[int], name: str) -> None:
+        if name == "prompt" and not ids:
+            raise RequestError("The prompt has no tokens. Give some text to answer.", name)
+        if ids and not 0 <= min(ids) <= max(ids) < self._vocab_size:
+            wrong = min(ids) if min(ids) < 0 else max(ids)
+            raise RequestError(
+                f"{name} has the token id {wrong}, but the model's ids are 0 to "
+                f"{self._vocab_size - 1}.",
+                name,
+            )

@@ -1,0 +1,42 @@
+"""A reply that ends by itself fits its schema, even the parts that no grammar can enforce."""
+
+import pytest
+
+import forerun
+from forerun.grammar import trial
+from tests.scripted import make_scripted
+from tests.tiny import CHATML
+
+UNIQUE = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+HAS_DIGIT = {"type": "string", "pattern": r"^(?=.*\d)\w+$"}
+POINTER = {"type": "string", "format": "json-pointer"}
+REPLIES = {"A": "[1, 2]", "B": "[1, 1]", "C": '"a1"', "D": '"ab"', "E": '"/a"'}
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    script = {f"{cue}<|im_end|>\n<|im_start|>assistant\n": text for cue, text in REPLIES.items()}
+    with forerun.load(make_scripted(tmp_path_factory.mktemp("json"), script, CHATML)) as engine:
+        yield engine
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad", "cause"),
+    [
+        (UNIQUE, "A", "B", "non-unique"),
+        (HAS_DIGIT, "C", "D", "match"),
+        (POINTER, "E", "D", "json-pointer"),
+    ],
+)
+def test_a_reply_that_does_not_fit_is_an_error(engine, caplog, schema, good, bad, cause):
+    wanted = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    assert engine.generate(good, **wanted).content == REPLIES[good]
+    with pytest.raises(forerun.ForerunError, match=f"does not fit: .*{cause}"):
+        engine.generate(bad, **wanted)
+    assert engine.generate(bad, max_tokens=2, **wanted).finish_reason == "length"
+    assert not caplog.text
+
+
+def test_checking_reads_no_file_that_a_schema_links_to(tmp_path):
+    (path := tmp_path / "any.json").write_text("{}")
+    assert "only to its own parts" in trial.misfit({"$ref": path.as_uri()}, "1")
