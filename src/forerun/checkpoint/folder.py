@@ -71,7 +71,6 @@ class FolderCheckpoint(Checkpoint):
         return os.path.lexists(self.folder / filename)
 
     def fetch(self, filename: str) -> Path:
-        """The file's path, after downloading it if need be."""
         if not self.has(filename):
             raise self._lacks(filename)
         if self._repository:

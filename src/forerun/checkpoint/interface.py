@@ -8,12 +8,15 @@ from types import MappingProxyType
 from typing import Any
 
 from forerun.checkpoint.weights import Weights
+from forerun.errors import ForerunError
 from forerun.models.spec import ModelSpec
 from forerun.tokenizer.codec import Codec
 
 
 class Checkpoint(ABC):
     name: str  # as the user gave it
+    folder: Path  # where its files lie
+    is_gguf = False  # otherwise `folder` is in transformers' format, which torch can run and train
     config: dict[str, Any]  # under the keys of config.json
     generation_config: dict[str, Any]  # and of generation_config.json
     quantized = False  # whether some weights are stored in one of GGUF's quantised types
@@ -44,6 +47,14 @@ class Checkpoint(ABC):
     @abstractmethod
     def contents(self) -> tuple[bytes, list[Path]]:
         """What makes it this model, wherever it lies: any separate config, and the weight files."""
+
+    def has(self, filename: str) -> bool:
+        """Whether the model has this file, downloaded or not. A GGUF model has no such files."""
+        return False
+
+    def fetch(self, filename: str) -> Path:
+        """The path of a file that the model `has`, after downloading the file if need be."""
+        raise ForerunError(f"{self.name} has no {filename}.")
 
     def refuse_adapter(self) -> None:  # noqa: B027
         """For a loader that would leave out an adapter beside the weights."""

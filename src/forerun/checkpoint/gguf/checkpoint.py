@@ -42,8 +42,11 @@ _NOT_MODELS |= dict.fromkeys(("clip", "clip-vision", "projector"), _NOT_MODELS["
 class GgufCheckpoint(Checkpoint):
     """Opening checks the headers and describes the model. It reads no weights and no tokenizer."""
 
+    is_gguf = True
+
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
+        self.folder = path.parent
         first = Header(path)
         metadata = Fields(first.metadata, name, "header")
         _check_purpose(path, metadata)
