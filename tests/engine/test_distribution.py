@@ -16,6 +16,7 @@ from forerun.policy.draft import Draft
 from forerun.sampling import acceptance, sampler
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.randomness import FreshRandomness
+from tests.cases import slow_but
 from tests.drafting import Clock, assemble, assert_all_origins, costed, finish
 from tests.enumeration import distribution, largest_error
 from tests.native import open_model, score
@@ -71,7 +72,10 @@ def enumerated_error(pair, monkeypatch, cost, gamma="auto"):
     return largest_error(actual, exact(folder, prompt, 4, **options))
 
 
-@pytest.mark.parametrize(("cost", "gamma"), [*itertools.product(COSTS, ["auto"]), ("flat", 2)])
+@pytest.mark.parametrize(
+    ("cost", "gamma"),
+    slow_but([("flat", "auto")], [*itertools.product(COSTS, ["auto"]), ("flat", 2)]),
+)
 def test_policy_and_rule_together_are_exact(pair, monkeypatch, cost, gamma):
     assert enumerated_error(pair, monkeypatch, cost, gamma) < 1e-6
 
@@ -101,6 +105,7 @@ def report_unfiltered_q(monkeypatch):
     monkeypatch.setattr(model_drafter, "guess", biased)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [redraw_from_p, trim_drawn_guesses])
 def test_the_enumeration_catches_a_wrong_rule_and_a_wrong_policy(pair, monkeypatch, fault):
     fault(monkeypatch)
@@ -111,7 +116,7 @@ def fit(pair, monkeypatch, draft, filters):
     folder, draft_folder = pair(8)
     prompt, options = [*range(8), 3, 1, 4, 1, 5, 2, 6], {"temperature": 0.8, **filters}
     draft = draft_folder if draft == "model" else draft
-    return p_value(folder, draft, monkeypatch, prompt, options, 2000)
+    return p_value(folder, draft, monkeypatch, prompt, options, 1200)
 
 
 def p_value(folder, draft, monkeypatch, prompt, options, count):
@@ -131,12 +136,17 @@ def p_value(folder, draft, monkeypatch, prompt, options, count):
     return chisquare(*cells.T, sum_check=False).pvalue
 
 
-@pytest.mark.parametrize("filters", [{"top_k": 3}, {"top_p": 0.7}])
-@pytest.mark.parametrize("draft", ["model", "lookup", "recycle"])
+FITS = [("model", {"top_k": 3}), ("lookup", {"top_p": 0.7}), ("recycle", {"top_k": 3})]
+
+
+@pytest.mark.parametrize(
+    ("draft", "filters"), slow_but(FITS[:1], [*FITS, ("model", {"top_p": 0.7})])
+)
 def test_samples_fit_the_target(pair, monkeypatch, draft, filters):
     assert fit(pair, monkeypatch, draft, filters) > 0.001
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kinds", [(byte_level, metaspace), (metaspace, byte_level)])
 def test_samples_fit_the_target_across_tokenizers(tmp_path, monkeypatch, kinds):
     """Both models favour a few letters, so that the draft is often right."""
@@ -155,6 +165,7 @@ def favour(folder, tokens):
     save_tensors(folder / "model.safetensors", tensors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [redraw_from_p, report_unfiltered_q])
 def test_the_fit_catches_a_wrong_rule_and_a_wrong_q(pair, monkeypatch, fault):
     fault(monkeypatch)

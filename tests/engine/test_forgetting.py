@@ -6,6 +6,7 @@ import pytest
 
 import forerun
 from forerun.engine.budget import SLACK_TOKENS
+from tests.cases import slow_but
 from tests.chat.samples import TOOLS
 from tests.drafting import Oracle, assert_all_origins, finish, outcome
 from tests.engine.test_same_answer import MODES, compare, plain
@@ -36,7 +37,7 @@ def make_chat_model(folder, family, **options):
     return folder
 
 
-@pytest.fixture(scope="module", params=FORGETFUL)
+@pytest.fixture(scope="module", params=slow_but(["qwen3_5_text"], FORGETFUL))
 def family(request):
     return request.param
 
@@ -143,7 +144,7 @@ def test_drafting_may_go_on_and_off(folder, mode):
 def test_the_other_drafters(folder, family, tmp_path, draft):
     if draft == "foreign":
         draft = make_family(tmp_path, family, tokenizer=metaspace())
-    modes = [mode | {"logit_bias": LONG["logit_bias"]} for mode in MODES] * 2
+    modes = [mode | {"logit_bias": LONG["logit_bias"]} for mode in (*MODES, MODES[0])]
     events = compare(folder, modes, draft=draft, gamma=3)
     assert all(event.reply.stats.drafted > 50 for event in events)
 

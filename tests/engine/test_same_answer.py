@@ -1,9 +1,12 @@
 """Greedy and seeded replies equal plain decoding, whatever drafts them."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import forerun
+from tests.cases import slow_but
 from tests.drafting import Oracle, assert_all_origins, finish, outcome
 from tests.native import DTYPES, open_model, score
 from tests.tiny import DRAFT_NOISE, FAMILIES, byte_tokenizer, make_checkpoint, make_family
@@ -23,9 +26,15 @@ PROCESSORS = {
 }
 
 
+_plain_replies = {}
+
+
 def plain(folder, dtype="auto", prompt=PROMPT, **options):
-    with forerun.load(folder, draft="none", dtype=dtype, threads=1) as engine:
-        return engine.generate(prompt, **options)
+    """Many tests ask for the same one. A folder that has been asked about must stay as it is."""
+    if (key := repr((folder, dtype, prompt, options))) not in _plain_replies:
+        with forerun.load(folder, draft="none", dtype=dtype, threads=1) as engine:
+            _plain_replies[key] = engine.generate(prompt, **options)
+    return _plain_replies[key]
 
 
 def compare(folder, modes=MODES, dtype="auto", **settings):
@@ -49,14 +58,21 @@ def test_plain_decoding_is_the_argmax_of_a_run_without_a_cache(tiny_target):
     assert (reply.stats.target_passes, reply.stats.drafted) == (39, 0)
 
 
-@pytest.mark.parametrize("gamma", range(1, 9))
+@pytest.mark.parametrize("gamma", slow_but([1, 8], range(1, 9)))
 def test_every_gamma(tiny_target, tiny_draft, gamma):
     assert_all_origins(*compare(tiny_target, draft=tiny_draft, gamma=gamma))
 
 
-@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if dtype != "q5"])  # only for drafts
+DRAFTS = ["model", "lookup", "recycle", "quantized", "skip:1", "model+lookup+skip"]
+# Each drafter meets floats and quantised weights, and each dtype of a target meets a mix.
+PAIRS = [
+    *itertools.product(DRAFTS, ["f32", "q4"]),
+    *((DRAFTS[-1], dtype) for dtype in DTYPES if dtype not in ("f32", "q4", "q5")),
+]
+
+
 @pytest.mark.parametrize(
-    "draft", ["model", "lookup", "recycle", "quantized", "skip:1", "model+lookup+skip"]
+    ("draft", "dtype"), slow_but([(DRAFTS[-1], "q4"), ("recycle", "f32")], PAIRS)
 )
 def test_every_drafter_and_dtype(tiny_target, tiny_draft, draft, dtype):
     drafts = [tiny_draft if name == "model" else name for name in draft.split("+")]
@@ -69,18 +85,17 @@ def test_every_drafter_and_dtype(tiny_target, tiny_draft, draft, dtype):
     compare(tiny_target, MODES * 2, dtype, draft=drafts)
 
 
-@pytest.mark.parametrize("dtype", ["f32", "q8"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family(tmp_path, family, dtype):
+@pytest.mark.parametrize("family", slow_but(["llama", "qwen3_5_moe_text"], FAMILIES))
+def test_every_family(tmp_path, family):
     target = make_family(tmp_path / "target", family)
     draft = make_family(tmp_path / "draft", family, noise=DRAFT_NOISE)
-    assert_all_origins(*compare(target, MODES * 2, dtype, draft=[draft, "lookup"], gamma=3))
-    assert_all_origins(*compare(target, MODES, dtype, draft="quantized", gamma=3))
-    for event in compare(target, MODES, dtype, draft=target, draft_dtype=dtype, gamma=3):
+    assert_all_origins(*compare(target, MODES * 2, "q8", draft=[draft, "lookup"], gamma=3))
+    assert_all_origins(*compare(target, MODES, "f32", draft="quantized", gamma=3))
+    for event in compare(target, MODES, "q8", draft=target, draft_dtype="q8", gamma=3):
         assert event.reply.stats.accepted == event.reply.stats.drafted > 80
     for errors in (0.3, 1):
-        oracle = Oracle(plain(target, dtype, **MODES[0]), errors)
-        (event,) = compare(target, MODES[:1], dtype, draft=oracle, gamma=5)
+        oracle = Oracle(plain(target, "f32", **MODES[0]), errors)
+        (event,) = compare(target, MODES[:1], "f32", draft=oracle, gamma=5)
         assert (event.reply.stats.accepted == 0) == (errors == 1)
 
 

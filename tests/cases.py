@@ -1,0 +1,16 @@
+"""Cases of a test, of which the default run takes only a few."""
+
+import pytest
+
+
+def slow_but(quick, cases):
+    """The `cases` for `parametrize`. Those that are not among `quick` are marked slow."""
+    cases = list(cases)
+    assert all(case in cases for case in quick)
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else [case]),
+            marks=() if case in quick else pytest.mark.slow,
+        )
+        for case in cases
+    ]
