@@ -1,5 +1,7 @@
 """The family that docs/architecture.md adds as an example. It alone caps attention scores."""
 
+import runpy
+
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
@@ -15,7 +17,7 @@ def test_one_file_puts_a_family_on_the_native_back_end(tmp_path, monkeypatch):
     (example,) = (b for b in blocks(ROOT / "docs/architecture.md") if b.directive == "file")
     (tmp_path / example.argument).write_text(example.code)
     monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
-    monkeypatch.setattr(describe, "FAMILIES", describe.find_families())
+    monkeypatch.setattr(describe, "FAMILIES", runpy.run_path(describe.__file__)["FAMILIES"])
 
     module = make_model("gemma2", query_pre_attn_scalar=8, final_logit_softcapping=4.0)
     for name, parameter in module.named_parameters():

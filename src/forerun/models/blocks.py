@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from forerun.models.context import context_limits
 from forerun.models.fields import Fields
+from forerun.models.rope import context_limits
 from forerun.models.spec import Activation, Attention, Layer, Linear, Mlp, ModelSpec, Norm, Rope
 
 _ACTIVATIONS: Mapping[str, Activation] = {
@@ -110,6 +110,13 @@ def attention(
         rope=rope,
         window=window,
     )
+
+
+def with_head_norms(attention: Attention, names: Sequence[str] = ("q_norm", "k_norm")) -> Attention:
+    """With a norm on each query head and each key head, of the same kind as its `pre_norm`."""
+    prefix, size = attention.q_proj.name.rpartition(".")[0], attention.head_dim
+    q, k = (replace(attention.pre_norm, name=f"{prefix}.{name}", size=size) for name in names)
+    return replace(attention, q_norm=q, k_norm=k)
 
 
 def mlp(

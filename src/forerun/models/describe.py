@@ -13,12 +13,7 @@ from forerun.models.fields import Fields
 from forerun.models.multimodal import text_config
 from forerun.models.spec import ModelSpec
 
-
-def find_families() -> tuple[str, ...]:
-    return tuple(module.name for module in iter_modules(families.__path__))
-
-
-FAMILIES = find_families()
+FAMILIES = tuple(module.name for module in iter_modules(families.__path__))
 
 
 def import_family(model_type: str) -> ModuleType:

@@ -34,3 +34,12 @@ def mixture(mlp: Mlp, prefix: str, router: Router) -> Mlp:
         down_proj=replace(down, name=f"{prefix}.down_proj", otherwise=down),
         router=router,
     )
+
+
+def from_gguf(header: Fields) -> dict[str, int]:
+    """The config's keys for what a GGUF file says about its experts."""
+    return {
+        "num_experts": header.count("expert_count"),
+        "num_experts_per_tok": header.count("expert_used_count"),
+        "moe_intermediate_size": header.count("expert_feed_forward_length"),
+    }

@@ -41,10 +41,7 @@ class Fields:
         return 0.0 if self.values.get(key) in (None, 0) else self.number(key)
 
     def numbers(self, key: str, count: int) -> list[float]:
-        values = self.values.get(key)
-        if not isinstance(values, list) or len(values) != count:
-            raise self.invalid(key, f"a list of {count} numbers")
-        return [self.updated(**{key: value}).number(key) for value in values]
+        return [item.number(key) for item in self._items(key, count)]
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self._get(key, default)
@@ -54,12 +51,12 @@ class Fields:
 
     def counts(self, key: str, layers: int, *, low: int = 1) -> list[int]:
         """One for each layer. A single number stands for all."""
-        return [field.count(key, low=low) for field in self._per_layer(key, layers)]
+        if not isinstance(self.values.get(key), list):
+            return [self.count(key, low=low)] * layers
+        return [item.count(key, low=low) for item in self._items(key, layers)]
 
     def flags(self, key: str, layers: int) -> list[bool]:
-        if not isinstance(self.values.get(key), list):
-            raise self.invalid(key, f"a list of {layers} values")
-        return [field.flag(key) for field in self._per_layer(key, layers)]
+        return [item.flag(key) for item in self._items(key, layers)]
 
     def indices(self, key: str) -> set[int]:
         """Some layers, by their numbers; none if the key is absent."""
@@ -103,12 +100,11 @@ class Fields:
             f"{key} asks for {feature}",
         )
 
-    def _per_layer(self, key: str, layers: int) -> list["Fields"]:
+    def _items(self, key: str, count: int) -> list["Fields"]:
+        """Each item of a list, alone under the list's key."""
         values = self.values.get(key)
-        if not isinstance(values, list):
-            return [self] * layers
-        if len(values) != layers:
-            raise self.invalid(key, f"a list of {layers} values")
+        if not isinstance(values, list) or len(values) != count:
+            raise self.invalid(key, f"a list of {count} values")
         return [self.holding({key: value}) for value in values]
 
     def _get(self, key: str, default: object) -> Any:

@@ -5,8 +5,8 @@ tokens, and then the feed-forward part:
 
     x += residual_multiplier * post_norm(sublayer(pre_norm(x)))
 
-Tensors go by their names in a text-only transformers checkpoint, until `gguf/tensors.py` changes
-those to a GGUF file's. NAME stands for NAME.weight and NAME.bias, or for NAME and NAME_bias.
+Tensors go by their names in a text-only transformers checkpoint, until `gguf/conversion.py`
+changes those to a GGUF file's. NAME stands for NAME.weight and NAME.bias, or NAME and NAME_bias.
 """
 
 import math

@@ -9,7 +9,7 @@ from forerun.backends.native.tensors import ModelTensors
 from forerun.checkpoint.interface import Checkpoint
 from forerun.checkpoint.weights import FLOATS
 from forerun.errors import ForerunError
-from forerun.models.context import for_context
+from forerun.models.rope import for_context
 from forerun.models.spec import ModelSpec
 
 _log = logging.getLogger("forerun")

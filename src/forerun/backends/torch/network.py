@@ -13,8 +13,8 @@ from forerun.backends.interface import NO_TAPS, Taps
 from forerun.backends.torch.attention import safe_attention
 from forerun.backends.torch.taps import tapping
 from forerun.backends.torch.twin import find_layers
-from forerun.models.context import context_limits
 from forerun.models.fields import Fields
+from forerun.models.rope import context_limits
 
 # What transformers' versions and models call their cache, as an argument and as a result.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")

@@ -31,11 +31,11 @@ def describe(config: Fields) -> ModelSpec:
     config.refuse("use_bidirectional_attention", "attention to later tokens")
     # Gemma 2 applies this cap and transformers' Gemma 3 does not, so its meaning here is unsure.
     config.refuse("attn_logit_softcapping", "a cap on Gemma 3's attention scores")
-    head_dim, bias = blocks.head_dim(config), config.flag("attention_bias")
-    full, sliding = _ropes(config, head_dim)
+    bias = config.flag("attention_bias")
+    full, sliding = _ropes(config)
 
-    def norm(name: str, size: int | None = None) -> Norm:
-        return blocks.norm(config, f"model.{name}", size, offset=1)
+    def norm(name: str) -> Norm:
+        return blocks.norm(config, f"model.{name}", offset=1)
 
     def layer(i: int, window: int) -> Layer:
         rope = sliding if window else full
@@ -43,8 +43,6 @@ def describe(config: Fields) -> ModelSpec:
             blocks.attention(config, i, rope, window, qkv_bias=bias, out_bias=bias),
             scale=config.number("query_pre_attn_scalar") ** -0.5,
             pre_norm=norm(f"layers.{i}.input_layernorm"),
-            q_norm=norm(f"layers.{i}.self_attn.q_norm", head_dim),
-            k_norm=norm(f"layers.{i}.self_attn.k_norm", head_dim),
             post_norm=norm(f"layers.{i}.post_attention_layernorm"),
         )
         mlp = replace(
@@ -52,7 +50,7 @@ def describe(config: Fields) -> ModelSpec:
             pre_norm=norm(f"layers.{i}.pre_feedforward_layernorm"),
             post_norm=norm(f"layers.{i}.post_feedforward_layernorm"),
         )
-        return Layer(attention, mlp)
+        return Layer(blocks.with_head_norms(attention), mlp)
 
     def slides(i: int) -> bool:
         return (i + 1) % config.count("sliding_window_pattern") != 0
@@ -66,7 +64,7 @@ def describe(config: Fields) -> ModelSpec:
     )
 
 
-def _ropes(config: Fields, head_dim: int) -> tuple[Rope, Rope]:
+def _ropes(config: Fields) -> tuple[Rope, Rope]:
     """Of full and of sliding layers. Older configs have `rope_scaling`, for the full ones only."""
     by_type = config.nested("rope_parameters")
     if set(by_type.values) - {"full_attention", "sliding_attention"}:
@@ -76,7 +74,7 @@ def _ropes(config: Fields, head_dim: int) -> tuple[Rope, Rope]:
 
     def read(parameters: object, theta: float) -> Rope:
         own = config.updated(rope_parameters=parameters, rope_scaling=None, rope_theta=theta)
-        return read_rope(own, head_dim)
+        return read_rope(own, blocks.head_dim(config))
 
     return (
         read(full, config.number("rope_theta", 1e6)),
@@ -116,14 +114,4 @@ def _from_ollama(keys: dict[str, Any]) -> dict[str, Any]:
     return usual | {names.get(key, key): value for key, value in keys.items()}
 
 
-GGUF = Dialect(
-    "gemma3",
-    _from_gguf,
-    {
-        "post_attention_layernorm": "post_attention_norm",
-        "pre_feedforward_layernorm": "ffn_norm",
-        "post_feedforward_layernorm": "post_ffw_norm",
-    },
-    mended=_from_ollama,
-    space_first=False,
-)
+GGUF = Dialect("gemma3", _from_gguf, mended=_from_ollama, space_first=False)

@@ -1,10 +1,12 @@
 """Gemma 4: two kinds of attention, shared caches, inputs for each layer, and experts."""
 
 from dataclasses import replace
+from typing import Any
 
 from forerun.models import blocks, experts
+from forerun.models.families import gemma3_text
 from forerun.models.fields import Fields
-from forerun.models.gguf import gemma4
+from forerun.models.gguf.dialect import Dialect
 from forerun.models.rope import read_rope
 from forerun.models.spec import (
     Attention,
@@ -19,30 +21,21 @@ from forerun.models.spec import (
     Values,
 )
 
-DEFAULTS = {
+DEFAULTS = gemma3_text.DEFAULTS | {
     "vocab_size": 262_144,
-    "hidden_size": 2304,
-    "intermediate_size": 9216,
     "num_hidden_layers": 30,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
     "global_head_dim": 512,
-    "hidden_activation": "gelu_pytorch_tanh",
-    "max_position_embeddings": 131_072,
-    "rms_norm_eps": 1e-6,
-    "tie_word_embeddings": True,
     "sliding_window": 512,
     "vocab_size_per_layer_input": 262_144,
     "hidden_size_per_layer_input": 256,
 }
 PER_LAYER = ("head_dim", "num_key_value_heads")
-GGUF = gemma4.DIALECT
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 _DEFAULT_ROPES = {
     _SLIDING: {"rope_type": "default", "rope_theta": 1e4},
     _FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
+_UNTURNED = 1e20  # in a GGUF file, a divisor above this stands for a pair that RoPE leaves alone
 
 
 def describe(config: Fields) -> ModelSpec:
@@ -82,8 +75,8 @@ def describe(config: Fields) -> ModelSpec:
     )
 
 
-def _norm(config: Fields, i: int, name: str, size: int | None = None) -> Norm:
-    return blocks.norm(config, f"model.layers.{i}.{name}", size)
+def _norm(config: Fields, i: int, name: str) -> Norm:
+    return blocks.norm(config, f"model.layers.{i}.{name}")
 
 
 def _attention(config: Fields, i: int, kind: str) -> Attention:
@@ -100,11 +93,9 @@ def _attention(config: Fields, i: int, kind: str) -> Attention:
     window = config.count("sliding_window") if kind == _SLIDING else 0
     plain = blocks.attention(own, i, rope, window, qkv_bias=bias, out_bias=bias)
     return replace(
-        plain,
+        blocks.with_head_norms(plain),
         scale=1.0,
         v_proj=None if keys_as_values else plain.v_proj,
-        q_norm=_norm(config, i, "self_attn.q_norm", size),
-        k_norm=_norm(config, i, "self_attn.k_norm", size),
         v_norm=Norm(None, size, config.number("rms_norm_eps")),
         post_norm=_norm(config, i, "post_attention_layernorm"),
     )
@@ -163,3 +154,66 @@ def _injection(config: Fields, i: int) -> Injection:
         activation=blocks.activation(config, "hidden_activation"),
         post_norm=_norm(config, i, "post_per_layer_input_norm"),
     )
+
+
+def _from_gguf(header: Fields, config: dict[str, Any]) -> dict[str, Any]:
+    """The header gives sizes for each layer."""
+    count = config["num_hidden_layers"]
+    slides = header.flags("attention.sliding_window_pattern", count)
+    kv_heads = header.counts("attention.head_count_kv", count)
+    sizes = {False: config["head_dim"], True: header.count("attention.key_length_swa")}
+    for key in ("attention.value_length_swa", "rope.dimension_count_swa"):
+        if header.count(key, sizes[True]) != sizes[True]:
+            raise header.unsupported(key, "sliding layers that use part of a head")
+    shared = header.count("attention.shared_kv_layers", 0, low=0, high=count - 1)
+    inner = header.counts("feed_forward_length", count)
+    if inner not in ([inner[0]] * (count - shared) + [inner[0] * n] * shared for n in (1, 2)):
+        raise header.unsupported("feed_forward_length", "MLPs of several widths")
+    settings = {
+        "layer_types": [_SLIDING if flag else _FULL for flag in slides],
+        "per_layer_config": {
+            i: {"head_dim": sizes[flag], "num_key_value_heads": heads}
+            for i, (flag, heads) in enumerate(zip(slides, kv_heads, strict=True))
+        },
+        "sliding_window": header.count("attention.sliding_window"),
+        "num_kv_shared_layers": shared,
+        "intermediate_size": inner[0],
+        "use_double_wide_mlp": inner[-1] != inner[0],
+        "hidden_size_per_layer_input": header.count("embedding_length_per_layer_input", 0, low=0),
+        "vocab_size_per_layer_input": config["vocab_size"],
+        "final_logit_softcapping": header.optional_number("final_logit_softcapping"),
+        "rope_parameters": _ropes_from_gguf(header, config),
+        "rope_scaling": None,
+    }
+    if header.count("expert_count", 0, low=0):
+        mixture = experts.from_gguf(header)
+        settings |= {"enable_moe_block": True, "top_k_experts": mixture["num_experts_per_tok"]}
+        settings |= mixture
+    header.values.get("expert_feed_forward_length")  # files without experts may have it too
+    return settings
+
+
+def _ropes_from_gguf(header: Fields, config: dict[str, Any]) -> dict[str, Any]:
+    scaling, pairs = config["rope_scaling"], config["head_dim"] // 2
+    divisors = scaling["divisors"] or []
+    turned = divisors.count(1)
+    is_usual = len(divisors) == pairs and all(d > _UNTURNED for d in divisors[turned:])
+    if not is_usual or scaling["rope_type"] != "default" or config["partial_rotary_factor"] != 1:
+        raise header.unsupported("rope_freqs.weight", "a RoPE that Gemma 4 does not have")
+    return {
+        _SLIDING: {"rope_theta": header.number("rope.freq_base_swa", 1e4)},
+        _FULL: {
+            "rope_type": "proportional",
+            "rope_theta": config["rope_theta"],
+            "partial_rotary_factor": min(1, (turned + 0.5) / pairs),  # it is rounded down
+        },
+    }
+
+
+GGUF = Dialect(
+    "gemma4",
+    _from_gguf,
+    {"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"},
+    per_layer=("attention.head_count_kv", "feed_forward_length"),
+    space_first=False,
+)

@@ -5,7 +5,6 @@ from typing import Any
 
 from forerun.models import blocks, experts
 from forerun.models.fields import Fields
-from forerun.models.gguf import experts as gguf_experts
 from forerun.models.gguf.dialect import Dialect
 from forerun.models.rope import read_rope
 from forerun.models.spec import ClampedSilu, Layer, Linear, Mlp, ModelSpec, Values
@@ -73,24 +72,15 @@ def _experts(config: Fields, i: int) -> Mlp:
 
 
 def _from_gguf(header: Fields, config: dict[str, Any]) -> dict[str, Any]:
-    settings, scaling = gguf_experts.settings(header), config["rope_scaling"]
+    settings, scaling = experts.from_gguf(header), config["rope_scaling"]
     return {
         **settings,
         "intermediate_size": settings["moe_intermediate_size"],
         "sliding_window": header.count("attention.sliding_window"),
-        "rope_scaling": scaling
-        | {"truncate": bool(scaling.get("truncate"))},  # older files lack it
+        # Older files lack this key.
+        "rope_scaling": scaling | {"truncate": bool(scaling.get("truncate"))},
     }
 
 
-GGUF = Dialect(
-    "gpt-oss",
-    _from_gguf,
-    {
-        **gguf_experts.TENSORS,
-        "mlp.router": "ffn_gate_inp",
-        "post_attention_layernorm": "post_attention_norm",
-        "self_attn.sinks": "attn_sinks",
-    },
-    ends=("<|return|>", "<|call|>", "<|endoftext|>"),  # <|end|> only ends its reasoning
-)
+# <|end|> only ends its reasoning.
+GGUF = Dialect("gpt-oss", _from_gguf, ends=("<|return|>", "<|call|>", "<|endoftext|>"))

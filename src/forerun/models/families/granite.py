@@ -6,7 +6,7 @@ from typing import Any
 from forerun.models.families import llama
 from forerun.models.fields import Fields
 from forerun.models.gguf.dialect import Dialect
-from forerun.models.spec import Attention, Layer, ModelSpec
+from forerun.models.spec import ModelSpec
 
 DEFAULTS = llama.DEFAULTS | {
     "embedding_multiplier": 1.0,
@@ -17,16 +17,11 @@ DEFAULTS = llama.DEFAULTS | {
 
 
 def describe(config: Fields) -> ModelSpec:
-    spec = llama.describe(config)
-
-    def scaled(layer: Layer) -> Layer:
-        assert isinstance(layer.mixer, Attention)
-        attention = replace(layer.mixer, scale=config.number("attention_multiplier"))
-        return Layer(attention, layer.mlp, config.number("residual_multiplier"))
-
+    scale, residual = config.number("attention_multiplier"), config.number("residual_multiplier")
+    spec = llama.describe(config).with_attention(lambda each: replace(each, scale=scale))
     return replace(
         spec,
-        layers=tuple(map(scaled, spec.layers)),
+        layers=tuple(replace(layer, residual_multiplier=residual) for layer in spec.layers),
         embedding_multiplier=config.number("embedding_multiplier"),
         logit_multiplier=1 / config.number("logits_scaling"),
     )

@@ -61,20 +61,15 @@ def describe(config: Fields) -> ModelSpec:
 def _attention(config: Fields, i: int, rope: Rope) -> Attention:
     plain, prefix = blocks.attention(config, i, rope), f"model.layers.{i}"
     return replace(
-        plain,
+        blocks.with_head_norms(plain, ("q_layernorm", "k_layernorm")),
         pre_norm=blocks.norm(config, f"{prefix}.operator_norm"),
         o_proj=replace(plain.o_proj, name=f"{prefix}.self_attn.out_proj"),
-        q_norm=blocks.norm(config, f"{prefix}.self_attn.q_layernorm", plain.head_dim),
-        k_norm=blocks.norm(config, f"{prefix}.self_attn.k_layernorm", plain.head_dim),
     )
 
 
 def _convolution(config: Fields, i: int) -> ShortConvolution:
-    hidden, bias, prefix = (
-        config.count("hidden_size"),
-        config.flag("conv_bias"),
-        f"model.layers.{i}",
-    )
+    hidden, bias = config.count("hidden_size"), config.flag("conv_bias")
+    prefix = f"model.layers.{i}"
     square = Linear(f"{prefix}.conv.out_proj", hidden, hidden, bias)
     input_gate, output_gate, in_proj = blocks.stored_as_one(f"{prefix}.conv.in_proj", [square] * 3)
     return ShortConvolution(
@@ -123,22 +118,4 @@ def _from_gguf(header: Fields, config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-GGUF = Dialect(
-    "lfm2",
-    _from_gguf,
-    {
-        "model.embedding_norm": "token_embd_norm",
-        "operator_norm": "attn_norm",
-        "ffn_norm": "ffn_norm",
-        "self_attn.out_proj": "attn_output",
-        "self_attn.q_layernorm": "attn_q_norm",
-        "self_attn.k_layernorm": "attn_k_norm",
-        "conv.in_proj": "shortconv.in_proj",
-        "conv.out_proj": "shortconv.out_proj",
-        "conv.conv": "shortconv.conv",
-        "feed_forward.w1": "ffn_gate",
-        "feed_forward.w3": "ffn_up",
-        "feed_forward.w2": "ffn_down",
-    },
-    per_layer=("attention.head_count_kv",),
-)
+GGUF = Dialect("lfm2", _from_gguf, per_layer=("attention.head_count_kv",))

@@ -18,13 +18,14 @@ DEFAULTS = {
 GGUF = Dialect("llama", interleaved=True)
 
 
-def describe(config: Fields) -> ModelSpec:
+def describe(config: Fields, windows: list[int] | None = None) -> ModelSpec:
+    """A family that builds on this one gives each layer's window."""
     rope, bias = read_rope(config, blocks.head_dim(config)), config.flag("attention_bias")
     layers = [
         Layer(
             blocks.attention(config, i, rope, window, qkv_bias=bias, out_bias=bias),
             blocks.mlp(config, i, bias=config.flag("mlp_bias")),
         )
-        for i, window in enumerate(blocks.windows(config))
+        for i, window in enumerate(windows or blocks.windows(config))
     ]
     return blocks.decoder(config, layers)

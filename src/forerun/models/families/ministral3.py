@@ -3,12 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from forerun.models import blocks
 from forerun.models.families import mistral
 from forerun.models.fields import Fields
 from forerun.models.gguf.dialect import Dialect
-from forerun.models.rope import read_rope, rope_settings, trained_context
-from forerun.models.spec import Layer, ModelSpec
+from forerun.models.rope import rope_settings, trained_context
+from forerun.models.spec import ModelSpec
 
 DEFAULTS = mistral.DEFAULTS | {
     "vocab_size": 131_072,
@@ -33,18 +32,12 @@ def describe(config: Fields) -> ModelSpec:
     config.refuse("layer_types", "windows in only some of Ministral 3's layers")
     if config.values.get("rope_parameters") is None:
         config = config.updated(rope_parameters=_DEFAULT_ROPE)
-    rope, settings = read_rope(config, blocks.head_dim(config)), rope_settings(config)[0]
-    rope = replace(
-        rope,
-        query_growth=settings.optional_number("llama_4_scaling_beta"),
-        growth_period=trained_context(config, settings, config.count("max_position_embeddings")),
+    spec, settings = mistral.describe(config), rope_settings(config)[0]
+    growth = settings.optional_number("llama_4_scaling_beta")
+    period = trained_context(config, settings, config.count("max_position_embeddings"))
+    return spec.with_attention(
+        lambda a: replace(a, rope=replace(a.rope, query_growth=growth, growth_period=period))
     )
-    window = config.count("sliding_window", 0, low=0)
-    layers = [
-        Layer(blocks.attention(config, i, rope, window), blocks.mlp(config, i))
-        for i in range(blocks.num_layers(config))
-    ]
-    return blocks.decoder(config, layers)
 
 
 def _from_gguf(header: Fields, config: dict[str, Any]) -> dict[str, Any]:

@@ -52,9 +52,4 @@ def _from_gguf(header: Fields, config: dict[str, Any]) -> dict[str, Any]:
     return {"sliding_window": header.count("attention.sliding_window", 0, low=0)}
 
 
-GGUF = Dialect(
-    "phi3",
-    _from_gguf,
-    {"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"},
-    strips_after_special=True,
-)
+GGUF = Dialect("phi3", _from_gguf, strips_after_special=True)

@@ -3,10 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from forerun.models import experts
+from forerun.models import blocks, experts
 from forerun.models.families import qwen3_5_text
 from forerun.models.fields import Fields
-from forerun.models.gguf import experts as gguf_experts
 from forerun.models.spec import Layer, Linear, ModelSpec, Parallel, Router
 
 DEFAULTS = qwen3_5_text.DEFAULTS | {
@@ -30,7 +29,8 @@ def describe(config: Fields) -> ModelSpec:
         router = experts.router(config, f"{prefix}.gate", mlp, "num_experts", "num_experts_per_tok")
         gate = Linear(f"{prefix}.shared_expert_gate", 1, dense.hidden_size, exact=True)
         shared = replace(
-            qwen3_5_text.mlp(wide, i, "mlp.shared_expert"),
+            blocks.mlp(wide, i, name="mlp.shared_expert"),
+            pre_norm=mlp.pre_norm,
             router=Router(pre_norm=mlp.pre_norm, proj=gate, top_k=1, weighting="sigmoid"),
         )
         routed = experts.mixture(mlp, f"{prefix}.experts", router)
@@ -42,7 +42,7 @@ def describe(config: Fields) -> ModelSpec:
 def _from_gguf(header: Fields, config: dict[str, Any]) -> dict[str, Any]:
     return {
         **qwen3_5_text.GGUF.settings(header, config),
-        **gguf_experts.settings(header),
+        **experts.from_gguf(header),
         "shared_expert_intermediate_size": header.count("expert_shared_feed_forward_length"),
     }
 
@@ -51,13 +51,5 @@ GGUF = replace(
     qwen3_5_text.GGUF,
     architecture="qwen35moe",
     settings=_from_gguf,
-    tensors={
-        **qwen3_5_text.GGUF.tensors,
-        **gguf_experts.TENSORS,
-        **{
-            f"mlp.shared_expert.{role}_proj": f"ffn_{role}_shexp" for role in ("gate", "up", "down")
-        },
-        "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
-    },
     mended=lambda keys: keys | {"feed_forward_length": 1},  # it has no dense MLP
 )

@@ -13,7 +13,6 @@ from forerun.models.spec import (
     DeltaNet,
     Layer,
     Linear,
-    Mlp,
     ModelSpec,
     Norm,
     Rope,
@@ -52,38 +51,26 @@ def describe(config: Fields) -> ModelSpec:
     def usual(i: int) -> str:
         return _LINEAR if (i + 1) % config.count("full_attention_interval") else _FULL
 
-    layers = [
-        Layer(
-            _delta_net(config, i) if kind == _LINEAR else _attention(config, i, rope),
-            mlp(config, i),
-        )
-        for i, kind in enumerate(blocks.layer_types(config, (_LINEAR, _FULL), usual))
-    ]
-    return replace(blocks.decoder(config, layers), norm=_norm(config, "norm"), spare=("mtp.",))
+    def layer(i: int, kind: str) -> Layer:
+        mixer = _delta_net(config, i) if kind == _LINEAR else _attention(config, i, rope)
+        pre_norm = _norm(config, f"layers.{i}.post_attention_layernorm")
+        return Layer(mixer, replace(blocks.mlp(config, i), pre_norm=pre_norm))
+
+    kinds = blocks.layer_types(config, (_LINEAR, _FULL), usual)
+    spec = blocks.decoder(config, [layer(*each) for each in enumerate(kinds)])
+    return replace(spec, norm=_norm(config, "norm"), spare=("mtp.",))
 
 
-def mlp(config: Fields, i: int, name: str = "mlp") -> Mlp:
-    pre_norm = _norm(config, f"layers.{i}.post_attention_layernorm")
-    return replace(blocks.mlp(config, i, name=name), pre_norm=pre_norm)
-
-
-def _norm(config: Fields, name: str, size: int | None = None) -> Norm:
-    return blocks.norm(config, f"model.{name}", size, offset=1)
+def _norm(config: Fields, name: str) -> Norm:
+    return blocks.norm(config, f"model.{name}", offset=1)
 
 
 def _attention(config: Fields, i: int, rope: Rope) -> Attention:
     bias = config.flag("attention_bias")
     plain = blocks.attention(config, i, rope, qkv_bias=bias, out_bias=bias)
-    size = plain.head_dim
-    queries, gates = blocks.taking_turns(plain.q_proj.name, [plain.q_proj] * 2, size)
-    return replace(
-        plain,
-        pre_norm=_norm(config, f"layers.{i}.input_layernorm"),
-        q_proj=queries,
-        output_gate=gates,
-        q_norm=_norm(config, f"layers.{i}.self_attn.q_norm", size),
-        k_norm=_norm(config, f"layers.{i}.self_attn.k_norm", size),
-    )
+    queries, gates = blocks.taking_turns(plain.q_proj.name, [plain.q_proj] * 2, plain.head_dim)
+    norm = _norm(config, f"layers.{i}.input_layernorm")
+    return blocks.with_head_norms(replace(plain, pre_norm=norm, q_proj=queries, output_gate=gates))
 
 
 def _delta_net(config: Fields, i: int) -> DeltaNet:
@@ -131,19 +118,4 @@ def _from_gguf(header: Fields, config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-GGUF = Dialect(
-    "qwen35",
-    _from_gguf,
-    {
-        "post_attention_layernorm": "post_attention_norm",
-        "linear_attn.in_proj_qkv": "attn_qkv",
-        "linear_attn.in_proj_z": "attn_gate",
-        "linear_attn.in_proj_b": "ssm_beta",
-        "linear_attn.in_proj_a": "ssm_alpha",
-        "linear_attn.out_proj": "ssm_out",
-        "linear_attn.conv1d": "ssm_conv1d",
-        "linear_attn.A_log": "ssm_a",
-        "linear_attn.dt_bias": "ssm_dt.bias",
-        "linear_attn.norm": "ssm_norm",
-    },
-)
+GGUF = Dialect("qwen35", _from_gguf, {"linear_attn.dt_bias": "ssm_dt.bias"})

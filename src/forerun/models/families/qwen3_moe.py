@@ -4,22 +4,16 @@ from dataclasses import replace
 from typing import Any
 
 from forerun.models import blocks, experts
-from forerun.models.families import qwen3
+from forerun.models.families import qwen2, qwen3
 from forerun.models.fields import Fields
-from forerun.models.gguf import experts as gguf_experts
 from forerun.models.gguf.dialect import Dialect
 from forerun.models.spec import Layer, ModelSpec
 
-DEFAULTS = {
-    "vocab_size": 151_936,
+DEFAULTS = qwen2.DEFAULTS | {
     "hidden_size": 2048,
     "intermediate_size": 6144,
     "num_hidden_layers": 24,
-    "num_attention_heads": 32,
     "num_key_value_heads": 4,
-    "max_position_embeddings": 32_768,
-    "rms_norm_eps": 1e-6,
-    "sliding_window": 4096,
     "decoder_sparse_step": 1,
     "moe_intermediate_size": 768,
     "num_experts_per_tok": 8,
@@ -49,7 +43,7 @@ def describe(config: Fields) -> ModelSpec:
 def _from_gguf(header: Fields, config: dict[str, Any]) -> dict[str, Any]:
     """The file does not say whether the weights add up to 1. In every published model they do."""
     header.refuse("expert_shared_feed_forward_length", "a shared expert")
-    return {**gguf_experts.settings(header), "norm_topk_prob": True}
+    return {**experts.from_gguf(header), "norm_topk_prob": True}
 
 
-GGUF = Dialect("qwen3moe", _from_gguf, gguf_experts.TENSORS)
+GGUF = Dialect("qwen3moe", _from_gguf)

@@ -1,5 +1,6 @@
 """From transformers' tensors to those that llama.cpp's converter makes of them."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar, cast
@@ -8,32 +9,16 @@ from forerun.models.blocks import stored_as_one
 from forerun.models.gguf.dialect import Dialect
 from forerun.models.spec import Attention, DeltaNet, Linear, ModelSpec, Norm, Values
 
-_NAMES = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
-_LAYERS = "model.layers."
+_IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 _Part = TypeVar("_Part")
 
 
 def as_stored(spec: ModelSpec, dialect: Dialect, stored: Collection[str], blocks: int) -> ModelSpec:
     """The same model, over the tensors named `stored`, of which `blocks` layers are numbered."""
     converter = _Converter(dialect, stored)
-    spare = [converter.renamed(name) for name in spec.spare if name.startswith(_LAYERS)]
+    spare = [converter.renamed(name) for name in spec.spare if _IN_LAYER.match(name)]
     spare += [f"blk.{layer}." for layer in range(len(spec.layers), blocks)]
-    return replace(converted(spec, dialect, stored), spare=tuple(spare))
+    return replace(cast(ModelSpec, converter.convert(spec)), spare=tuple(spare))
 
 
 def converted(part: _Part, dialect: Dialect, stored: Collection[str]) -> _Part:
@@ -43,13 +28,22 @@ def converted(part: _Part, dialect: Dialect, stored: Collection[str]) -> _Part:
 
 class _Converter:
     def __init__(self, dialect: Dialect, stored: Collection[str]) -> None:
+        import gguf  # here, so that only a start from a GGUF file pays for the import
+
         self._dialect = dialect
         self._stored = stored
-        self._names = {**_NAMES, **dialect.tensors}
+        architectures = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
+        # The converter's own table. Layers are named alike, so the first stands for all.
+        self._names = gguf.get_tensor_name_map(architectures[dialect.architecture], 1)
 
     def renamed(self, name: str) -> str:
-        layer, _, rest = name.removeprefix(_LAYERS).partition(".")
-        return f"blk.{layer}.{self._names[rest]}" if name.startswith(_LAYERS) else self._names[name]
+        if not (found := _IN_LAYER.match(name)):
+            return self._names[name]
+        layer, rest = found.groups()
+        if "experts." in rest:  # the converter stacks them, and names the stack by its role
+            return f"blk.{layer}.ffn_{rest.rpartition('.')[2].removesuffix('_proj')}_exps"
+        own = self._dialect.tensors.get(rest) or self._names[f"model.layers.0.{rest}"]
+        return f"blk.{layer}.{own.removeprefix('blk.0.')}"
 
     def convert(self, part: Any) -> Any:
         if isinstance(part, Norm):  # the converter adds any offset to the weights

@@ -12,7 +12,7 @@ class Dialect:
     architecture: str  # general.architecture
     # The header's keys, less the architecture, and the config so far -> more keys of config.json.
     settings: Callable[[Fields, dict[str, Any]], dict[str, Any]] = lambda header, config: {}
-    # Tensors that are not named as in Llama: transformers' name, less any layer -> GGUF's.
+    # Tensors of a layer that the `gguf` package has no name for: transformers' name -> GGUF's.
     tensors: Mapping[str, str] = field(default_factory=dict)
     # The same keys -> those that the usual converter writes, for files that others have made.
     mended: Callable[[dict[str, Any]], dict[str, Any]] = lambda keys: keys
