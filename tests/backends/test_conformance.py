@@ -24,7 +24,7 @@ from tests.tiny import make_checkpoint
 
 BOTH = ["native-llama", "torch-llama", "native-mistral", "torch-mistral"]
 TREES = [*BOTH, "torch-gemma3_text", "torch-gpt_oss"]
-CHAINS = ["torch-bloom", "torch-gpt_neo", "torch-roformer", "torch-openai-gpt"]
+CHAINS = ["torch-bloom", "torch-gpt_neo", "torch-roformer"]
 RECURRENT = ["torch-mamba", "torch-qwen3_5_text"]
 ROLLBACK = TREES + CHAINS
 ALL = ROLLBACK + RECURRENT

@@ -1,15 +1,21 @@
 """The checks and bookkeeping of pending trees that all back ends share."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 
 from forerun.backends.interface import ModelInfo, Segment, Taps
+from forerun.errors import ForerunError
 from forerun.models.spec import FINAL
 
 
 def check_taps(taps: Taps, info: ModelInfo) -> None:
     if not all(FINAL <= tap <= info.num_layers for tap in taps.layers):
         raise ValueError(f"taps go from 0 to {info.num_layers}, not {sorted(taps.layers)}")
+
+
+def check_skipping(layers: Collection[int], info: ModelInfo) -> None:
+    if not set(layers) < set(range(count := info.num_layers)):
+        raise ForerunError(f"{info.name} has layers 0 to {count - 1}. Skip some of those, not all.")
 
 
 class PendingTree:

@@ -5,7 +5,6 @@ import importlib.util
 from forerun.backends.interface import Model
 from forerun.backends.native import loading as native
 from forerun.backends.native.machine import choose_kernels, default_threads
-from forerun.checkpoint.folder import FolderCheckpoint
 from forerun.checkpoint.interface import Checkpoint
 from forerun.errors import ForerunError, UnsupportedError
 
@@ -55,7 +54,7 @@ def choose_backend(
         reason = f"--trust-remote-code, for the code that auto_map names in {checkpoint.name},"
     else:
         return "native"
-    if not isinstance(checkpoint, FolderCheckpoint):
+    if checkpoint.is_gguf:
         raise ForerunError(
             f"{checkpoint.name} is a GGUF file, which runs only on the native back end, but "
             f"{reason} needs torch. Leave that out, or use the safetensors model."
@@ -85,23 +84,16 @@ def load_model(
     """`memory` is the bytes that the weights may take, in place of what is free."""
     choose_kernels()
     threads = threads or default_threads()
-    if (
-        choose_backend(
-            checkpoint,
-            dtype=dtype,
-            backend=backend,
-            device=device,
-            trust_remote_code=trust_remote_code,
-        )
-        == "native"
-    ):
+    backend = choose_backend(
+        checkpoint, dtype=dtype, backend=backend, device=device, trust_remote_code=trust_remote_code
+    )
+    if backend == "native":
         checkpoint.refuse_adapter()
         return native.load_model(
             checkpoint, dtype=dtype, threads=threads, memory=memory, context=context
         )
     from forerun.backends.torch import loading
 
-    assert isinstance(checkpoint, FolderCheckpoint)
     return loading.load_model(
         checkpoint,
         dtype=dtype,

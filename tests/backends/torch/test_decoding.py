@@ -120,13 +120,13 @@ def test_running_out_of_memory_fails_one_request_only():
 def test_a_prefix_that_there_is_no_room_to_copy_is_read_again(monkeypatch):
     module, prompt = make_model("llama"), random_tokens(70)
 
-    def run_out(_memory, _length):
+    def run_out(_cache, _length):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     with load(module, draft="none") as engine:
         engine.generate(prompt, max_tokens=4)
         warm = engine.generate(prompt, max_tokens=4)
-        monkeypatch.setattr("forerun.backends.torch.cache.KeyValues.copy", run_out)
+        monkeypatch.setattr("forerun.backends.torch.cache.TorchCache._copy", run_out)
         cold = engine.generate(prompt, max_tokens=4)
     assert cold.stats.cached_tokens == 0 < warm.stats.cached_tokens
     assert cold.token_ids == warm.token_ids == greedy(module, prompt, 4)

@@ -10,7 +10,8 @@ import torch
 import transformers
 
 from forerun.backends.interface import chain
-from forerun.backends.torch.loading import load_model, load_tokenizer, wrap_model
+from forerun.backends.select import load_model
+from forerun.backends.torch.loading import load_tokenizer, wrap_model
 from forerun.checkpoint.source import open_checkpoint
 from forerun.errors import ForerunError
 from tests.backends.torch.zoo import make_model, plain_logits
@@ -20,8 +21,7 @@ TOKENS = [5, 6, 7, 8]
 
 
 def load(folder, **changes):
-    options = {"dtype": "auto", "device": None, "threads": 1, "trust_remote_code": False}
-    return load_model(open_checkpoint(folder), **{**options, **changes})
+    return load_model(open_checkpoint(folder), backend="torch", threads=1, **changes)
 
 
 def logits_of(model):

@@ -1,5 +1,4 @@
 import copy
-import logging
 
 import numpy as np
 import pytest
@@ -55,13 +54,10 @@ def test_mamba_in_half_precision_keeps_its_state_across_chunks():
     np.testing.assert_array_equal(chunked, stepped)
 
 
-def test_a_model_that_keeps_state_in_its_layers_is_replayed_with_a_warning(caplog):
-    module = make_model("recurrent_gemma")
-    with caplog.at_level(logging.WARNING, "forerun"):
-        model = wrap_model(module, threads=1)
-    assert "reads the whole text" in caplog.text
-    first, _ = holding(model, [1, 2, 3]), holding(model, [4, 5])
-    assert_follows(model, first, module, [1, 2, 3, 6])
+@pytest.mark.parametrize("model_type", ["openai-gpt", "recurrent_gemma"])
+def test_a_model_without_a_cache_that_can_be_handed_in_is_refused(model_type):
+    with pytest.raises(ForerunError, match="has no cache, or keeps its state in its layers"):
+        wrap_model(make_model(model_type), threads=1)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "bloom"])
@@ -81,11 +77,11 @@ def test_the_past_is_rarely_copied():
     for _ in range(100):
         model.forward([Segment(cache, [1, 2], [-1, -1], [])])
         cache.commit([1])
-        homes.append(cache.memory._buffers[0, 0])
+        homes.append(cache._buffers[0, 0])
     assert len({id(buffer) for buffer in homes}) == 2
 
 
-@pytest.mark.parametrize("model_type", ["llama", "bloom", "openai-gpt", "mamba", "qwen3_5_text"])
+@pytest.mark.parametrize("model_type", ["llama", "bloom", "mamba", "qwen3_5_text"])
 @pytest.mark.parametrize(
     ("error", "raised"),
     [

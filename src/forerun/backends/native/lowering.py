@@ -2,9 +2,8 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
-from forerun._kernels import Epilogue, Matrix, Program
+from forerun._kernels import Epilogue, Program
 from forerun.arrays import Floats
 from forerun.backends.interface import WeightShare
 from forerun.backends.native.cache_layout import CacheLayout
@@ -15,72 +14,53 @@ from forerun.backends.native.tensors import ModelTensors, Product
 from forerun.models.spec import FINAL, Attention, Injection, Layer, LayerInputs, ModelSpec
 
 
-@dataclass(frozen=True)
 class Lowered:
-    program: Program
-    logits: int  # a buffer
-    taps: dict[int, int]  # the program's number for each
-    layer_inputs: "_LayerInputs | None"
-    embeddings: Matrix
-    lm_head: Matrix
-    prompt_layers: int
-    weight_bytes: int
-    reads: tuple[WeightShare, ...]
+    """A pass through some of a spec's layers, over a cache with a place for all of them."""
+
+    def __init__(
+        self, spec: ModelSpec, layers: Collection[int], tensors: ModelTensors, cache: CacheLayout
+    ) -> None:
+        self.program = program = Program(cache.shape)
+        ops, x = Recorder(program, tensors), program.buffer(spec.hidden_size)  # the residual stream
+        embeddings, lm_head = tensors.tables(spec)
+        ops.embed(embeddings, x, spec.embedding_multiplier)
+        self._inputs = inputs = spec.layer_inputs and _LayerInputs(spec.layer_inputs, ops, x)
+        ops.add(program.tap, x)
+        # A layer that is left out still fills its cache, if others read that.
+        filling = {_cache_owner(spec.layers[index], index) for index in layers}
+        for index in sorted({*layers, *filling}):
+            layer = spec.layers[index]
+            mixed = mix(layer.mixer, ops, x, cache, index)
+            if index == max(filling):  # the cache has all that it needs from the other rows
+                for buffer in (x, mixed, *(inputs.buffers if inputs else ())):
+                    ops.add(program.select, buffer)
+            if index in layers:
+                after_mixing(layer, ops, x, mixed)
+                if inputs and layer.injection:
+                    inputs.inject(layer.injection, ops, x, index)
+                scale_output(layer, ops, x)
+                ops.add(program.tap, x)
+
+        self.logits = ops.buffer("logits", spec.vocab_size)
+        ops.add(program.normalize, x, x, tensors.norm(spec.norm))
+        ops.add(program.tap, x)
+        ops.add(program.select, x)  # if a tap has kept all rows so far
+        scale, softcap = spec.logit_multiplier, spec.logit_softcap
+        ops.multiply(Product(lm_head), x, self.logits, Epilogue.store, scale=scale, softcap=softcap)
+
+        matrices, sizes = ops.finish(), Counter[float]()
+        for layout, share in ops.read_shares.items():
+            sizes[share] += matrices[layout].nbytes
+        self.reads = tuple(WeightShare(size, share) for share, size in sizes.items())
+        self.weight_bytes = sum(matrix.nbytes for matrix in matrices.values())
+        self.embeddings, self.lm_head = matrices[embeddings], matrices[lm_head]
+        self.prompt_layers = sum(index < max(filling) for index in layers)
+        # The program's number for each tap.
+        self.taps = {tap: number for number, tap in enumerate([*range(len(layers) + 1), FINAL])}
 
     def inputs(self, tokens: Sequence[int]) -> list[tuple[int, Floats]]:
         """The buffers that the caller fills before a pass over these tokens."""
-        return [self.layer_inputs.look_up(tokens)] if self.layer_inputs else []
-
-
-def lower(
-    spec: ModelSpec, layers: Collection[int], tensors: ModelTensors, cache: CacheLayout
-) -> Lowered:
-    """A pass through those of the spec's layers, over a cache with a place for all of them."""
-    program = Program(cache.shape)
-    ops, x = Recorder(program, tensors), program.buffer(spec.hidden_size)  # the residual stream
-    embeddings, lm_head = tensors.tables(spec)
-    ops.embed(embeddings, x, spec.embedding_multiplier)
-    inputs = _LayerInputs(spec.layer_inputs, ops, x) if spec.layer_inputs else None
-    ops.add(program.tap, x)
-    # A layer that is left out still fills its cache, if others read that.
-    filling = {_cache_owner(spec.layers[index], index) for index in layers}
-    for index in sorted({*layers, *filling}):
-        layer = spec.layers[index]
-        mixed = mix(layer.mixer, ops, x, cache, index)
-        if index == max(filling):  # the cache has all that it needs from the other rows
-            for buffer in (x, mixed, *(inputs.buffers if inputs else ())):
-                ops.add(program.select, buffer)
-        if index in layers:
-            after_mixing(layer, ops, x, mixed)
-            if inputs and layer.injection:
-                inputs.inject(layer.injection, ops, x, index)
-            scale_output(layer, ops, x)
-            ops.add(program.tap, x)
-
-    logits, scale = ops.buffer("logits", spec.vocab_size), spec.logit_multiplier
-    ops.add(program.normalize, x, x, tensors.norm(spec.norm))
-    ops.add(program.tap, x)
-    ops.add(program.select, x)  # if a tap has kept all rows so far
-    ops.multiply(
-        Product(lm_head), x, logits, Epilogue.store, scale=scale, softcap=spec.logit_softcap
-    )
-
-    matrices, sizes = ops.finish(), Counter[float]()
-    for layout, share in ops.read_shares.items():
-        sizes[share] += matrices[layout].nbytes
-    reads = tuple(WeightShare(size, share) for share, size in sizes.items())
-    weight_bytes = sum(matrix.nbytes for matrix in matrices.values())
-    return Lowered(
-        program=program,
-        logits=logits,
-        taps={tap: number for number, tap in enumerate([*range(len(layers) + 1), FINAL])},
-        layer_inputs=inputs,
-        embeddings=matrices[embeddings],
-        lm_head=matrices[lm_head],
-        prompt_layers=sum(index < max(filling) for index in layers),
-        weight_bytes=weight_bytes,
-        reads=reads,
-    )
+        return [self._inputs.look_up(tokens)] if self._inputs else []
 
 
 def _cache_owner(layer: Layer, index: int) -> int:

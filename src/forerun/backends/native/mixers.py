@@ -1,7 +1,5 @@
 """The ops of each kind of mixer, up to its output gate. Each returns the buffer with its result."""
 
-from functools import singledispatch
-
 import numpy as np
 
 from forerun import _kernels
@@ -21,14 +19,16 @@ from forerun.models.spec import (
 _LENGTH_EPS = 1e-6  # added to the squared length of a delta net's queries and keys
 
 
-@singledispatch
 def mix(mixer: Mixer, ops: Recorder, x: int, cache: CacheLayout, layer: int) -> int:
+    match mixer:
+        case Attention():
+            return attend(mixer, ops, x, mixer.pre_norm, cache.attention[layer])
+        case ShortConvolution():
+            gated = ops.gate(mixer.input_gate, mixer.in_proj, "identity", x, mixer.pre_norm)
+            return _convolve(mixer.convolution, ops, gated, cache.convolutions[layer])
+        case DeltaNet():
+            return _delta_net(mixer, ops, x, cache, layer)
     raise TypeError(f"there are no ops for {type(mixer).__name__}")
-
-
-@mix.register
-def _attention(a: Attention, ops: Recorder, x: int, cache: CacheLayout, layer: int) -> int:
-    return attend(a, ops, x, a.pre_norm, cache.attention[layer])
 
 
 def attend(
@@ -75,13 +75,6 @@ def _add_attention(
     )
 
 
-@mix.register
-def _short(short: ShortConvolution, ops: Recorder, x: int, cache: CacheLayout, layer: int) -> int:
-    gated = ops.gate(short.input_gate, short.in_proj, "identity", x, short.pre_norm)
-    return _convolve(short.convolution, ops, gated, cache.convolutions[layer])
-
-
-@mix.register
 def _delta_net(net: DeltaNet, ops: Recorder, x: int, cache: CacheLayout, layer: int) -> int:
     tensors, size = ops.tensors, net.key_dim
     projected = ops.project("qkv", x, net.pre_norm, net.qkv_proj)

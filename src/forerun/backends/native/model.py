@@ -9,13 +9,12 @@ from forerun.arrays import Floats
 from forerun.backends.interface import NO_TAPS, ModelInfo, Segment, Taps
 from forerun.backends.native.cache import NativeCache
 from forerun.backends.native.cache_layout import CacheLayout
-from forerun.backends.native.lowering import lower
+from forerun.backends.native.lowering import Lowered
 from forerun.backends.native.matrix import multiply, unpack
 from forerun.backends.native.tensors import ModelTensors
 from forerun.backends.output import Output
-from forerun.backends.pending import check_taps
+from forerun.backends.pending import check_skipping, check_taps
 from forerun.backends.prefill import CPU_CHUNK
-from forerun.errors import ForerunError
 from forerun.models.spec import Attention, ModelSpec
 
 MAX_CONTEXT = 2**23
@@ -44,7 +43,7 @@ class NativeModel:
         max_context = min(spec.max_context, MAX_CONTEXT)
         self.layout = CacheLayout(dict(enumerate(spec.layers)), cache_dtype, max_context)
         self._empty = _kernels.Cache(self.layout.shape)
-        self._lowered = lower(spec, self._layers, tensors, self.layout)
+        self._lowered = Lowered(spec, self._layers, tensors, self.layout)
         self.info = ModelInfo(
             name=name,
             backend="native",
@@ -107,10 +106,9 @@ class NativeModel:
         return unpack(self._lowered.embeddings, tokens, self._threads)
 
     def without_layers(self, layers: Collection[int]) -> "NativeModel":
+        check_skipping(layers, self.info)
         kept = [layer for index, layer in enumerate(self._layers) if index not in layers]
-        count, name = self.info.num_layers, self.info.name
-        if not kept or not all(0 <= index < count for index in layers):
-            raise ForerunError(f"{name} has layers 0 to {count - 1}. Skip some of those, not all.")
+        name = self.info.name
         return NativeModel(name, self._spec, self._tensors, self.cache_dtype, self._threads, kept)
 
 

@@ -109,17 +109,8 @@ class Recorder:
         top_k: int = 1,
     ) -> None:
         layout, bias, first_column, experts = product
-        input_norm = self.tensors.norm(norm) if norm else None
-        options = (
-            epilogue,
-            input_norm,
-            bias,
-            scale,
-            softcap,
-            first_column,
-            _gate(activation),
-            experts,
-        )
+        input_norm, gate = self.tensors.norm(norm) if norm else None, _gate(activation)
+        options = epilogue, input_norm, bias, scale, softcap, first_column, gate, experts
         self.read_shares[layout] = top_k / max(1, experts)
         self._ops.append(lambda: self.program.linear(self._matrices[layout], source, out, *options))
 

@@ -1,7 +1,8 @@
-"""The `Cache` of the torch back end, over whichever kind of memory a model needs."""
+"""The `Cache` of the torch back end."""
 
+import copy
 from collections.abc import Collection, Sequence
-from typing import Generic, Protocol, Self, TypeVar
+from typing import Any
 
 import torch
 
@@ -11,26 +12,23 @@ from forerun.backends.torch.device import within_memory
 
 FEWER_TOKENS = "send a shorter prompt or fewer requests at once, or lower --context"
 _BLOCK = 64  # buffers grow by whole blocks of tokens
+# (layer, 0 for keys or 1 for values) -> (1, heads, capacity, head_dim)
+_Buffers = dict[tuple[int, int], torch.Tensor]
 
 
-class Memory(Protocol):
-    """What a model remembers of a sequence. Slots hold the committed tokens, then the pending."""
+class TorchCache:
+    """Every layer's keys and values, in slots for the committed tokens and then the pending ones.
 
-    def move(self, slots: Sequence[int], start: int) -> None:
-        """Copy these slots to consecutive ones from `start`."""
+    Layers with a sliding window keep their whole past too, so that any length can be restored. A
+    pass writes only beyond the slots in use, so one that fails leaves them as they were.
 
-    def copy(self, length: int) -> Self: ...
+    A cache without `rollback` has no slots. Its `state` is the model's own kind of cache.
+    """
 
-    def bytes_per_token(self) -> int: ...
-
-
-M = TypeVar("M", bound=Memory)
-
-
-class TorchCache(Generic[M]):
-    def __init__(self, memory: M, *, rollback: bool, committed: int = 0) -> None:
-        self.memory = memory
+    def __init__(self, *, rollback: bool, committed: int = 0) -> None:
         self.tree = PendingTree(committed)
+        self.state: Any = None  # the model makes it in its first pass
+        self._buffers: _Buffers = {}
         self._rollback = rollback
 
     def __len__(self) -> int:
@@ -46,7 +44,7 @@ class TorchCache(Generic[M]):
         self._check_keeping(committed + len(path))
         in_place = sum(node == index for index, node in enumerate(path))  # a prefix of the path
         if slots := [committed + node for node in path[in_place:]]:
-            within_memory(lambda: self.memory.move(slots, committed + in_place), FEWER_TOKENS)
+            within_memory(lambda: self._move(slots, committed + in_place), FEWER_TOKENS)
         self.tree.settle(committed + len(path))
 
     def reachable(self, length: int) -> int:
@@ -60,58 +58,54 @@ class TorchCache(Generic[M]):
         self._check_keeping(length)
         self.tree.settle(length)
 
-    def fork(self, length: int) -> "TorchCache[M]":
+    def fork(self, length: int) -> "TorchCache":
         self.tree.check_length(length)
         if not self._rollback:
             raise ValueError("a recurrent state cannot be forked")
-        memory = within_memory(lambda: self.memory.copy(length), FEWER_TOKENS)
-        return TorchCache(memory, rollback=True, committed=length)
+        other = TorchCache(rollback=True, committed=length)
+        other._buffers = within_memory(lambda: self._copy(length), FEWER_TOKENS)
+        return other
 
-    def keys_and_values(self, layer: int, start: int) -> tuple[Floats, Floats]:
-        """Of the committed tokens from `start` on, each as (tokens, heads * head_dim)."""
-        if not isinstance(self.memory, KeyValues):
-            raise ValueError("this cache holds no keys and values")
-        keys, values = (
-            states[0, :, start : len(self)].transpose(0, 1).flatten(1).cpu().float().numpy()
-            for states in self.memory.layer(layer)
-        )
-        return keys, values
-
-    def _check_keeping(self, num_slots: int) -> None:
-        if not self._rollback and num_slots != self.num_slots:
-            raise ValueError("a recurrent state cannot be rolled back")
-
-
-class KeyValues:
-    """Every layer's keys and values, in buffers with room to grow.
-
-    Layers with a sliding window keep their whole past too, so that any length can be restored. A
-    pass writes only beyond the slots in use, so one that fails leaves them as they were.
-    """
-
-    def __init__(self) -> None:
-        # (layer, 0 for keys or 1 for values) -> (1, heads, capacity, head_dim)
-        self._buffers: dict[tuple[int, int], torch.Tensor] = {}
-
-    def write(
-        self, layer: int, start: int, keys: torch.Tensor, values: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Store new states from slot `start` on, and return views of all slots up to their end."""
-        return self._write((layer, 0), start, keys), self._write((layer, 1), start, values)
-
-    def layer(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._buffers[layer, 0], self._buffers[layer, 1]
-
-    def _write(self, name: tuple[int, int], start: int, states: torch.Tensor) -> torch.Tensor:
-        end = start + states.shape[2]
+    def write(self, name: tuple[int, int], states: torch.Tensor) -> torch.Tensor:
+        """Store keys or values after the slots in use, and return a view up to their end."""
+        start, end = self.num_slots, self.num_slots + states.shape[2]
         buffer = self._buffers.get(name)
         if buffer is None or buffer.shape[2] < end:
             buffer = self._buffers[name] = _grown(states if buffer is None else buffer, start, end)
         buffer[:, :, start:end] = states
         return buffer[:, :, :end]
 
+    def keys_and_values(self, layer: int, start: int) -> tuple[Floats, Floats]:
+        """Of the committed tokens from `start` on, each as (tokens, heads * head_dim)."""
+        if not self._rollback:
+            raise ValueError("this cache holds no keys and values")
+        keys, values = (
+            states[0, :, start : len(self)].transpose(0, 1).flatten(1).cpu().float().numpy()
+            for states in (self._buffers[layer, 0], self._buffers[layer, 1])
+        )
+        return keys, values
+
+    def scratch_state(self) -> Any:
+        """A copy for a pass to change. Keys and values are replaced, never written, so shared."""
+        return copy.deepcopy(self.state, {id(each): each for each in self._in_state()})
+
+    def bytes_per_token(self) -> int:
+        tensors = [*self._buffers.values(), *self._in_state()]
+        return max(1, sum(each[..., :1, :].nbytes for each in tensors))
+
+    def _in_state(self) -> list[torch.Tensor]:
+        """The keys and values of a hybrid model's attention layers."""
+        layers = getattr(self.state, "layers", ())
+        found = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
+        return [each for each in found if isinstance(each, torch.Tensor) and each.ndim > 1]
+
+    def _check_keeping(self, num_slots: int) -> None:
+        if not self._rollback and num_slots != self.num_slots:
+            raise ValueError("a recurrent state cannot be rolled back")
+
     @torch.inference_mode()
-    def move(self, slots: Sequence[int], start: int) -> None:
+    def _move(self, slots: Sequence[int], start: int) -> None:
+        """Copy these slots to consecutive ones from `start`."""
         buffers = self._buffers.values()
         index = {d: torch.tensor(slots, device=d) for d in {buffer.device for buffer in buffers}}
         # Allocate everything before the first write, so that a full device changes nothing.
@@ -120,13 +114,8 @@ class KeyValues:
             buffer[:, :, start : start + len(slots)] = states
 
     @torch.inference_mode()
-    def copy(self, length: int) -> "KeyValues":
-        other = KeyValues()
-        other._buffers = {name: _grown(b, length, length) for name, b in self._buffers.items()}
-        return other
-
-    def bytes_per_token(self) -> int:
-        return sum(buffer[:, :, :1].nbytes for buffer in self._buffers.values())
+    def _copy(self, length: int) -> _Buffers:
+        return {name: _grown(buffer, length, length) for name, buffer in self._buffers.items()}
 
 
 def _grown(buffer: torch.Tensor, keep: int, needed: int) -> torch.Tensor:

@@ -1,22 +1,24 @@
 """Load a model through transformers, or adopt one that the caller holds."""
 
-import importlib
 import importlib.util
 import logging
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from forerun.backends.interface import Model
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+from transformers.utils import logging as reporting
+
+from forerun.backends.torch.device import find_device, using_threads, within_memory
+from forerun.backends.torch.model import TorchModel
+from forerun.backends.torch.probe import fit_model
 from forerun.checkpoint.filenames import ADAPTER
-from forerun.checkpoint.folder import FolderCheckpoint
+from forerun.checkpoint.interface import Checkpoint
 from forerun.errors import ForerunError
-
-if TYPE_CHECKING:
-    from forerun.backends.torch.model import TorchModel
 
 logger = logging.getLogger("forerun")
 
@@ -31,31 +33,18 @@ _TOKENIZER_FILES = (
     "vocab.json",
     "vocab.txt",
 )
-# Idle OpenMP threads spin for 10 ms (GNU) or 200 ms (Intel, LLVM), on the cores that a native draft
-# needs next. These keep it near 1 ms, which still spans the gaps inside a pass.
-_SHORT_SPIN = {"GOMP_SPINCOUNT": "30000", "KMP_BLOCKTIME": "1"}
 _SMALLER_MODEL = "choose a smaller model or --dtype bf16, or another --device"
 
 
 def load_model(
-    checkpoint: FolderCheckpoint,
+    checkpoint: Checkpoint,
     *,
     dtype: str,
     device: str | None,
     threads: int | None,
     trust_remote_code: bool,
     context: int | None = None,
-) -> Model:
-    if dtype not in _DTYPES:
-        raise ForerunError(
-            f"{dtype} needs the native back end, and {checkpoint.name} is to run on torch; "
-            "use f32, bf16 or f16"
-        )
-    _import_torch(checkpoint.name)
-    import transformers
-
-    from forerun.backends.torch.device import find_device, within_memory
-
+) -> TorchModel:
     place = find_device(device or "cpu")
     source = _source(checkpoint, trust_remote_code)
     auto_class = _auto_class(checkpoint, trust_remote_code)
@@ -85,11 +74,8 @@ def load_model(
     return model
 
 
-def wrap_model(model: Any, *, threads: int | None, context: int | None = None) -> Model:
+def wrap_model(model: Any, *, threads: int | None, context: int | None = None) -> TorchModel:
     """A `Model` over the caller's weights. Their object, its config and its mode do not change."""
-    _import_torch("a transformers model")
-    import transformers
-
     model = _without_peft(getattr(model, "_orig_mod", model))  # past torch.compile's wrapper
     kind = type(model).__name__
     if not isinstance(model, transformers.PreTrainedModel):
@@ -105,11 +91,8 @@ def wrap_model(model: Any, *, threads: int | None, context: int | None = None) -
     return fitted
 
 
-def load_tokenizer(checkpoint: FolderCheckpoint, trust_remote_code: bool) -> Any:
+def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     """A transformers tokenizer, for a checkpoint without tokenizer.json."""
-    _import_torch(f"the tokenizer of {checkpoint.name}")
-    import transformers
-
     files = [checkpoint.fetch(name) for name in _TOKENIZER_FILES if checkpoint.has(name)]
     if not (files or trust_remote_code or checkpoint.has("tokenizer.json")):
         # transformers would make an empty tokenizer.
@@ -118,63 +101,33 @@ def load_tokenizer(checkpoint: FolderCheckpoint, trust_remote_code: bool) -> Any
         return transformers.AutoTokenizer.from_pretrained(**_source(checkpoint, trust_remote_code))
 
 
-def _import_torch(subject: str) -> None:
-    # OpenMP reads its variables once, as torch loads. The user's own choice stands.
-    chosen = "torch" in sys.modules or "OMP_WAIT_POLICY" in os.environ
-    added = [] if chosen else [name for name in _SHORT_SPIN if name not in os.environ]
-    os.environ.update({name: _SHORT_SPIN[name] for name in added})
-    try:
-        importlib.import_module("torch").get_num_threads()  # starts OpenMP
-        importlib.import_module("transformers")
-    except ImportError as error:
-        raise ForerunError(
-            f'{subject} needs the torch extra; run pip install ".[torch]" in the checkout'
-        ) from error
-    finally:
-        for name in added:
-            del os.environ[name]
-
-
-def _fit(module: Any, name: str, threads: int | None, context: int | None) -> "TorchModel":
-    import torch
-
-    from forerun.backends.torch.device import using_threads, within_memory
-    from forerun.backends.torch.probe import fit_model
-
+def _fit(module: Any, name: str, threads: int | None, context: int | None) -> TorchModel:
     count = threads or torch.get_num_threads()
     with _explained(f"{name} fails on a trial pass"), using_threads(count):
         return within_memory(lambda: fit_model(module, name, count, context), _SMALLER_MODEL)
 
 
-def _source(checkpoint: FolderCheckpoint, trust_remote_code: bool) -> dict[str, Any]:
+def _source(checkpoint: Checkpoint, trust_remote_code: bool) -> dict[str, Any]:
     """Arguments of `from_pretrained`. Only remote code needs files that we do not fetch."""
-    on_hub = not os.path.isdir(os.path.expanduser(checkpoint.name))
-    if trust_remote_code and on_hub:
-        where = {
-            "pretrained_model_name_or_path": checkpoint.name,
-            "revision": checkpoint.folder.name,
-        }
-    else:
-        where = {"pretrained_model_name_or_path": str(checkpoint.folder)}
-    return {**where, "trust_remote_code": trust_remote_code}
+    by_id = trust_remote_code and not os.path.isdir(os.path.expanduser(checkpoint.name))
+    return {
+        "pretrained_model_name_or_path": checkpoint.name if by_id else str(checkpoint.folder),
+        "trust_remote_code": trust_remote_code,
+        **({"revision": checkpoint.folder.name} if by_id else {}),
+    }
 
 
-def _auto_class(checkpoint: FolderCheckpoint, trust_remote_code: bool) -> Any:
+def _auto_class(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     """The class of transformers that loads this architecture."""
-    import transformers
-    from transformers.models.auto.modeling_auto import (
-        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-    )
-
     name, config = checkpoint.name, checkpoint.config
     model_type = str(config.get("model_type"))
     if config.get("is_encoder_decoder"):
         raise ForerunError(f"{name} is an encoder-decoder; choose a causal language model")
-    if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    if model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         return transformers.AutoModelForCausalLM
     if not config.get("auto_map"):
-        if model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and "text_config" in config:
+        sees_images = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        if sees_images and "text_config" in config:
             return transformers.AutoModelForImageTextToText  # which is given text alone
         raise ForerunError(
             f"transformers {transformers.__version__} has no causal language model of the type "
@@ -223,8 +176,6 @@ def _without_peft(model: Any) -> Any:
 @contextmanager
 def _explained(failure: str) -> Iterator[None]:
     """Hold back transformers' progress bars and advice, and make its exceptions one line."""
-    from transformers.utils import logging as reporting
-
     verbosity = reporting.get_verbosity()
     reporting.set_verbosity(reporting.log_levels["critical"])
     hook = reporting.set_tqdm_hook(

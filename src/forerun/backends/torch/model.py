@@ -11,48 +11,42 @@ from torch import nn
 from forerun.arrays import Floats
 from forerun.backends.interface import NO_TAPS, ModelInfo, Segment, Taps, chain
 from forerun.backends.output import Output
-from forerun.backends.pending import check_taps
+from forerun.backends.pending import check_skipping, check_taps
 from forerun.backends.torch.cache import FEWER_TOKENS, TorchCache
 from forerun.backends.torch.device import using_threads, within_memory
-from forerun.backends.torch.network import Network
+from forerun.backends.torch.network import Network, weight_bytes
 from forerun.backends.torch.output import DeviceOutput, to_host
 from forerun.backends.torch.runner import Runner, Span
-from forerun.backends.torch.twin import find_layers, make_twin, skip_layers
 from forerun.errors import ForerunError
 from forerun.models.spec import FINAL
 
 
 class TorchModel:
-    def __init__(
-        self, network: Network, runner: Runner[Any], info: ModelInfo, threads: int
-    ) -> None:
+    def __init__(self, network: Network, runner: Runner, info: ModelInfo, threads: int) -> None:
         self.network = network
         self.runner = runner
         self.info = info
         self.keeps_logits = not info.on_cpu  # on the device, until they are asked for
         self._threads = threads
 
-    def new_cache(self) -> TorchCache[Any]:
-        return TorchCache(self.runner.new_memory(), rollback=self.runner.rollback)
+    def new_cache(self) -> TorchCache:
+        return TorchCache(rollback=self.runner.rollback)
 
     def forward(self, segments: Sequence[Segment], *, taps: Taps = NO_TAPS) -> Output:
         check_taps(taps, self.info)
-        if len({id(segment.cache) for segment in segments}) < len(segments):
-            raise ValueError("the segments of a pass need distinct caches")
-        spans = [self._check(segment) for segment in segments]
+        spans: list[Span] = []
+        for segment in segments:
+            cache = segment.cache
+            if not isinstance(cache, TorchCache) or any(cache is span.cache for span in spans):
+                raise ValueError("each segment needs a cache of its own, made by this model")
+            spans.append(Span(segment, cache, cache.tree.positions(segment, self.info)))
         output = within_memory(lambda: self._run(spans, taps), FEWER_TOKENS)
         for span in spans:
-            span.cache.memory = span.memory
+            span.cache.state = span.state
             span.cache.tree.parents.extend(span.segment.parents)
         return output
 
-    def _check(self, segment: Segment) -> Span[Any]:
-        cache = segment.cache
-        if not isinstance(cache, TorchCache):
-            raise ValueError("the cache belongs to another back end")
-        return Span(segment, cache, cache.tree.positions(segment, self.info), cache.memory)
-
-    def _run(self, spans: Sequence[Span[Any]], taps: Taps) -> Output:
+    def _run(self, spans: Sequence[Span], taps: Taps) -> Output:
         if not spans:
             states = {tap: np.empty((0, self.info.hidden_size), np.float32) for tap in taps.layers}
             return Output(np.empty((0, self.info.vocab_size), np.float32), states)
@@ -98,14 +92,10 @@ class TorchModel:
         return ForerunError(f"{self.info.name} hides its {part}; use a draft that needs none")
 
     def without_layers(self, layers: Collection[int]) -> "TorchModel":
-        name, num_layers, layers = self.info.name, self.info.num_layers, set(layers)
-        if not layers < set(range(num_layers)):
-            raise ForerunError(
-                f"{name} has layers 0 to {num_layers - 1}; skip some of those, but not all"
-            )
-        refusal = f"{name} cannot run without some of its layers; use another draft"
-        network = Network(make_twin(self.network.module))
-        stack = find_layers(network.module, num_layers)
+        check_skipping(layers, self.info)
+        refusal = f"{self.info.name} cannot run without some of its layers; use another draft"
+        network = Network(self.network.module)
+        stack = network.layers
         if stack is None or not self.info.rollback:
             raise ForerunError(refusal)
         model = TorchModel(network, self.runner, self.info, self._threads)
@@ -114,19 +104,32 @@ class TorchModel:
             model.forward([chain(model.new_cache(), [0])])
         cache = model.new_cache()
         try:
-            skip_layers(stack, layers, None if torch.is_tensor(results[0]) else len(results[0]))
+            num_results = None if torch.is_tensor(results[0]) else len(results[0])
+            for index in layers:
+                stack[index] = _SkippedLayer(stack[index], num_results)
             model.forward([chain(cache, [0, 0])])
             model.forward([Segment(cache, [0], [1], [0])])
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise ForerunError(refusal) from error  # a layer that is left needs one that is gone
         model.info = dataclasses.replace(
             self.info,
-            num_layers=num_layers - len(layers),
+            num_layers=self.info.num_layers - len(set(layers)),
             weight_bytes=weight_bytes(network.module),
-            cache_bytes_per_token=max(1, cache.memory.bytes_per_token()),
+            cache_bytes_per_token=cache.bytes_per_token(),
         )
         return model
 
 
-def weight_bytes(module: nn.Module) -> int:
-    return sum(weight.numel() * weight.element_size() for weight in module.parameters())
+class _SkippedLayer(nn.Module):
+    """The identity, in a layer's place. The others keep their indices, and so their masks."""
+
+    def __init__(self, layer: nn.Module, num_results: int | None) -> None:
+        super().__init__()
+        # A model's loop may read labels such as `attention_type` from its layers.
+        vars(self).update({k: v for k, v in vars(layer).items() if isinstance(v, str | int)})
+        self._num_results = num_results  # None if layers return a bare tensor, not a tuple
+
+    def forward(self, hidden_states: torch.Tensor, *_args: Any, **_kwargs: Any) -> Any:
+        if self._num_results is None:
+            return hidden_states
+        return (hidden_states, *[None] * (self._num_results - 1))

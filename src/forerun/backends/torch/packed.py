@@ -20,14 +20,13 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from forerun.backends.interface import Taps
-from forerun.backends.torch.cache import KeyValues
 from forerun.backends.torch.network import Network, Scores
-from forerun.backends.torch.runner import PassCache, Runner, Span
+from forerun.backends.torch.runner import PassCache, Runner, Span, logit_rows
 
 _ATTENTION = "forerun"
 
 
-class PackedRunner(Runner[KeyValues]):
+class PackedRunner(Runner):
     trees = True
 
     def __init__(self, network: Network) -> None:
@@ -42,22 +41,12 @@ class PackedRunner(Runner[KeyValues]):
         )
         network.config._attn_implementation = _ATTENTION
 
-    def new_memory(self) -> KeyValues:
-        return KeyValues()
-
-    def run(self, network: Network, spans: Sequence[Span[KeyValues]], taps: Taps) -> Scores:
-        starts = accumulate((span.size for span in spans[:-1]), initial=0)
-        return network(
-            [[token for span in spans for token in span.segment.tokens]],
-            [
-                at + row
-                for span, at in zip(spans, starts, strict=True)
-                for row in span.segment.logit_rows
-            ],
-            cache=_PackedCache(spans, self._eager),
-            positions=[[position for span in spans for position in span.positions]],
-            taps=taps,
-        )[0]
+    def run(self, network: Network, spans: Sequence[Span], taps: Taps) -> Scores:
+        tokens = [token for span in spans for token in span.segment.tokens]
+        positions = [position for span in spans for position in span.positions]
+        rows = logit_rows(spans, accumulate((span.size for span in spans), initial=0))
+        cache = _PackedCache(spans, self._eager)
+        return network([tokens], rows, cache=cache, positions=[positions], taps=taps)[0]
 
 
 @dataclass
@@ -73,31 +62,14 @@ class _Past:
 
 
 class _PackedCache(PassCache):
-    def __init__(self, spans: Sequence[Span[KeyValues]], eager: bool) -> None:
+    def __init__(self, spans: Sequence[Span], eager: bool) -> None:
         super().__init__(spans)
         self.sizes = [span.size for span in spans]
         self.eager = eager
 
-    def update(
-        self,
-        key_states: torch.Tensor,
-        value_states: torch.Tensor,
-        layer_idx: int,
-        *_: Any,
-        **__: Any,
-    ) -> Any:
-        new = zip(
-            torch.split(key_states, self.sizes, 2),
-            torch.split(value_states, self.sizes, 2),
-            strict=True,
-        )
-        views = [
-            span.memory.write(layer_idx, span.cache.num_slots, keys, values)
-            for span, (keys, values) in zip(self.spans, new, strict=True)
-        ]
-        return _Past(self, [keys for keys, _ in views]), _Past(
-            self, [values for _, values in views]
-        )
+    def append(self, name: tuple[int, int], states: torch.Tensor) -> _Past:
+        parts = zip(self.spans, torch.split(states, self.sizes, 2), strict=True)
+        return _Past(self, [span.cache.write(name, part) for span, part in parts])
 
     # These two reach only `_make_rule`, which goes by positions instead.
     def get_query_offset(self, layer_idx: int = 0) -> int:
@@ -118,7 +90,7 @@ class _Rule:
     window: int | None  # no query sees further back than this
     masks: dict[tuple[int, torch.device], tuple[int, torch.Tensor]] = field(default_factory=dict)
 
-    def mask(self, span: Span[KeyValues], query: torch.Tensor) -> tuple[int, torch.Tensor]:
+    def mask(self, span: Span, query: torch.Tensor) -> tuple[int, torch.Tensor]:
         """The first slot in view, and an additive (1, 1, tokens, slots from there) mask."""
         name = (id(span), query.device)  # the layers of one kind share a rule
         if name not in self.masks:
@@ -126,7 +98,7 @@ class _Rule:
         return self.masks[name]
 
     def _build(
-        self, span: Span[KeyValues], device: torch.device, dtype: torch.dtype
+        self, span: Span, device: torch.device, dtype: torch.dtype
     ) -> tuple[int, torch.Tensor]:
         committed = len(span.cache)
         first = max(0, committed - self.window) if self.window else 0

@@ -5,33 +5,29 @@ stays contiguous, which is all that ALiBi and local attention need.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from itertools import count
 
 import torch
 
 from forerun.backends.interface import Taps
-from forerun.backends.torch.cache import KeyValues
 from forerun.backends.torch.network import Network, Scores
-from forerun.backends.torch.runner import PassCache, Runner, Span, join
+from forerun.backends.torch.runner import PassCache, Runner, Span, join, logit_rows
 
 _MAX_PADDED = 16  # a longer span, such as a prompt chunk, would pad the others to its size
 _ALIBI = ("bloom", "mpt")  # these need distances only, and take no position ids
 
 
-class PaddedRunner(Runner[KeyValues]):
+class PaddedRunner(Runner):
     def __init__(self, network: Network, *, batches: bool) -> None:
         """Without `batches`, each span has its own call and the model counts positions itself."""
         if batches and not network.takes_positions and network.config.model_type not in _ALIBI:
             raise TypeError("padding would shift the model's positions")
         self._batches = batches
 
-    def new_memory(self) -> KeyValues:
-        return KeyValues()
-
-    def run(self, network: Network, spans: Sequence[Span[KeyValues]], taps: Taps) -> Scores:
+    def run(self, network: Network, spans: Sequence[Span], taps: Taps) -> Scores:
         return join([self._run_group(network, group, taps) for group in self._groups(spans)])
 
-    def _groups(self, spans: Sequence[Span[KeyValues]]) -> Iterator[list[Span[KeyValues]]]:
+    def _groups(self, spans: Sequence[Span]) -> Iterator[list[Span]]:
         group = [spans[0]]
         for span in spans[1:]:
             if self._batches and max(span.size, group[0].size) <= _MAX_PADDED:
@@ -41,7 +37,7 @@ class PaddedRunner(Runner[KeyValues]):
                 group = [span]
         yield group
 
-    def _run_group(self, network: Network, spans: Sequence[Span[KeyValues]], taps: Taps) -> Scores:
+    def _run_group(self, network: Network, spans: Sequence[Span], taps: Taps) -> Scores:
         cache = _PaddedCache(spans)
         if len(spans) > 1 and cache.width > network.context:  # some masks stop at the context
             return join([self._run_group(network, [span], taps) for span in spans])
@@ -50,11 +46,7 @@ class PaddedRunner(Runner[KeyValues]):
         columns = torch.arange(cache.width, device=network.device)
         return network(
             [_padded(span.segment.tokens, cache.new) for span in spans],
-            [
-                i * cache.new + row
-                for i, span in enumerate(spans)
-                for row in span.segment.logit_rows
-            ],
+            logit_rows(spans, count(0, cache.new)),
             cache=cache,
             positions=[_padded(s.positions, cache.new) for s in spans] if self._batches else None,
             padding=((starts[:, None] <= columns) & (columns < ends[:, None])).long(),
@@ -68,38 +60,21 @@ def _padded(values: Sequence[int], length: int) -> list[int]:
 
 
 class _PaddedCache(PassCache):
-    def __init__(self, spans: Sequence[Span[KeyValues]]) -> None:
+    def __init__(self, spans: Sequence[Span]) -> None:
         super().__init__(spans)
         self._updated: set[int] = set()
         self.past = max(span.cache.num_slots for span in spans)
         self.new = max(span.size for span in spans)
         self.width = self.past + self.new
 
-    def update(
-        self,
-        key_states: torch.Tensor,
-        value_states: torch.Tensor,
-        layer_idx: int,
-        *_: Any,
-        **__: Any,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        self._updated.add(layer_idx)
+    def append(self, name: tuple[int, int], states: torch.Tensor) -> torch.Tensor:
+        self._updated.add(name[0])
         views = [
-            span.memory.write(
-                layer_idx,
-                span.cache.num_slots,
-                key_states[row : row + 1, :, : span.size],
-                value_states[row : row + 1, :, : span.size],
-            )
+            span.cache.write(name, states[row : row + 1, :, : span.size])
             for row, span in enumerate(self.spans)
         ]
         if len(views) == 1:
             return views[0]
-        return self._stack([keys for keys, _ in views]), self._stack(
-            [values for _, values in views]
-        )
-
-    def _stack(self, views: Sequence[torch.Tensor]) -> torch.Tensor:
         _, heads, _, head_dim = views[0].shape
         stacked = views[0].new_zeros((len(views), heads, self.width, head_dim))
         for row, (span, view) in enumerate(zip(self.spans, views, strict=True)):

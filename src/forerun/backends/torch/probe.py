@@ -4,11 +4,9 @@ A list of architectures would be out of date with the next release of transforme
 of remote code. So each runner in turn scores a few tokens, and has to agree with a plain pass.
 """
 
-import dataclasses
 import logging
-from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,25 +16,29 @@ from forerun.arrays import Floats
 from forerun.backends.interface import NEWEST_FINAL, ModelInfo, Segment, chain
 from forerun.backends.torch.device import OutOfMemoryError, free_bytes
 from forerun.backends.torch.linear import speed_up_linears
-from forerun.backends.torch.model import TorchModel, weight_bytes
-from forerun.backends.torch.network import Network, Scores
+from forerun.backends.torch.model import TorchModel
+from forerun.backends.torch.network import Network, Scores, weight_bytes
 from forerun.backends.torch.packed import PackedRunner
 from forerun.backends.torch.padded import PaddedRunner
 from forerun.backends.torch.recurrent import RecurrentRunner
-from forerun.backends.torch.replay import ReplayRunner
-from forerun.backends.torch.runner import Runner
-from forerun.backends.torch.twin import make_twin
 from forerun.errors import ForerunError
 from forerun.models.spec import FINAL
 
 logger = logging.getLogger("forerun")
 
 _DTYPE_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
+_RUNNERS = (  # the fastest first
+    PackedRunner,
+    partial(PaddedRunner, batches=True),
+    partial(PaddedRunner, batches=False),
+    partial(RecurrentRunner, resumes=True),
+    partial(RecurrentRunner, resumes=False),
+)
 
 
 def fit_model(module: nn.Module, name: str, threads: int, context: int | None = None) -> TorchModel:
     """A `Model` that shares the weights of `module` and leaves it unchanged."""
-    plain = Network(make_twin(module), context)
+    plain = Network(module, context)
     texts = _texts(plain.config.vocab_size)
     with torch.inference_mode():
         scores, _ = plain(texts, range(12), use_cache=False, taps=NEWEST_FINAL)
@@ -45,39 +47,36 @@ def fit_model(module: nn.Module, name: str, threads: int, context: int | None = 
     # Rounding moves half-precision and quantised logits a little, and may flip an expert.
     exact = info.dtype == "f32" and not getattr(module, "is_quantized", False)
     tolerance = (1e-3 if plain.device.type == "cpu" else 1e-2) if exact else 0.25
-    for make_runner in _candidates():
-        network = Network(make_twin(module), context)
+    for make_runner in _RUNNERS:
+        network = Network(module, context)
         speed_up_linears(network.module)
         try:
             runner = make_runner(network)
-            info = dataclasses.replace(info, trees=runner.trees, rollback=runner.rollback)
+            info = replace(info, trees=runner.trees, rollback=runner.rollback)
             model = TorchModel(network, runner, info, threads)
-            bytes_per_token = _check(model, texts, expected, tolerance)
+            size = _check(model, texts, expected, tolerance)
         except OutOfMemoryError:
             raise
         except Exception as error:  # how a model objects to a runner is up to its code
             logger.debug("%s does not suit a runner: %r", name, error)
+            objection = " ".join(str(error).split())[:200]
             continue
-        model.info = dataclasses.replace(
-            info,
-            cache_bytes_per_token=max(1, bytes_per_token),
-            free_device_bytes=free_bytes(network.device),
-        )
-        if runner.caveat:
-            logger.warning("%s %s", name, runner.caveat)
+        free = free_bytes(network.device)
+        model.info = replace(info, cache_bytes_per_token=size, free_device_bytes=free)
         return model
-    raise ForerunError(
-        f"{name} is not a causal model: its logits change with later tokens; choose a decoder"
-    )
+    if not _agree(expected[0, :3], expected[1, :3], tolerance):  # where the texts are alike
+        raise ForerunError(
+            f"{name} is not a causal model: its logits change with later tokens; choose a decoder"
+        )
+    raise ForerunError(f"Forerun cannot run {name} over a cache ({objection}); use another model")
 
 
-def _candidates() -> Iterator[Callable[[Network], Runner[Any]]]:
-    yield PackedRunner
-    yield partial(PaddedRunner, batches=True)
-    yield partial(PaddedRunner, batches=False)
-    yield partial(RecurrentRunner, resumes=True)
-    yield partial(RecurrentRunner, resumes=False)
-    yield lambda _: ReplayRunner()
+def _agree(logits: Floats, wanted: Floats, tolerance: float) -> bool:
+    finite = np.isfinite(wanted)  # a NaN from the model itself is for a request to report
+    wanted, logits = np.where(finite, wanted, 0), np.where(finite, logits, 0)
+    # Clipped, since some models rule tokens out with the lowest float.
+    spread = wanted.clip(-1e4).std(axis=1)
+    return bool(((logits - wanted).std(axis=1) <= tolerance * spread + 1e-6).all())
 
 
 def _texts(vocab_size: int) -> list[list[int]]:
@@ -92,12 +91,7 @@ def _check(model: TorchModel, texts: list[list[int]], expected: Floats, toleranc
 
     def compare(segments: list[Segment], *rows: tuple[int, int]) -> None:
         wanted = np.stack([expected[row] for row in rows])
-        logits = model.forward(segments).logits
-        finite = np.isfinite(wanted)  # a NaN from the model itself is for a request to report
-        wanted, logits = np.where(finite, wanted, 0), np.where(finite, logits, 0)
-        # Clipped, since some models rule tokens out with the lowest float.
-        spread = wanted.clip(-1e4).std(axis=1)
-        if not ((logits - wanted).std(axis=1) <= tolerance * spread + 1e-6).all():
+        if not _agree(model.forward(segments).logits, wanted, tolerance):
             raise ValueError(f"the logits of rows {rows} differ from those of a plain pass")
 
     one, two = model.new_cache(), model.new_cache()
@@ -113,7 +107,7 @@ def _check(model: TorchModel, texts: list[list[int]], expected: Floats, toleranc
     compare([first, chain(two, b[1:5], [0, 3])], (0, 3), (0, 4), (1, 1), (1, 4))
     one.commit(path)
     compare([chain(one, a[5:], [0])], (0, 5))
-    return int(one.memory.bytes_per_token())
+    return one.bytes_per_token()
 
 
 def _describe(network: Network, scores: Scores, name: str, threads: int) -> ModelInfo:

@@ -1,9 +1,6 @@
 """Recurrent and hybrid models, over their own kind of cache, which cannot be rolled back."""
 
-import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn
 
 import torch
 
@@ -12,33 +9,7 @@ from forerun.backends.torch.network import Network, Scores
 from forerun.backends.torch.runner import Runner, Span, join
 
 
-@dataclass(frozen=True)
-class State:
-    cache: Any = None  # the model makes it in its first pass
-
-    def move(self, slots: Sequence[int], start: int) -> NoReturn:
-        raise ValueError("a recurrent state cannot be rolled back")
-
-    def copy(self, length: int) -> NoReturn:
-        raise ValueError("a recurrent state cannot be forked")
-
-    def bytes_per_token(self) -> int:
-        return sum(states[..., :1, :].nbytes for states in self._keys_and_values())
-
-    def scratch(self) -> Any:
-        """A cache for a pass to change. Keys and values are replaced, never written, so shared."""
-        return copy.deepcopy(self.cache, {id(states): states for states in self._keys_and_values()})
-
-    def _keys_and_values(self) -> list[torch.Tensor]:
-        found = [
-            getattr(layer, name, None)
-            for layer in getattr(self.cache, "layers", ())
-            for name in ("keys", "values")
-        ]
-        return [states for states in found if isinstance(states, torch.Tensor) and states.ndim > 1]
-
-
-class RecurrentRunner(Runner[State]):
+class RecurrentRunner(Runner):
     rollback = False
 
     def __init__(self, network: Network, *, resumes: bool) -> None:
@@ -47,13 +18,10 @@ class RecurrentRunner(Runner[State]):
             raise TypeError("the model scans several tokens from an empty state")
         self._resumes = resumes
 
-    def new_memory(self) -> State:
-        return State()
-
-    def run(self, network: Network, spans: Sequence[Span[State]], taps: Taps) -> Scores:
+    def run(self, network: Network, spans: Sequence[Span], taps: Taps) -> Scores:
         parts = []
         for span in spans:
-            cache = span.memory.scratch()
+            cache = span.cache.scratch_state()
             step = span.size if self._resumes or cache is None else 1
             for at in range(0, span.size, step):
                 scores, cache = network(
@@ -64,7 +32,7 @@ class RecurrentRunner(Runner[State]):
                     taps=taps,
                 )
                 parts.append(scores)
-            span.memory = State(cache)
+            span.state = cache
         return join(parts)
 
 
