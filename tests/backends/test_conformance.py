@@ -20,6 +20,7 @@ from forerun.checkpoint.source import open_checkpoint
 from forerun.errors import ForerunError
 from forerun.models.spec import FINAL
 from tests.backends.torch.zoo import WINDOW, make_model, plain_logits, random_tokens, save_model
+from tests.native import slow
 from tests.tiny import make_checkpoint
 
 BOTH = ["native-llama", "torch-llama", "native-mistral", "torch-mistral"]
@@ -28,10 +29,13 @@ CHAINS = ["torch-bloom", "torch-gpt_neo", "torch-roformer"]
 RECURRENT = ["torch-mamba", "torch-qwen3_5_text"]
 ROLLBACK = TREES + CHAINS
 ALL = ROLLBACK + RECURRENT
+SLOW = ["torch-mistral", "torch-gemma3_text", "torch-gpt_neo"]  # others have the same runners
 
 
 def on(names):
-    return pytest.mark.parametrize("subject", names, indirect=True)
+    usual = [name for name in names if name not in SLOW]
+    others = slow(*(name for name in names if name in SLOW))
+    return pytest.mark.parametrize("subject", usual + others, indirect=True)
 
 
 @dataclass

@@ -12,6 +12,7 @@ from forerun.errors import ForerunError, UnsupportedError
 from forerun.models.describe import FAMILIES, describe
 from forerun.models.spec import NO_ROPE, Linear
 from tests import tiny
+from tests.native import slow
 from tests.tiny import make_checkpoint
 from tests.tiny_shapes import ALIKE
 
@@ -264,7 +265,7 @@ def test_what_is_particular_to_each_family(family):
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("tied", [False, *slow(True)])
 def test_tiny_checkpoints_hold_exactly_what_transformers_expects(tmp_path, model_type, tied):
     folder = make_checkpoint(
         tmp_path,

@@ -12,9 +12,10 @@ from safetensors.numpy import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from forerun.backends.select import load_model
+from forerun.backends.torch.device import using_threads
 from forerun.checkpoint.source import open_checkpoint
 from forerun.checkpoint.weights import Tensor
-from tests.native import open_model, random_tokens, score
+from tests.native import open_model, random_tokens, score, slow
 from tests.tiny import FAMILIES, edit_json, make_checkpoint, make_family
 
 TOKENS = random_tokens(150)
@@ -59,6 +60,7 @@ CASES = {
 }
 
 
+@using_threads(1)
 def reference(name, tokens):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with torch.inference_mode():
@@ -82,7 +84,7 @@ def test_tiny_checkpoints(tmp_path, case):
         ("llava", "llama", {"model_type": "clip_vision_model"}),
     ],
 )
-@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("tied", [False, *slow(True)])
 @pytest.mark.parametrize("published_names", [True, False])
 def test_a_multimodal_checkpoint_loads_as_its_text_model(
     tmp_path, caplog, monkeypatch, family, text_config, vision_config, tied, published_names
@@ -101,7 +103,7 @@ def test_a_multimodal_checkpoint_loads_as_its_text_model(
     whole.model.language_model.load_state_dict(text.model.state_dict())
     whole.lm_head.load_state_dict(text.lm_head.state_dict())
     whole.save_pretrained(tmp_path, save_original_format=published_names)
-    with torch.inference_mode():
+    with torch.inference_mode(), using_threads(1):
         expected = whole(torch.tensor([TOKENS])).logits[0].numpy()
 
     read, read_rows = set(), Tensor.read_rows
@@ -127,6 +129,7 @@ def test_each_matrix_keeps_the_format_that_it_was_stored_in(tmp_path):
     np.testing.assert_allclose(score(model, TOKENS), reference(folder, TOKENS), rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_smollm2(small_model):
     tokens = [1, 4093, 198, 5230, 314, 260, 6376, 4461, 47, 2, 198, 1, 520, 9531, 198, 504]
     actual = score(open_model(small_model, "f32"), tokens)

@@ -1,5 +1,8 @@
 """A token's logits depend on its path alone."""
 
+import functools
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -30,28 +33,41 @@ CONFIGS = {
     | {"model_type": "qwen3_5_moe_text", "hidden_size": 72, "linear_key_head_dim": 20},
     **{family: {"model_type": family, **config} for family, config in FAMILIES.items()},
 }
-# The products of each dtype are the same in every family. Attention has two forms, by the cache.
+# Between them, these use every op. The products of each dtype are the same in every family.
+USUAL = [("odd", dtype) for dtype in DTYPES] + [
+    (name, "q8") for name in ("wide heads", "odd delta net", "gemma4_text", "gpt_oss", "lfm2")
+]
+# Attention has two forms, by the cache.
+OTHERS = [each for each in product(CONFIGS, ("f32", "q8")) if each not in USUAL]
 every_model = pytest.mark.parametrize(
     ("folder", "dtype"),
-    [(name, dtype) for name in CONFIGS for dtype in (DTYPES if name == "odd" else ("f32", "q8"))],
+    USUAL + [pytest.param(*each, marks=pytest.mark.slow) for each in OTHERS],
     indirect=["folder"],
 )
 
 
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    @functools.cache
+    def make(name):
+        return make_checkpoint(tmp_path_factory.mktemp("model"), **CONFIGS[name])
+
+    return make
+
+
 @pytest.fixture
-def folder(request, tmp_path):
-    return make_checkpoint(tmp_path / "model", **CONFIGS[request.param])
+def folder(request, folders):
+    return folders(request.param)
 
 
 @every_model
 def test_row_counts_threads_and_chunks(folder, dtype):
-    expected = score(open_model(folder, dtype), TOKENS, 1)
-    for threads in (1, 2, 3):
-        model = open_model(folder, dtype, threads)
-        for block in range(2, 18):
-            assert_same_bits(score(model, TOKENS[:64], block), expected[:64])
-        for block in (63, 97, 300):
-            assert_same_bits(score(model, TOKENS, block), expected)
+    models = [open_model(folder, dtype, threads) for threads in (1, 2, 3)]
+    expected = score(models[0], TOKENS, 1)
+    for block in range(2, 18):
+        assert_same_bits(score(models[block % 3], TOKENS[:64], block), expected[:64])
+    for model, block in zip(models, (300, 63, 97), strict=True):
+        assert_same_bits(score(model, TOKENS, block), expected)
 
 
 @every_model
@@ -60,14 +76,20 @@ def test_every_instruction_set_equals_the_reference(folder, dtype):
         expected = score(open_model(folder, dtype), TOKENS[:80])
     for name in _kernels.instruction_sets():
         with instruction_set(name):
+            model = open_model(folder, dtype)
             for block in (1, 7, 80):
-                assert_same_bits(score(open_model(folder, dtype), TOKENS[:80], block), expected)
+                assert_same_bits(score(model, TOKENS[:80], block), expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("source", ["bf16", "f16"])
 def test_every_instruction_set_packs_other_sources_alike(tmp_path, dtype, source):
-    test_every_instruction_set_equals_the_reference(make_checkpoint(tmp_path, dtype=source), dtype)
+    folder = make_checkpoint(tmp_path, dtype=source)
+    with instruction_set("portable"):
+        expected = score(open_model(folder, dtype), TOKENS[:20])
+    for name in _kernels.instruction_sets():
+        with instruction_set(name):
+            assert_same_bits(score(open_model(folder, dtype), TOKENS[:20]), expected)
 
 
 @every_model

@@ -10,10 +10,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 import forerun
 from forerun.backends.select import load_model
+from forerun.backends.torch.device import using_threads
 from forerun.checkpoint.source import open_checkpoint
 from forerun.errors import ForerunError
 from tests.backends.native.test_against_transformers import TOKENS, reference
-from tests.native import assert_same_bits, open_model, score
+from tests.native import assert_same_bits, open_model, score, slow
 from tests.tiny import edit_json, make_family, save_tensors
 from tests.variants import VARIANTS, make_mxfp4, split_experts
 
@@ -56,7 +57,7 @@ def add_tensors(folder, tensors):
     save_tensors(path, load_file(path) | tensors)
 
 
-@pytest.mark.parametrize("name", VARIANTS | UNUSUAL)
+@pytest.mark.parametrize("name", [*VARIANTS, *slow(*UNUSUAL)])
 def test_a_variant_as_published_and_as_transformers_saves_it(tmp_path, caplog, name):
     family, config = (VARIANTS | UNUSUAL)[name]
     folder = make_family(tmp_path / "published", family, **config)
@@ -83,7 +84,7 @@ def test_the_text_model_inside_a_multimodal_one(tmp_path, caplog, outer):
     whole.model.language_model.load_state_dict(text.model.state_dict())
     whole.lm_head.load_state_dict(text.lm_head.state_dict())
     whole.save_pretrained(tmp_path)
-    with torch.inference_mode():
+    with torch.inference_mode(), using_threads(1):
         expected = whole(torch.tensor([TOKENS])).logits[0].numpy()
     caplog.clear()
     with caplog.at_level(logging.INFO, "forerun"):

@@ -16,6 +16,7 @@ from tests.backends.torch.zoo import (
     random_tokens,
     save_model,
 )
+from tests.native import slow
 
 PROMPT = random_tokens(5)
 LENGTH = 3 * WINDOW
@@ -37,7 +38,7 @@ def load(module, **options):
 
 
 @pytest.mark.parametrize(
-    "model_type", ["gemma2", "gemma3_text", "phi", "gpt_neox", "mixtral", "bloom"]
+    "model_type", ["gemma2", "bloom", *slow("gemma3_text", "phi", "gpt_neox", "mixtral")]
 )
 def test_right_wrong_and_random_drafters_give_transformers_reply(model_type):
     module = make_model(model_type)
@@ -65,7 +66,7 @@ def test_a_model_drafting_for_itself_is_always_accepted(model_type, tmp_path):
     assert reply.stats.accepted == reply.stats.drafted > 40
 
 
-@pytest.mark.parametrize("draft", ["auto", "lookup", "skip:1"])
+@pytest.mark.parametrize("draft", ["auto", *slow("lookup"), "skip:1"])
 @pytest.mark.parametrize("model_type", ["gemma3_text", "bloom"])
 def test_concurrent_requests_each_get_their_own_reply(model_type, draft):
     module = make_model(model_type)
@@ -139,12 +140,14 @@ def check_real_reply(engine, module):
     assert 0 < reply.stats.accepted < reply.stats.drafted
 
 
+@pytest.mark.slow
 def test_gpt2_drafted_by_distilgpt2_gives_transformers_reply():
     name = "openai-community/gpt2"
     with forerun.load(name, draft="distilbert/distilgpt2", gamma=3, threads=1) as engine:
         check_real_reply(engine, AutoModelForCausalLM.from_pretrained(open_checkpoint(name).folder))
 
 
+@pytest.mark.slow
 def test_smollm2_360m_drafted_by_135m_gives_transformers_reply(small_model):
     folder = (
         open_checkpoint("HuggingFaceTB/SmolLM2-360M-Instruct").fetch("model.safetensors").parent

@@ -11,6 +11,7 @@ import transformers
 
 from forerun.backends.interface import chain
 from forerun.backends.select import load_model
+from forerun.backends.torch.device import using_threads
 from forerun.backends.torch.loading import load_tokenizer, wrap_model
 from forerun.checkpoint.source import open_checkpoint
 from forerun.errors import ForerunError
@@ -138,11 +139,13 @@ def describe(module):
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "rwkv"])  # dropout; weights rescaled in place
+@using_threads(1)
 def test_a_held_model_is_left_as_it_was_even_in_training_mode(model_type):
     module = make_model(model_type).train()
-    before, threads = describe(module), torch.get_num_threads()
-    logits = logits_of(wrap_model(module, threads=threads + 1))
-    assert (describe(module), torch.get_num_threads()) == (before, threads)
+    before = describe(module)
+    with using_threads(2):
+        logits = logits_of(wrap_model(module, threads=1))
+        assert (describe(module), torch.get_num_threads()) == (before, 2)
     np.testing.assert_allclose(logits, plain_logits(module.eval(), TOKENS), atol=3e-4)
     ids = torch.tensor([TOKENS])
     module.train()(ids, labels=ids).loss.backward()

@@ -8,6 +8,7 @@ from forerun.backends.interface import Segment, chain
 from forerun.backends.torch.loading import wrap_model
 from forerun.errors import ForerunError
 from tests.backends.torch.zoo import make_model, plain_logits, random_tokens
+from tests.native import slow
 
 
 def holding(model, tokens):
@@ -81,7 +82,7 @@ def test_the_past_is_rarely_copied():
     assert len({id(buffer) for buffer in homes}) == 2
 
 
-@pytest.mark.parametrize("model_type", ["llama", "bloom", "mamba", "qwen3_5_text"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text", *slow("bloom", "mamba")])
 @pytest.mark.parametrize(
     ("error", "raised"),
     [

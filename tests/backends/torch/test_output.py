@@ -12,6 +12,7 @@ from forerun.backends.torch import output
 from forerun.backends.torch.model import TorchModel
 from forerun.backends.torch.output import DeviceOutput
 from tests.drafting import outcome
+from tests.native import slow
 from tests.tiny import VOCAB_SIZE
 
 
@@ -43,10 +44,12 @@ def test_greedy_decoding_fetches_no_whole_row(tiny_target, tiny_draft, transfers
     "options",
     [
         {"temperature": 1, "seed": 1},
-        {"repetition_penalty": 2.0},
-        {"logit_bias": {7: 4.0}},
-        {"logit_bias": dict.fromkeys(range(0, 256, 2), -100.0)},
         {"logprobs": 2},
+        *slow(
+            {"repetition_penalty": 2.0},
+            {"logit_bias": {7: 4.0}},
+            {"logit_bias": dict.fromkeys(range(0, 256, 2), -100.0)},
+        ),
     ],
 )
 def test_other_rules_fetch_the_rows_that_they_need(tiny_target, tiny_draft, transfers, options):

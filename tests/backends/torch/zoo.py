@@ -4,6 +4,7 @@ import numpy as np
 import torch
 import transformers
 
+from forerun.backends.torch.device import using_threads
 from tests.tiny import VOCAB_SIZE, byte_tokenizer
 
 WINDOW = 8
@@ -74,11 +75,13 @@ def save_model(module, folder):
 
 
 @torch.no_grad()
+@using_threads(1)  # more only wait for each other
 def plain_logits(module, tokens):
     """transformers' own logits for every position, without a cache."""
     return module(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].float().numpy()
 
 
+@using_threads(1)
 def greedy(module, prompt_ids, max_tokens):
     """transformers' own reply."""
     ids = torch.tensor([prompt_ids])
