@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -14,11 +14,12 @@ from transformers.models.auto import modeling_auto
 from transformers.utils import logging as reporting
 
 from forerun.backends.torch.device import find_device, using_threads, within_memory
-from forerun.backends.torch.model import TorchModel
-from forerun.backends.torch.probe import fit_model
 from forerun.checkpoint.filenames import ADAPTER
 from forerun.checkpoint.interface import Checkpoint
 from forerun.errors import ForerunError
+
+if TYPE_CHECKING:
+    from forerun.backends.torch.model import TorchModel
 
 logger = logging.getLogger("forerun")
 
@@ -44,7 +45,7 @@ def load_model(
     threads: int | None,
     trust_remote_code: bool,
     context: int | None = None,
-) -> TorchModel:
+) -> "TorchModel":
     place = find_device(device or "cpu")
     source = _source(checkpoint, trust_remote_code)
     auto_class = _auto_class(checkpoint, trust_remote_code)
@@ -74,7 +75,7 @@ def load_model(
     return model
 
 
-def wrap_model(model: Any, *, threads: int | None, context: int | None = None) -> TorchModel:
+def wrap_model(model: Any, *, threads: int | None, context: int | None = None) -> "TorchModel":
     """A `Model` over the caller's weights. Their object, its config and its mode do not change."""
     model = _without_peft(getattr(model, "_orig_mod", model))  # past torch.compile's wrapper
     kind = type(model).__name__
@@ -101,7 +102,10 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
         return transformers.AutoTokenizer.from_pretrained(**_source(checkpoint, trust_remote_code))
 
 
-def _fit(module: Any, name: str, threads: int | None, context: int | None) -> TorchModel:
+def _fit(module: Any, name: str, threads: int | None, context: int | None) -> "TorchModel":
+    # Here, so that loading only a tokenizer does not import the code of transformers' models.
+    from forerun.backends.torch.probe import fit_model
+
     count = threads or torch.get_num_threads()
     with _explained(f"{name} fails on a trial pass"), using_threads(count):
         return within_memory(lambda: fit_model(module, name, count, context), _SMALLER_MODEL)
