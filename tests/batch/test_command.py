@@ -44,6 +44,7 @@ def test_a_run_that_ended_at_any_byte_resumes_to_the_same_file(capsys, flags, ou
         assert len(left) < second or kept.startswith(whole[:second])  # with the old timings
 
 
+@pytest.mark.slow
 def test_a_killed_run_loses_and_doubles_nothing(capsys, tmp_path, flags, out):
     save(tmp_path / "in.jsonl", [{"prompt": f"Say {n}"} for n in range(400)])
     slow = ["--draft", "py:tests.server.tuned:Slow", "--gamma", 1, "--max-tokens", 3]
@@ -111,6 +112,7 @@ def test_a_schema_shapes_every_reply(capsys, tmp_path, flags, out, wrap):
         assert cause in refusal(call(capsys, "generate", "Hi", *more))
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_the_time_left(flags):
     child = spawn(*flags)
     child.expect(r"1/6.*about 0:00:\d\d left")

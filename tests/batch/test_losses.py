@@ -185,6 +185,7 @@ def test_replies_that_waited_behind_a_long_one_are_not_made_again(
     assert sorted(tmp_path.iterdir()) == [source, out]
 
 
+@pytest.mark.slow
 def test_a_write_that_fails_names_its_file(capsys, source, flags, out):
     save(source, [{"prompt": "a", "max_tokens": 1}] * 20)
     limited = ["sh", "-c", 'ulimit -f 4 && exec "$@"', "sh", *COMMAND, *map(str, flags)]

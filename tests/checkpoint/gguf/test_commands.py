@@ -120,13 +120,16 @@ def test_sampling_defaults_and_eos_come_from_the_file(tmp_path):
     ],
 )
 def test_a_file_that_lost_its_sampling_gets_its_familys(tmp_path, caplog, family, name, expected):
+    def text(model, **options):
+        return reply(model, max_tokens=40, **options).text
+
     folder = make_original(tmp_path, family)
     path = convert(folder, tmp_path / "m.gguf", metadata={"general.name": name})
     with caplog.at_level(logging.INFO, "forerun"):
-        assert reply(path, seed=1).text == reply(folder, seed=1, **expected).text
+        assert text(path, seed=1) == text(folder, seed=1, **expected)
     assert ("published ones apply" in caplog.text) == bool(expected)
     assert all(f"{key} {value}" in caplog.text for key, value in expected.items())
-    assert reply(path, temperature=0).text == reply(folder).text
+    assert text(path, temperature=0) == text(folder)
 
 
 def test_a_second_start_parses_nothing_and_says_nothing_of_the_disk(
@@ -159,6 +162,7 @@ def test_it_needs_no_torch(target):
     assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"False"] * 2
 
 
+@pytest.mark.slow
 def test_serve(target, draft, tmp_path):
     with serve(tmp_path, target, "--draft", draft) as server:
         assert server.text(max_tokens=20) == reply(target, max_tokens=20).text
@@ -188,6 +192,7 @@ def train(capsys, target, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["distill", "medusa"])
 def test_a_drafter_trained_for_the_file_serves_the_original_too(
     train, target, tiny_target, tiny_draft, tmp_path, method

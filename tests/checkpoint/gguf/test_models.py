@@ -47,7 +47,7 @@ def assert_same_model(folder, path):
     )
 
 
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("tied", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", describe.FAMILIES)
 def test_every_family_gives_the_originals_logits(tmp_path, caplog, family, tied):
     folder = make_original(tmp_path, family, tie_word_embeddings=tied)
@@ -73,6 +73,7 @@ def test_q_k_and_v_may_be_stored_as_one(tmp_path, family):
     assert_same_model(folder, convert(folder, tmp_path / "model.gguf", edit=fuse))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VARIANTS)
 def test_every_published_variant_gives_the_originals_logits(tmp_path, caplog, name):
     family, config = VARIANTS[name]
@@ -143,6 +144,7 @@ def test_a_header_that_would_be_misread_is_refused(tmp_path, family, keys, cause
         open_checkpoint(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", sorted(set(FAMILIES) - set(ALIKE)))
 def test_no_value_in_a_header_ends_in_a_traceback(tmp_path, family):
     checkpoint = open_checkpoint(convert(make_original(tmp_path, family), tmp_path / "model.gguf"))
@@ -217,7 +219,10 @@ def test_a_gate_in_another_format_than_its_values_changes_no_bits(tmp_path, fami
     assert unlike.info.weight_bytes - alike.info.weight_bytes == 2 * 160 * 64 // 8
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(each, marks=() if each == "llama" else pytest.mark.slow) for each in FAMILIES],
+)
 def test_bits_do_not_depend_on_rows_threads_or_instruction_set(tmp_path, family):
     sizes = {"head_dim": 64} | ({"rope_scaling": None} if family == "phi3" else {})
     if "moe_intermediate_size" in FAMILIES[family]:

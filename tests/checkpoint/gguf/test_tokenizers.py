@@ -39,8 +39,13 @@ def checkpoint_with(tmp_path, keys, family="llama"):
     ("model", "pre", "added"),
     [
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm", ("<|im_start|>", "<|im_end|>")),
-        ("HuggingFaceTB/SmolLM3-3B", "smaug-bpe", ("<|im_start|>", "<think>", "</tool_call>")),
-        ("openai-community/gpt2", "gpt-2", ("<|endoftext|>",)),
+        pytest.param(
+            "HuggingFaceTB/SmolLM3-3B",
+            "smaug-bpe",
+            ("<|im_start|>", "<think>", "</tool_call>"),
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("openai-community/gpt2", "gpt-2", ("<|endoftext|>",), marks=pytest.mark.slow),
     ],
 )
 def test_byte_level_vocabularies(tmp_path, model, pre, added):
