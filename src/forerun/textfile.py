@@ -1,5 +1,6 @@
-"""Text files, however they were saved."""
+"""Reading text, as UTF-8 or what a byte-order mark says, and the errors for a bad file."""
 
+import codecs
 import json
 import os
 from collections.abc import Iterator
@@ -11,7 +12,6 @@ from forerun.errors import ForerunError
 
 MAX_FILE_BYTES = 256 << 20  # of a file that is read whole
 MAX_LINE_CHARS = 64 << 20  # in one that is not
-_SAMPLE_BYTES = 4096
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -24,7 +24,7 @@ def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
     """What `read_text` gives, a line at a time, with their ends."""
     name, count = os.fspath(path), 0
     with _opened(path) as file:
-        encoding = _encoding(file.peek(_SAMPLE_BYTES)[:_SAMPLE_BYTES])
+        encoding = _encoding(file.peek())
         with TextIOWrapper(file, encoding) as text:
             try:
                 while line := text.readline(MAX_LINE_CHARS):
@@ -40,7 +40,7 @@ def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
 
 
 def decode_text(data: bytes, name: str) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32, dropping the byte-order mark and ending lines with LF."""
+    """Without the byte-order mark, and with LF at the ends of lines."""
     if len(data) > MAX_FILE_BYTES:
         raise ForerunError(f"{name} is over the limit of {MAX_FILE_BYTES >> 20} MiB. Split it.")
     encoding = _encoding(data)
@@ -57,20 +57,25 @@ def read_json_object(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ForerunError(
-            f"{path} is not valid JSON ({error}). {replacement_advice(path)}"
-        ) from error
+        raise damaged(path, f"is not valid JSON ({error})") from error
     if not isinstance(value, dict):
-        raise ForerunError(f"{path} does not hold a JSON object. {replacement_advice(path)}")
+        raise damaged(path, "does not hold a JSON object")
     return value
 
 
-def replacement_advice(path: str | os.PathLike[str]) -> str:
-    """The remedy for a damaged file of a checkpoint."""
+def damaged(path: str | os.PathLike[str], fault: str) -> ForerunError:
+    """For any file of a checkpoint."""
+    remedy = "Replace it with a good copy"
     # The hub's cache holds links. Deleting only the link would bring the same bytes back.
     if os.path.islink(path):
-        return f"Delete {os.path.realpath(path)} and download it again."
-    return "Replace it with a good copy."
+        remedy = f"Delete {os.path.realpath(path)} and download it again"
+    return ForerunError(f"{path} {fault}. {remedy}.")
+
+
+def unreadable(path: str | os.PathLike[str], error: OSError) -> ForerunError:
+    return ForerunError(
+        f"Cannot read {path}: {error.strerror}. Check the path and its permissions."
+    )
 
 
 @contextmanager
@@ -79,7 +84,7 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[BufferedReader]:
         with open(os.path.expanduser(path), "rb") as file:
             yield file
     except OSError as error:
-        raise ForerunError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        raise unreadable(path, error) from error
     except ValueError as error:
         raise ForerunError(f"{os.fspath(path)!r} is not a file name. Check the path.") from error
 
@@ -92,7 +97,8 @@ def _undecodable(
     line = lines_before + good.count("\n") + 1
     return ForerunError(
         f"{name} is not valid {encoding} (line {line}, byte 0x{error.object[error.start]:02X}): it "
-        "may be Shift_JIS, Windows-1252, cut short or not text. Save it as UTF-8."
+        "may be Shift_JIS, Windows-1252, UTF-16 without a byte-order mark, cut short or not text. "
+        "Save it as UTF-8."
     )
 
 
@@ -108,12 +114,6 @@ def _checked(text: str, name: str) -> str:
 
 
 def _encoding(data: bytes) -> str:
-    if (marked := json.detect_encoding(data)) in ("utf-16", "utf-32"):
-        return marked.upper()
-    # Unmarked UTF-16 shows in its ASCII characters, whose zero bytes all fall on one side. Of 6,077
-    # short samples, json, charset_normalizer and chardet each lost 76 to 242 that this rule reads.
-    sample = data[:_SAMPLE_BYTES]
-    even, odd = sample[0::2].count(0), sample[1::2].count(0)
-    if len(data) % 2 == 0 and max(even, odd) > max(len(sample) // 8, 8 * min(even, odd), 1):
-        return "UTF-16-LE" if odd > even else "UTF-16-BE"
-    return "UTF-8"
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "UTF-32"
+    return "UTF-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "UTF-8"

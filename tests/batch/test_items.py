@@ -55,7 +55,7 @@ SAVED = {
         "utf-8-sig",
     ),
     "json lines": ("a.jsonl", "\r\n\r\n".join(lines()), "utf-8-sig"),
-    "json array": ("a.json", "[\n" + ",\n\n".join(lines()) + "\n]", "utf-16-le"),
+    "json array": ("a.json", "[\n" + ",\n\n".join(lines()) + "\n]", "utf-16"),
 }
 
 

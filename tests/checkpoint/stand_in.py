@@ -19,10 +19,12 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append(self.path)
         if hub.refusal and hub.refused in self.path:
             return self.reply(hub.refusal[0], "", hub.refusal[1])
+        names = [str(path.relative_to(hub.folder)) for path in hub.folder.rglob("*.*")]
+        if self.path.startswith(f"/api/models/{NAME}/tree/"):
+            tree = [{"type": "file", "path": name, "size": 1, "oid": "0" * 40} for name in names]
+            return self.reply(200, json.dumps(tree))
         if re.match(f"/api/models/{NAME}($|[/?])", self.path):
-            files = [
-                {"rfilename": str(path.relative_to(hub.folder))} for path in hub.folder.rglob("*.*")
-            ]
+            files = [{"rfilename": name} for name in names]
             return self.reply(200, json.dumps({"id": NAME, "sha": hub.commit, "siblings": files}))
         if not self.path.startswith(f"/{NAME}/resolve/"):
             return self.reply(404, "", {"X-Error-Code": "RepoNotFound"})
@@ -31,6 +33,8 @@ class Handler(BaseHTTPRequestHandler):
         filename = unquote(self.path.split("/", 5)[5])
         body = (hub.folder / filename).read_bytes()
         headers = {"X-Repo-Commit": hub.commit, "ETag": hashlib.sha256(body).hexdigest()}
+        if self.command == "GET":
+            hub.before_sending(filename)
         self.reply(200, body, headers, hang_up=filename == hub.interrupted)
 
     do_HEAD = do_GET
@@ -59,6 +63,9 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder = folder
         self.requests = []
+
+    def before_sending(self, filename):
+        """For a test to replace."""
 
     def downloaded(self):
         return {path.rpartition("/")[2] for path in self.requests if "/resolve/" in path}

@@ -1,11 +1,14 @@
 """The real huggingface_hub client against a stand-in for the hub on loopback."""
 
+import json
 import os
 import re
 import runpy
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import huggingface_hub
@@ -16,7 +19,7 @@ import forerun
 from forerun.checkpoint.hub import cache_folder
 from forerun.checkpoint.source import open_checkpoint
 from tests.checkpoint.stand_in import NAME, refusal
-from tests.tiny import write_json
+from tests.tiny import edit_json, write_json
 
 
 def weight_files():
@@ -72,7 +75,7 @@ def test_a_cache_that_another_program_filled_works_without_a_network(hub, tmp_pa
 
 
 def test_a_model_downloaded_again_is_used_at_its_new_commit(hub, tmp_path):
-    open_checkpoint(NAME)
+    weight_files()
     hub.commit = "b" * 40
     write_json(hub.folder / "generation_config.json", {"eos_token_id": 256})
     assert open_checkpoint(NAME).eos_ids == {258}
@@ -80,11 +83,44 @@ def test_a_model_downloaded_again_is_used_at_its_new_commit(hub, tmp_path):
     assert open_checkpoint(NAME).eos_ids == {256}
 
 
+def test_what_release_0_1_0_downloaded_opens_without_asking_the_hub(hub, caplog):
+    write_json(hub.folder / "added_tokens.json", {})
+    download(hub, *(set(os.listdir(hub.folder)) - {"added_tokens.json"}))
+    (listings := cache_folder() / "models--owner--model" / "forerun").mkdir()
+    (listings / f"{hub.commit}.json").write_text(json.dumps({"files": os.listdir(hub.folder)}))
+    hub.requests.clear()
+    assert len(open_checkpoint(NAME).weights()) == 21
+    assert hub.requests == [] and not caplog.text
+
+
+def test_files_with_unusual_names_need_no_network_either(hub):
+    (hub.folder / "tokenizer.json").rename(hub.folder / "words.txt")
+    (hub.folder / "model.safetensors").rename(hub.folder / "other.safetensors")
+    edit_json(hub.folder / "config.json", transformers_weights="other.safetensors")
+    first = weight_files()
+    hub.requests.clear()
+    assert weight_files() == first and hub.requests == []
+
+
+def test_ctrl_c_does_not_wait_for_the_weights_to_arrive(hub):
+    checkpoint, stopped, was_held = open_checkpoint(NAME), threading.Event(), []
+
+    def interrupt(filename):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        was_held.append(stopped.wait(5))
+
+    hub.before_sending = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        checkpoint.weights()
+    assert not was_held
+    stopped.set()
+
+
 @pytest.mark.parametrize("filename", ["generation_config.json", "model.safetensors"])
 def test_an_interrupted_download_is_named_and_the_next_try_completes_it(hub, filename):
     hub.interrupted = filename
     message = refusal(lambda: open_checkpoint(NAME).weights())
-    assert f"Cannot download {filename} of {NAME}" in message and "try again" in message
+    assert re.match(f"Cannot download ({filename} of )?{NAME} .*try again", message)
     hub.interrupted = None
     checkpoint = open_checkpoint(NAME)
     assert checkpoint.eos_ids == {258}
@@ -104,9 +140,10 @@ def test_gated(hub):
     assert re.match(f"{NAME} is gated.*HF_TOKEN", refusal(lambda: open_checkpoint(NAME)))
 
 
-def test_unknown(hub):
-    message = refusal(lambda: open_checkpoint("owner/typo"))
-    assert re.match("owner/typo is neither a folder nor a model.*spelling", message)
+@pytest.mark.parametrize("name", ["owner/typo", "owner/model.git"])
+def test_unknown(hub, name):
+    message = refusal(lambda: open_checkpoint(name))
+    assert re.match(f"{name} is neither a folder nor a model.*spelling", message)
 
 
 def test_a_path_object_is_never_looked_up_on_the_hub(hub, tmp_path, monkeypatch):
@@ -120,16 +157,19 @@ def test_no_network_and_a_cold_cache(hub):
     assert re.match(f"Cannot download {NAME}.*network", refusal(lambda: open_checkpoint(NAME)))
 
 
-def test_offline_mode_names_the_file_that_is_not_cached(hub, monkeypatch):
-    open_checkpoint(NAME)
+def test_offline_mode_names_what_is_not_cached(hub, monkeypatch):
+    (hub.folder / "vocab.json").touch()
+    weight_files()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    message = refusal(open_checkpoint(NAME).weights)
-    assert re.match(f"model.safetensors of {NAME} is not in the cache.*HF_HUB_OFFLINE", message)
+    message = refusal(lambda: open_checkpoint(NAME).fetch("vocab.json"))
+    assert re.match(f"vocab.json of {NAME} is not in the cache.*HF_HUB_OFFLINE", message)
+    weight_files()[0].unlink()
+    assert re.search("is not in the cache.*HF_HUB_OFFLINE", refusal(weight_files))
 
 
 def test_a_cache_that_cannot_be_written(hub, tmp_path):
     (tmp_path / "cache").touch()
-    assert re.match("Cannot save config.json.*HF_HOME", refusal(lambda: open_checkpoint(NAME)))
+    assert re.match(f"Cannot save {NAME}.*HF_HOME", refusal(lambda: open_checkpoint(NAME)))
 
 
 @pytest.mark.parametrize(
@@ -200,7 +240,7 @@ def test_a_whole_snapshot_stands_in_for_a_newer_part_of_one(hub, caplog, monkeyp
         assert weight_files() == old
     hub.refusal = 429, {}
     assert weight_files() == old
-    assert re.search(f"Using commit aaaaaaa of {NAME} from the cache: .*rate limit", caplog.text)
+    assert re.search(f"Using commit aaaaaaa of {NAME}, .* cache: .*rate limit", caplog.text)
     hub.refusal = None
     assert weight_files()[0].parent.name == hub.commit
 
@@ -218,7 +258,13 @@ def test_the_newest_whole_snapshot_fetched_by_its_hash_loads_offline(hub, caplog
         os.utime(snapshots / hub.commit, (0, 100 - age))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert weight_files() == (snapshots / ("a" * 40) / "part.safetensors",)
-    assert "without any special_tokens_map.json or chat_template.jinja" in caplog.text
+    assert "with whichever of its files are in the cache" in caplog.text
+
+
+def test_a_part_of_a_model_is_not_taken_for_whole_when_the_hub_gives_no_tree(hub):
+    download(hub, "config.json", "model.safetensors")
+    hub.refusal, hub.refused = (429, {}), "/tree/"
+    assert open_checkpoint(NAME).eos_ids == {258}
 
 
 def test_a_cached_config_serves_whoever_needs_no_more(hub):

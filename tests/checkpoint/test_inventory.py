@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from forerun.checkpoint import store
-from forerun.checkpoint.inventory import UNNAMED
 from forerun.loading import download, drafters
 from tests.checkpoint.stand_in import NAME
 from tests.cli.terminal import call, refusal
@@ -100,8 +99,8 @@ def test_packed_copies_go_unasked_and_users_own_files_stay(
     assert listed() == {} and set(own.iterdir()) == files
 
     use(capsys, NAME)
-    (home / f"{'a' * 32}.packed").write_bytes(bytes(9000))
-    assert listed()[UNNAMED] == (0, 9000)
+    (unlabelled := home / f"{'a' * 32}.packed").write_bytes(bytes(9000))
+    assert listed()[str(unlabelled)] == (0, 9000)
     assert call(capsys, "rm").status == 2
     assert call(capsys, "rm", "--packed").status == 0
     assert list(listed()) == [NAME] and not size(home)

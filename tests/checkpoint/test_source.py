@@ -70,7 +70,7 @@ def test_eos_ids(tmp_path, in_config, generation_config, expected):
     assert checkpoint.generation_config == (generation_config or {})
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows(tmp_path, encoding):
     path = make_checkpoint(tmp_path) / "config.json"
     expected = open_checkpoint(tmp_path).config

@@ -83,7 +83,7 @@ def test_damage_is_noticed_and_mended_before_any_pass(
 
 def test_a_killed_writers_file_goes_at_the_next_start_but_not_a_live_ones(home, tiny_target):
     logits(tiny_target)
-    left = {home / "tmpab12.packed-part", home / f".{'a' * 32}.partial"}
+    left = {home / f".{'a' * 32}.partial"}
     for path in (*left, home / ".notes.partial"):
         path.touch()
     with store._locked(home, fcntl.LOCK_SH):
@@ -114,7 +114,7 @@ def test_old_files_of_ours_make_way_and_no_others(home, monkeypatch):
     monkeypatch.setattr(store, "MAX_BYTES", 25)
     home.mkdir()
     older, newer, new = (f"{digit * 32}.packed" for digit in "abc")
-    for age, name in enumerate([newer, older, "tmp1.packed-part", "photos.packed"], 1):
+    for age, name in enumerate([newer, older, f".{'d' * 32}.partial", "photos.packed"], 1):
         (home / name).write_bytes(bytes(10))
         os.utime(home / name, (0, 1000 - age))
     store.write(home / new, np.zeros(10, np.uint8), home)

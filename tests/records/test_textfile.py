@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from forerun import textfile
 from forerun.errors import ForerunError
-from forerun.textfile import decode_text, read_text
+from forerun.textfile import decode_text, read_lines, read_text
 
 TEXT = "雨の東京 🌧️ is the title\n\n  of a café's song\n"
 
@@ -12,12 +12,12 @@ TEXT = "雨の東京 🌧️ is the title\n\n  of a café's song\n"
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     ("mark", "encoding"),
-    [(mark, name) for mark in ("", "\ufeff") for name in ("utf-8", "utf-16-le", "utf-16-be")]
-    + [("\ufeff", "utf-32-le"), ("\ufeff", "utf-32-be")],
+    [("", "utf-8")]
+    + [("\ufeff", name) for name in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")],
 )
 def test_a_file_reads_like_the_clean_one(tmp_path, mark, encoding, newline):
     (tmp_path / "prompt").write_bytes((mark + TEXT.replace("\n", newline)).encode(encoding))
-    assert read_text(tmp_path / "prompt") == TEXT
+    assert read_text(tmp_path / "prompt") == "".join(read_lines(tmp_path / "prompt")) == TEXT
 
 
 @pytest.mark.parametrize(
@@ -28,9 +28,10 @@ def test_a_file_reads_like_the_clean_one(tmp_path, mark, encoding, newline):
         (TEXT.encode("utf-16")[:-1], "not valid UTF-16"),
         ("雨の東京".encode("iso2022_jp"), "ISO-2022-JP"),
         (b"text\0", "NUL"),
-        (bytes(64), "NUL"),
+        ("text".encode("utf-16-le"), "UTF-16 without a byte-order mark"),
+        ("café".encode("utf-16-be"), "UTF-16 without a byte-order mark"),
     ],
-    ids=["shift_jis", "cp1252", "cut", "iso2022_jp", "nul", "zeros"],
+    ids=["shift_jis", "cp1252", "cut", "iso2022_jp", "nul", "unmarked", "unmarked with accent"],
 )
 def test_what_cannot_be_read_with_certainty_is_refused(data, cause):
     with pytest.raises(ForerunError, match=f"^prompt.txt .*{cause}.*Save it as UTF-8"):
@@ -65,14 +66,6 @@ def test_utf8_and_marked_text_reads_whatever_it_holds(text):
     assert decode_text(text.encode(), "file") == text
     for encoding in "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be":
         assert decode_text(f"\ufeff{text}".encode(encoding), "file") == text
-
-
-@repeatable
-@given(st.lists(st.tuples(st.text("雨の東京Ж", max_size=2), st.sampled_from(ASCII)), min_size=2))
-def test_unmarked_utf16_reads_if_a_third_of_it_is_ascii(pieces):
-    text = "".join(map("".join, pieces))
-    for encoding in "utf-16-le", "utf-16-be":
-        assert decode_text(text.encode(encoding), "file") == text
 
 
 @repeatable

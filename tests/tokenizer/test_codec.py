@@ -184,6 +184,7 @@ def test_another_vocabulary_is_refused_even_at_the_same_size(vocab):
     ids=ascii,
 )
 def test_a_malformed_tokenizer_config_is_refused(tmp_path, changes):
+    write_json(tmp_path / "added_tokens.json", {"<new>": 259})
     edit_json(make_checkpoint(tmp_path) / "tokenizer_config.json", **changes)
     with pytest.raises(ForerunError, match="my/model"):
         Codec.from_folder(tmp_path, "my/model")

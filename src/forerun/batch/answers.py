@@ -179,7 +179,7 @@ class Results:
 
 
 def answered_ids(path: Path) -> Iterator[Any]:
-    """None for a file that cannot be read, which `claim` then explains."""
+    """It yields nothing for a file that cannot be read, which `claim` then explains."""
     if os.path.isfile(path):
         with suppress(OSError), path.open("rb") as file:
             lines = filter(None, map(_decode, file))

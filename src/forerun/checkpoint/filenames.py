@@ -1,13 +1,15 @@
 """Which files make up a checkpoint, and what to say of those that are missing or not used."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from forerun.checkpoint.gguf import files as gguf_files
+from forerun.checkpoint.hub import recorded_files
 from forerun.errors import ForerunError
 from forerun.models.drafts.recognise import drafter_kind
-from forerun.textfile import read_json_object, replacement_advice
+from forerun.textfile import damaged, read_json_object
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -31,25 +33,36 @@ _ADAPTER = (ADAPTER, "adapter_model.safetensors", "adapter_model.bin")
 _VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|vocab\.\w+|.+\.(model|tiktoken)")
 
 
+def weights_file(config: Mapping[str, Any], has_single: bool, model: str) -> str:
+    """The one that transformers would read: a safetensors file, or an index of shards."""
+    named = config.get("transformers_weights")
+    if named is None:
+        return WEIGHTS if has_single else INDEX
+    if not _is_inside(str(named), ".safetensors", ".safetensors.index.json"):
+        raise ForerunError(
+            f"transformers_weights is {named!r:.100} in the config.json of {model}. Make it the "
+            "name of a safetensors file or index in that folder."
+        )
+    return str(named)
+
+
 def read_index(path: Path) -> list[str]:
     """The names of the shards."""
     placement = read_json_object(path).get("weight_map")
     if not isinstance(placement, dict) or not placement:
-        raise ForerunError(f"{path} has no weight_map. {replacement_advice(path)}")
-    shards = sorted(set(map(str, placement.values())))
-    for shard in shards:
-        if not is_inside(shard, ".safetensors"):
-            raise ForerunError(
-                f"{path} names {shard!r:.100}, which is not a safetensors file in the model's "
-                f"folder. {replacement_advice(path)}"
-            )
-    return shards
+        raise damaged(path, "has no weight_map")
+    names = sorted(set(map(str, placement.values())))
+    for shard in names:
+        if not _is_inside(shard, ".safetensors"):
+            fault = f"names {shard!r:.100}, which is not a safetensors file in the model's folder"
+            raise damaged(path, fault)
+    return names
 
 
-def is_inside(name: str, ending: str) -> bool:
+def _is_inside(name: str, *endings: str) -> bool:
     relative = PurePosixPath(name)
     outside = relative.is_absolute() or ".." in relative.parts or "\\" in name
-    return not outside and name.endswith(ending) and name.isprintable()
+    return not outside and name.endswith(endings) and name.isprintable()
 
 
 def has_config(folder: Path, files: Collection[str]) -> bool:
@@ -58,27 +71,20 @@ def has_config(folder: Path, files: Collection[str]) -> bool:
 
 def is_whole(folder: Path, files: Collection[str]) -> bool:
     """Whether a checkpoint made of `files` would load from `folder` with no download."""
-    needed = [CONFIG, *(name for name in SMALL_FILES if name in files)]
-    if HEADS_FILE in files:
-        needed.append(HEADS_FILE)
-    elif not any(map(_VOCABULARY.fullmatch, files)) and not _is_drafter(folder):
-        return False
-    elif WEIGHTS in files:
-        needed.append(WEIGHTS)
-    else:
-        try:
-            needed += read_index(folder / INDEX)
-        except ForerunError:
-            return False
-    return all((folder / name).is_file() for name in needed)
-
-
-def _is_drafter(folder: Path) -> bool:
-    """One that reads the target's states has no tokenizer."""
     try:
-        return drafter_kind(read_json_object(folder / CONFIG)) is not None
+        config = read_json_object(folder / CONFIG)
+        is_heads = HEADS_FILE in files
+        # Drafters that read the target's states have no tokenizer. For any other model, only the
+        # hub's listing can show that none is still to come.
+        has_tokenizer = any(map(_VOCABULARY.fullmatch, files))
+        if not (has_tokenizer or is_heads or drafter_kind(config) or recorded_files(folder)):
+            return False
+        weights = HEADS_FILE if is_heads else weights_file(config, WEIGHTS in files, folder.name)
+        needed = read_index(folder / weights) if weights.endswith(".json") else [weights]
     except ForerunError:
         return False
+    needed += (name for name in SMALL_FILES if name in files)
+    return all((folder / name).is_file() for name in needed)
 
 
 def diagnose(missing: str, files: Collection[str], *, on_hub: bool) -> str:

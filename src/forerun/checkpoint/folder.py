@@ -1,7 +1,6 @@
 """A checkpoint in the transformers format, in a folder or on the hub, and which files are read."""
 
 import os
-from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -9,33 +8,33 @@ from typing import Any
 
 from forerun.checkpoint import filenames
 from forerun.checkpoint.filenames import ADAPTER, CONFIG, INDEX, WEIGHTS
-from forerun.checkpoint.hub import Repository
+from forerun.checkpoint.hub import Snapshot
 from forerun.checkpoint.interface import Checkpoint
-from forerun.checkpoint.mxfp4 import join_mxfp4
-from forerun.checkpoint.safetensors import read_safetensors
+from forerun.checkpoint.safetensors import join_mxfp4, read_safetensors
 from forerun.checkpoint.weights import BLOCKS, FLOATS, Weights
 from forerun.checkpoint.zeros import refuse_zeros
 from forerun.errors import ForerunError
 from forerun.models.describe import describe
 from forerun.models.spec import ModelSpec
-from forerun.textfile import read_json_object
+from forerun.textfile import read_json_object, unreadable
 from forerun.tokenizer.codec import Codec
 
 
 class FolderCheckpoint(Checkpoint):
     """Opening reads the small files only, so a model can be refused before its weights download."""
 
-    def __init__(self, name: str, folder: Path, repository: Repository | None = None) -> None:
+    def __init__(self, name: str, folder: Path, snapshot: Snapshot | None = None) -> None:
         self.name = name
         self.folder = folder
-        self._repository = repository
+        self._snapshot = snapshot
         if not self.has(CONFIG):
             raise self._lacks(CONFIG)
-        rare = filenames.RARE_FILES if repository and repository.online else ()
-        for filename in filter(self.has, filenames.SMALL_FILES + rare):
+        small = list(filter(self.has, filenames.SMALL_FILES))
+        if snapshot and snapshot.online:
+            small += filter(self.has, filenames.RARE_FILES)
+            snapshot.keep(small)
+        for filename in small:
             self.fetch(filename)
-        if repository:
-            repository.remember()
         self.config = read_json_object(folder / CONFIG)
         self.generation_config: dict[str, Any] = {}
         if self.has("generation_config.json"):
@@ -65,16 +64,16 @@ class FolderCheckpoint(Checkpoint):
         return (self.folder / CONFIG).read_bytes(), sorted(self.folder.glob("*.safetensors"))
 
     def has(self, filename: str) -> bool:
-        if self._repository:
-            return filename in self._repository.files
+        if self._snapshot:
+            return filename in self._snapshot.files
         # A dangling link counts, so that it is reported instead of passed over.
         return os.path.lexists(self.folder / filename)
 
     def fetch(self, filename: str) -> Path:
         if not self.has(filename):
             raise self._lacks(filename)
-        if self._repository:
-            return self._repository.fetch(filename)
+        if self._snapshot:
+            return self._snapshot.fetch(filename)
         path = self.folder / filename
         if not os.path.isfile(path):
             raise ForerunError(f"{path} is a broken link or not a file. Put the file in its place.")
@@ -95,23 +94,16 @@ class FolderCheckpoint(Checkpoint):
 
     def _weight_files(self) -> list[str]:
         """Those that transformers would read."""
-        if (named := self.config.get("transformers_weights")) is not None:
-            if filenames.is_inside(str(named), ".safetensors"):
-                return [named]
-            if filenames.is_inside(str(named), ".safetensors.index.json"):
-                return self._shards(named)
-            raise ForerunError(
-                f"transformers_weights is {named!r:.100} in the config.json of {self.name}. Make "
-                "it the name of a safetensors file or index in that folder."
-            )
-        if not self.has(WEIGHTS):
-            if not self.has(INDEX):
-                raise self._lacks(WEIGHTS)
-            return self._shards(INDEX)
-        shards = [WEIGHTS]
-        with suppress(ForerunError):  # an index without its shards leaves no choice
-            shards = shards if self._repository else self._shards(INDEX)
-        if shards != [WEIGHTS]:  # as saving twice into one folder leaves it
+        named = filenames.weights_file(self.config, self.has(WEIGHTS), self.name)
+        if not self.has(named):
+            raise self._lacks(WEIGHTS if named == INDEX else named)
+        if named.endswith(".json"):
+            return self._shards(named)
+        shards = [named]
+        if not self._snapshot and self.config.get("transformers_weights") is None:
+            with suppress(ForerunError):  # an index without its shards leaves no choice
+                shards = self._shards(INDEX)
+        if shards != [named]:  # as saving twice into one folder leaves it
             raise ForerunError(
                 f"{self.name} has two sets of weights: {WEIGHTS}, and the shards of {INDEX}. Move "
                 "whichever of those two files is out of date out of the folder."
@@ -147,16 +139,10 @@ class FolderCheckpoint(Checkpoint):
             return frozenset(int(i) for i in ids if i >= 0)  # -1 means none
         return frozenset()
 
-    def _files(self) -> Collection[str]:
-        if self._repository:
-            return self._repository.files
-        try:
-            return os.listdir(self.folder)
-        except OSError as error:
-            raise ForerunError(
-                f"Cannot read {self.name}: {error.strerror}. Check its permissions."
-            ) from error
-
     def _lacks(self, filename: str) -> ForerunError:
-        diagnosis = filenames.diagnose(filename, self._files(), on_hub=bool(self._repository))
+        try:
+            files = self._snapshot.files if self._snapshot else os.listdir(self.folder)
+        except OSError as error:
+            return unreadable(self.folder, error)
+        diagnosis = filenames.diagnose(filename, files, on_hub=bool(self._snapshot))
         return ForerunError(f"{self.name} has no {filename}{diagnosis}")

@@ -34,6 +34,12 @@ def _explain(error: BaseException, model: str, subject: str, cache: Path) -> str
             f"Cannot save {subject} in {cache}: {error.strerror}. Free some space, or set HF_HOME "
             "to a folder that you can write to."
         )
+    unknown = (
+        f"{model} is neither a folder nor a model on the Hugging Face hub. Check the spelling; for "
+        f"a private model, {_LOG_IN}."
+    )
+    if isinstance(error, errors.HFValidationError):
+        return unknown
     if not isinstance(error, errors.HfHubHTTPError):
         cause = str(error).strip().partition("\n")[0][:160] or type(error).__name__
         return (
@@ -49,10 +55,7 @@ def _explain(error: BaseException, model: str, subject: str, cache: Path) -> str
     if isinstance(error, errors.GatedRepoError):
         return f"{model} is gated. Accept its terms on its Hugging Face page, then {_LOG_IN}."
     if isinstance(error, errors.RepositoryNotFoundError):
-        return (
-            f"{model} is neither a folder nor a model on the Hugging Face hub. Check the "
-            f"spelling; for a private model, {_LOG_IN}."
-        )
+        return unknown
     if isinstance(error, errors.RevisionNotFoundError):
         return (
             f"The cache holds part of a commit of {model} that the hub no longer has. To move to "
@@ -61,8 +64,5 @@ def _explain(error: BaseException, model: str, subject: str, cache: Path) -> str
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         return f"{failure}, so access is denied. With a token that may read the model, {_LOG_IN}."
     if status == HTTPStatus.TOO_MANY_REQUESTS:
-        return (
-            f"{failure}, so its rate limit is reached. Wait a few minutes; for a higher limit, "
-            f"{_LOG_IN}."
-        )
+        return f"{failure}, so its rate limit is reached. Wait a few minutes, or {_LOG_IN}."
     return f"{failure}. Try again later, {_OR_FOLDER}."

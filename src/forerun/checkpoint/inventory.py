@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,7 +15,6 @@ from forerun.checkpoint.gguf import files as gguf_files
 from forerun.checkpoint.hub import cache_folder, recorded_files
 from forerun.errors import ForerunError
 
-UNNAMED = "(packed by an earlier release)"
 _HASH = re.compile("[0-9a-f]+")  # the name of a whole blob or a commit
 _RECORD = re.compile(r"(\.no_exist|trees|forerun)/[0-9a-f]{40}(\.json|/.+)")
 
@@ -39,37 +37,34 @@ class Holding:
         return sum(path.stat().st_size for path in self.packed)
 
 
-class Inventory:
-    def __init__(self) -> None:
-        by_name: dict[str, Holding] = {}
-        names: dict[Path, str] = {}  # of each downloaded file's model
-        for repository in Path(os.path.realpath(cache_folder())).glob("models--*/"):
-            for name, file in _named_files(repository):
-                by_name.setdefault(name, Holding(name, repository)).files.append(file)
-                names[_in_real_folder(file)] = name
-        for path, source in store.copies():
-            name = names.get(_in_real_folder(source), _own_name(source)) if source else UNNAMED
-            by_name.setdefault(name, Holding(name)).packed.append(path)
-        self.holdings = [by_name[name] for name in sorted(by_name, key=str.casefold)]
+def list_holdings() -> list[Holding]:
+    by_name: dict[str, Holding] = {}
+    names: dict[Path, str] = {}  # of each downloaded file's model
+    for repository in Path(os.path.realpath(cache_folder())).glob("models--*/"):
+        for file, name in _model_names(repository).items():
+            by_name.setdefault(name, Holding(name, repository)).files.append(file)
+            names[_in_real_folder(file)] = name
+    for path, source in store.copies():
+        file = _in_real_folder(source)
+        name = names.get(file) or str(file.parent if file.suffix == ".safetensors" else file)
+        by_name.setdefault(name, Holding(name)).packed.append(path)
+    return [by_name[name] for name in sorted(by_name, key=str.casefold)]
 
-    def find(self, name: str) -> list[Holding]:
-        """A repository's name takes in all of its GGUF files. As in loading, a path goes first."""
-        path = Path(os.path.expanduser(name)).absolute()
-        paths = {str(_in_real_folder(path)), os.path.realpath(path)}
-        found = [holding for holding in self.holdings if holding.name in paths]
-        if not found and not path.exists():
-            wanted = name.removeprefix("hf.co/").casefold()
-            found = [
-                holding
-                for holding in self.holdings
-                if wanted in (holding.name.casefold(), holding.name.casefold().partition(":")[0])
-            ]
-        if not found:
-            raise ForerunError(
-                f"Forerun keeps no download or packed copy of {name!r:.200}. `forerun list` shows "
-                "the names."
-            )
-        return found
+
+def find(holdings: Sequence[Holding], name: str) -> list[Holding]:
+    """A repository's name takes in all of its GGUF files. As in loading, a path goes first."""
+    path = Path(os.path.expanduser(name)).absolute()
+    paths = {str(_in_real_folder(path)), os.path.realpath(path)}
+    found = [holding for holding in holdings if holding.name in paths]
+    if not found and not path.exists():
+        wanted = f"{name.removeprefix('hf.co/').casefold()}:"
+        found = [each for each in holdings if f"{each.name.casefold()}:".startswith(wanted)]
+    if not found:
+        raise ForerunError(
+            f"Forerun keeps no download or packed copy of {name!r:.200}. `forerun list` shows the "
+            "names."
+        )
+    return found
 
 
 def remove_downloads(holdings: Sequence[Holding]) -> tuple[int, list[Path]]:
@@ -81,10 +76,12 @@ def remove_downloads(holdings: Sequence[Holding]) -> tuple[int, list[Path]]:
     freed, left = 0, list[Path]()
     for repository in {holding.repository for holding in holdings if holding.repository}:
         chosen = {file for each in holdings if each.repository == repository for file in each.files}
-        is_whole = chosen == set(_files(repository))
-        freed += _remove_owned(repository, chosen)
-        records = [file for file in _walk(repository) if _is_record(file, repository)]
-        stay = [file for file in (_walk(repository) if is_whole else chosen) if file not in records]
+        blobs = _blobs(repository)
+        is_whole = chosen == blobs.keys()
+        freed += _remove_owned(repository, chosen, blobs)
+        rest = [file for entry in repository.iterdir() for file in _walk(entry)]
+        records = {file for file in rest if _is_record(file, repository)}
+        stay = set(rest if is_whole else chosen) - records
         left += filter(os.path.lexists, stay)
         if is_whole and not stay:  # what stays may need the records, and the folders
             for record in records:
@@ -103,9 +100,9 @@ def _is_record(file: Path, repository: Path) -> bool:
     return bool(_RECORD.fullmatch(name))
 
 
-def _remove_owned(repository: Path, chosen: set[Path]) -> int:
-    owned = {file: blob for file in chosen if (blob := _blob(file, repository))}
-    needed = {os.path.realpath(file) for file in _files(repository) if file not in owned}
+def _remove_owned(repository: Path, chosen: set[Path], blob_of: Mapping[Path, Path | None]) -> int:
+    owned = {file: blob for file in chosen if (blob := blob_of.get(file))}
+    needed = {os.path.realpath(file) for file in blob_of if file not in owned}
     blobs = {blob for blob in owned.values() if os.path.realpath(blob) not in needed}
     freed = _size(blobs)
     for file, blob in owned.items():
@@ -119,65 +116,55 @@ def _remove_owned(repository: Path, chosen: set[Path]) -> int:
     return freed
 
 
-def _blob(file: Path, repository: Path) -> Path | None:
-    """What holds the file's bytes, if that is a whole download of the repository's."""
-    folder, *rest = file.relative_to(repository).parts
-    if folder == "snapshots" and not file.is_symlink():
+def _blobs(repository: Path) -> dict[Path, Path | None]:
+    """For each file in a snapshot, the whole download that holds its bytes, if it has one.
+
+    A blob that no snapshot links to counts as a file too.
+    """
+    home, blobs = repository / "blobs", dict[Path, Path | None]()
+    for snapshot in repository.glob("snapshots/*"):
+        files = list(_walk(snapshot))
         # On a disk without links, the hub puts the files themselves into the snapshot.
-        commit, name = rest[0], "/".join(rest[1:])
-        is_listed = name in (recorded_files(repository, commit) or ())
-        has_links = any(map(Path.is_symlink, _walk(repository / folder / commit)))
-        return file if is_listed and not has_links else None
-    is_whole = folder == "snapshots" or _HASH.fullmatch(file.name)  # only then is it linked to
-    if folder == "snapshots":
-        file = file.parent / os.readlink(file)
-    is_own = os.path.realpath(file.parent) == os.path.realpath(repository / "blobs")
-    return repository / "blobs" / file.name if is_own and is_whole else None
+        names = () if any(map(Path.is_symlink, files)) else recorded_files(snapshot)
+        listed = {snapshot / name for name in names}
+        for file in files:
+            if file.is_symlink():
+                target = file.parent / os.readlink(file)
+                is_own = os.path.realpath(target.parent) == os.path.realpath(home)
+                blobs[file] = home / target.name if is_own else None
+            else:
+                blobs[file] = file if file in listed else None
+    unlinked = set(filter(Path.is_file, home.glob("*"))) - set(blobs.values())
+    return blobs | {blob: blob if _HASH.fullmatch(blob.name) else None for blob in unlinked}
 
 
-def _files(repository: Path) -> list[Path]:
-    """Those of its snapshots, and the blobs that none of them links to."""
-    files = list(_walk(repository / "snapshots"))
-    linked = {_blob(file, repository) for file in files}
-    blobs = filter(Path.is_file, repository.glob("blobs/*"))
-    return files + [blob for blob in blobs if blob not in linked]
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    """Its files and links. No link is followed."""
-    for path in sorted(folder.iterdir()) if folder.is_dir() else ():
-        yield from _walk(path) if path.is_dir() and not path.is_symlink() else [path]
+def _walk(path: Path) -> Iterator[Path]:
+    """The files and links in a folder, or else the path itself. No link is followed."""
+    if path.is_symlink() or not path.is_dir():
+        yield path
+    else:
+        for entry in sorted(path.iterdir()):
+            yield from _walk(entry)
 
 
 def _size(files: Iterable[Path | str]) -> int:
     return sum(os.path.getsize(file) for file in set(files) if os.path.isfile(file))
 
 
-def _named_files(repository: Path) -> Iterator[tuple[str, Path]]:
-    """The cache is shared, so it may also hold what is no model."""
-    by_name = defaultdict(list)
-    for file in _files(repository):  # snapshots/COMMIT/NAME, or blobs/HASH, which has no name
-        by_name["/".join(file.relative_to(repository).parts[2:])].append(file)
-    labels = _labels(by_name)
-    is_model = any(name in ("", CONFIG) or name.lower().endswith(".gguf") for name in by_name)
-    hub_id = repository.name.removeprefix("models--").replace("--", "/")
-    for name, files in by_name.items() if is_model else ():
-        model = f"{hub_id}:{labels[name]}" if name in labels else hub_id
-        yield from ((model, file) for file in files)
-
-
-def _labels(files: Collection[str]) -> dict[str, str]:
-    """For each file of a GGUF model, what follows the colon in that model's name."""
-    return {
-        name: gguf_files.label(first, files)
-        for first in gguf_files.models(files)
+def _model_names(repository: Path) -> dict[Path, str]:
+    """For each file. The cache is shared, so a repository may also hold what is no model."""
+    # A file is snapshots/COMMIT/NAME, or blobs/HASH, which has no name.
+    names = {file: "/".join(file.relative_to(repository).parts[2:]) for file in _blobs(repository)}
+    distinct = set(names.values())
+    if not any(name in ("", CONFIG) or name.lower().endswith(".gguf") for name in distinct):
+        return {}
+    quants = {
+        name: f":{gguf_files.label(first, distinct)}"
+        for first in gguf_files.models(distinct)
         for name in gguf_files.splits(first)
     }
-
-
-def _own_name(source: Path) -> str:
-    path = _in_real_folder(source)
-    return str(path.parent if path.suffix == ".safetensors" else path)
+    hub_id = repository.name.removeprefix("models--").replace("--", "/")
+    return {file: hub_id + quants.get(name, "") for file, name in names.items()}
 
 
 def _in_real_folder(path: Path) -> Path:

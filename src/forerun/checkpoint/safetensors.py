@@ -1,4 +1,4 @@
-"""The headers of safetensors files.
+"""The tensors in safetensors files.
 
 The safetensors package maps whole files, which counts against peak memory while weights are
 repacked, and it cannot give NumPy a bf16 tensor. The format is a length, a JSON header and bytes.
@@ -7,13 +7,19 @@ repacked, and it cannot give NumPy a bf16 tensor. The format is a length, a JSON
 import json
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from forerun.checkpoint.weights import FLOATS, Tensor, Weights, damaged, unreadable
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.checkpoint.weights import FLOATS, Tensor, Weights
 from forerun.errors import ForerunError
+from forerun.textfile import damaged, unreadable
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_BLOCK = 32  # values of MXFP4, in half as many bytes
 
 
 def read_safetensors(paths: Sequence[Path]) -> Weights:
@@ -79,3 +85,43 @@ def _refuse_other_formats(path: Path, prefix: bytes) -> None:
         raise ForerunError(
             f"{path} is a pickle or zip archive under another name. Use the safetensors weights."
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Joined(Tensor):
+    """MXFP4, with its nibbles in NAME_blocks and its scales in NAME_scales. It reads as GGUF's."""
+
+    scales: Tensor
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return self.path, self.scales.path
+
+    def _read_stored(self, first_row: int, buffer: NDArray[np.uint8]) -> None:
+        blocks = buffer.reshape(-1, 1 + _BLOCK // 2)
+        first, count = first_row * (self.shape[-1] // _BLOCK), len(blocks)
+        scales, pairs = np.empty(count, np.uint8), np.empty((count, _BLOCK // 2), np.uint8)
+        self.scales.read_bytes(first, scales)
+        self.read_bytes(first * _BLOCK // 2, pairs.ravel())
+        # A byte here holds two neighbours. In GGUF, it holds one value of each half of the block.
+        early, late = (np.ascontiguousarray(half).view("<u8") for half in np.hsplit(pairs, 2))
+        low = np.uint64(0x0F0F0F0F0F0F0F0F)
+        blocks[:, 0] = scales
+        blocks[:, 1::2] = (early & low | (late & low) << np.uint64(4)).view(np.uint8)
+        blocks[:, 2::2] = (early >> np.uint64(4) & low | late & ~low).view(np.uint8)
+
+
+def join_mxfp4(weights: Weights) -> Weights:
+    """The same weights, with each pair of MXFP4 blocks and scales as one tensor called NAME."""
+    joined, parts = [], set()
+    for blocks in weights.values():
+        name = blocks.name.removesuffix("_blocks")
+        if name == blocks.name or not (scales := weights.get(f"{name}_scales")):
+            continue
+        fits = blocks.shape == (*scales.shape, _BLOCK // 2) and scales.shape
+        if not fits or {blocks.dtype, scales.dtype} != {"u8"}:
+            raise damaged(blocks.path, f"holds {blocks.name!r:.80} with scales that do not fit it")
+        shape = *scales.shape[:-1], scales.shape[-1] * _BLOCK
+        joined.append(_Joined(name, "mxfp4", shape, blocks.path, blocks.offset, scales=scales))
+        parts |= {blocks.name, scales.name}
+    return weights.without(parts, joined)

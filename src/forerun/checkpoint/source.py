@@ -7,7 +7,7 @@ from forerun.checkpoint import filenames
 from forerun.checkpoint.folder import FolderCheckpoint
 from forerun.checkpoint.gguf import files as gguf_files
 from forerun.checkpoint.gguf.checkpoint import GgufCheckpoint
-from forerun.checkpoint.hub import Repository, is_hub_id
+from forerun.checkpoint.hub import HUB_ID, find_snapshot
 from forerun.checkpoint.interface import Checkpoint
 from forerun.errors import ForerunError
 
@@ -15,7 +15,7 @@ from forerun.errors import ForerunError
 def open_checkpoint(name: str | os.PathLike[str], *, config_only: bool = False) -> Checkpoint:
     """A folder or file wins over a hub id of the same spelling. A path object is never a hub id.
 
-    With `config_only`, a cached config.json will do when the hub cannot be reached.
+    With `config_only`, a cached config.json will do, without the weights.
     """
     text = os.fspath(name) if isinstance(name, str | os.PathLike) else None
     if not isinstance(text, str) or not text.strip():
@@ -34,15 +34,12 @@ def open_checkpoint(name: str | os.PathLike[str], *, config_only: bool = False) 
         )
     if has_quant:
         hub_id = hub_id.removeprefix("hf.co/")  # as Ollama spells it
-    if not isinstance(name, str) or not is_hub_id(hub_id):
+    if not isinstance(name, str) or not HUB_ID.fullmatch(hub_id):
         raise ForerunError(
             f"{text!r} is neither a folder nor a hub id, and no file has that name. Check the "
             "path, or write the id as owner/name."
         )
     if has_quant:
         return GgufCheckpoint(text, gguf_files.download(hub_id, quant))
-    if config_only:
-        repository = Repository(text, filenames.has_config)
-    else:
-        repository = Repository(text, filenames.is_whole, optional=filenames.SMALL_FILES)
-    return FolderCheckpoint(text, repository.folder, repository)
+    snapshot = find_snapshot(text, filenames.has_config if config_only else filenames.is_whole)
+    return FolderCheckpoint(text, snapshot.folder, snapshot)

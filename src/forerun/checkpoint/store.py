@@ -56,15 +56,15 @@ def locate(sources: Iterable[Path], layout: str, size: int) -> Path | None:
     return home / f"{key}.packed"
 
 
-def copies() -> Iterator[tuple[Path, Path | None]]:
-    """Each file with its source, which those of earlier releases do not name."""
+def copies() -> Iterator[tuple[Path, Path]]:
+    """Each file with its source. One whose label cannot be read counts as its own source."""
     home = _home()
     for path in sorted(home.glob(_NAMES)) if home else ():
         with suppress(FileNotFoundError), path.open("rb") as file:
             _seek_label(file)
             label = file.read(_LABEL_BYTES).rstrip(b"\0")
             source = Path(os.fsdecode(label.removeprefix(_LABEL_START)))
-            yield path, source if label.startswith(_LABEL_START) else None
+            yield path, source if label.startswith(_LABEL_START) else path
 
 
 def read(path: Path, threads: int = 1) -> NDArray[np.uint8] | None:
@@ -98,9 +98,8 @@ def write(
     path: Path, data: NDArray[np.uint8], source: Path, threads: int = 1, notice: str = ""
 ) -> None:
     """A file appears under its name only once it is whole and on the disk."""
-    label = (_LABEL_START + os.fsencode(source.absolute())).ljust(_LABEL_BYTES, b"\0")[
-        :_LABEL_BYTES
-    ]
+    named = _LABEL_START + os.fsencode(source.absolute())
+    label = named[:_LABEL_BYTES].ljust(_LABEL_BYTES, b"\0")
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(path.parent)
@@ -153,9 +152,8 @@ def _evict(folder: Path, room: int) -> None:
 def _remove_abandoned(folder: Path) -> None:
     """Remove what killed writers left, unless a live one holds the folder's lock."""
     with suppress(OSError), _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
-        for pattern in (atomic.PARTIAL_FILES, "tmp*.packed-part"):  # the latter from release 0.1.0
-            for path in folder.glob(pattern):
-                path.unlink()
+        for path in folder.glob(atomic.PARTIAL_FILES):
+            path.unlink()
 
 
 @contextmanager

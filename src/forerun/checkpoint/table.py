@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from forerun.arrays import Floats
-from forerun.checkpoint.weights import Tensor, damaged, unreadable
+from forerun.checkpoint.weights import Tensor
+from forerun.textfile import damaged, unreadable
 
 
 class Table:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.checkpoint.weights import FLOATS, Tensor, damaged
+from forerun.checkpoint.weights import FLOATS, Tensor
+from forerun.textfile import damaged
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from forerun._kernels import Quant
 from forerun.arrays import Floats, Ids
 from forerun.errors import ForerunError
-from forerun.textfile import replacement_advice
+from forerun.textfile import damaged, unreadable
 
 FLOATS = MappingProxyType({"f32": 4, "bf16": 2, "f16": 2})  # bytes
 _INTEGERS = MappingProxyType({"i32": "<i4", "i64": "<i8"})
@@ -193,13 +193,3 @@ class Weights(Mapping[str, Tensor]):
         values = np.empty(count, _INTEGERS[tensor.dtype])
         tensor.read_bytes(0, values.view(np.uint8))
         return values.astype(np.intp)
-
-
-def damaged(path: Path, fault: str) -> ForerunError:
-    return ForerunError(f"{path} {fault}. {replacement_advice(path)}")
-
-
-def unreadable(path: Path, error: OSError) -> ForerunError:
-    return ForerunError(
-        f"Cannot read {path}: {error.strerror}. Check the file and its permissions."
-    )

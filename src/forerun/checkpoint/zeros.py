@@ -6,7 +6,8 @@ from itertools import groupby, takewhile
 
 import numpy as np
 
-from forerun.checkpoint.weights import BLOCKS, Tensor, damaged
+from forerun.checkpoint.weights import BLOCKS, Tensor
+from forerun.textfile import damaged
 
 _SAMPLE_BYTES = 256  # no trained weights have so many zero bytes in a row
 _GGUF_NORM = re.compile(r"(output|blk\.\d+\.attn)_norm\.weight")

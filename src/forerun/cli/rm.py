@@ -8,7 +8,7 @@ import typer
 from rich.filesize import decimal
 
 from forerun.checkpoint.hub import cache_folder
-from forerun.checkpoint.inventory import Holding, Inventory, remove_downloads
+from forerun.checkpoint.inventory import Holding, find, list_holdings, remove_downloads
 from forerun.cli import console
 from forerun.errors import ForerunError
 
@@ -26,9 +26,9 @@ def command(
     """Remove a model's download and its packed copies. Your own files are never removed."""
     if not models and not packed:
         raise typer.BadParameter("name a model, or give --packed for all packed copies")
-    inventory = Inventory()
-    named = {each.name: each for model in models or () for each in inventory.find(model)}
-    holdings = list(named.values()) or inventory.holdings
+    every = list_holdings()
+    named = {each.name: each for model in models or () for each in find(every, model)}
+    holdings = list(named.values()) or every
     downloads = [] if packed else [each for each in holdings if each.files]
     if downloads and not yes and not _agrees(downloads):
         console.note("nothing was removed; --packed removes only Forerun's own copies")

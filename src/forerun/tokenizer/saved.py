@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
 
 from forerun.errors import ForerunError
-from forerun.textfile import read_json_object, read_text, replacement_advice
+from forerun.textfile import damaged, read_json_object, read_text
 
 _GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 
@@ -17,14 +17,10 @@ def read_tokenizer(folder: Path, name: str) -> tuple[Tokenizer, dict[str, Any]]:
     tokenizer = _parse(folder, name)
     model_config = _optional(folder / "config.json")
     config = _optional(folder / "tokenizer_config.json")
+    added = {}
     if "added_tokens_decoder" not in config:  # the older layout
         config |= _optional(folder / "special_tokens_map.json")
         added = _optional(folder / "added_tokens.json")
-        config["added_tokens_decoder"] = {
-            str(i): {"content": text, "special": text in _special_texts(config)}
-            for text, i in added.items()
-            if tokenizer.token_to_id(text) is None
-        }
     if (folder / "chat_template.jinja").exists():
         config["chat_template"] = read_text(folder / "chat_template.jinja")
     if not config.get("chat_template"):  # a multimodal model may keep it with its processor
@@ -38,7 +34,7 @@ def read_tokenizer(folder: Path, name: str) -> tuple[Tokenizer, dict[str, Any]]:
             if isinstance(token_id, int) and 0 <= token_id < 1 << 32:
                 config.setdefault(key, tokenizer.id_to_token(token_id))
     try:
-        _add_listed_tokens(tokenizer, config)
+        _add_listed_tokens(tokenizer, config, added)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ForerunError(
             f"The tokens listed in the tokenizer_config.json of {name} are malformed. "
@@ -91,10 +87,8 @@ def _parse(folder: Path, name: str) -> Tokenizer:
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # a Rust panic is no Exception, and its class has no module
-        raise ForerunError(
-            f"{path} is damaged, or too new for the tokenizers package ({str(error)[:200]!r}). "
-            f"{replacement_advice(path)}"
-        ) from error
+        fault = f"is damaged, or too new for the tokenizers package ({str(error)[:200]!r})"
+        raise damaged(path, fault) from error
     return tokenizer
 
 
@@ -107,13 +101,25 @@ def _content(token: object) -> str | None:
     return content if isinstance(content, str) else None
 
 
-def _add_listed_tokens(tokenizer: Tokenizer, config: Mapping[str, Any]) -> None:
-    """Fine-tunes often list their new tokens in tokenizer_config.json alone."""
+def _add_listed_tokens(
+    tokenizer: Tokenizer, config: Mapping[str, Any], older: Mapping[str, Any]
+) -> None:
+    """Fine-tunes often list new tokens only in their config, or in `older`: added_tokens.json."""
+    special = [
+        *named_tokens(config).values(),
+        *map(_content, config.get("additional_special_tokens") or ()),
+        *map(_content, config.get("extra_special_tokens") or ()),
+    ]
+    entries = config.get("added_tokens_decoder") or {
+        str(i): {"content": text, "special": text in special}
+        for text, i in older.items()
+        if tokenizer.token_to_id(text) is None
+    }
     flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
     known = tokenizer.get_added_tokens_decoder()
     listed = {
         int(key): AddedToken(entry["content"], **{f: entry[f] for f in flags if f in entry})
-        for key, entry in (config.get("added_tokens_decoder") or {}).items()
+        for key, entry in entries.items()
     }
     tokenizer.add_tokens(
         [listed[i] for i in sorted(listed) if repr(known.get(i)) != repr(listed[i])]
@@ -121,20 +127,8 @@ def _add_listed_tokens(tokenizer: Tokenizer, config: Mapping[str, Any]) -> None:
     added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     # A token outside the vocabulary has no embedding, so it stays text.
     tokenizer.add_special_tokens(
-        [
-            t
-            for t in _special_texts(config)
-            if t and t not in added and tokenizer.token_to_id(t) is not None
-        ]
+        [t for t in special if t and t not in added and tokenizer.token_to_id(t) is not None]
     )
-
-
-def _special_texts(config: Mapping[str, Any]) -> list[str | None]:
-    return [
-        *named_tokens(config).values(),
-        *map(_content, config.get("additional_special_tokens") or ()),
-        *map(_content, config.get("extra_special_tokens") or ()),
-    ]
 
 
 def _follow_llama_settings(tokenizer: Tokenizer, config: Mapping[str, Any]) -> None:

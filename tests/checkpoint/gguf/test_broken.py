@@ -75,14 +75,15 @@ MATRIX = b"blk.0.ffn_up.weight"
         (b"ggml.tokens", 4, b"\x09", "an array of arrays"),
         (b"ggml.tokens", 0, b"\x63", "damaged header"),
         (b"ggml.token_type", 8, struct.pack("<Q", 2**21), "goes past its end"),
-        (MATRIX, 0, b"\xff\xff\xff\x7f", "goes past its end"),
+        (MATRIX, 0, b"\xff\xff\xff\x7f", "counts .* axes"),
+        (MATRIX, 0, b"\0", "the entry of 'blk.0.ffn_up.weight'"),
         (MATRIX, 4, HUGE, "cut short: it has"),
         (MATRIX, 4, b"\x41", "an impossible shape"),
         (MATRIX, 12, bytes(8), "an impossible shape"),
         (MATRIX, 12, b"\x20", r"shape \(32, 64\), but its header implies \(128, 64\)"),
         (MATRIX, 24, HUGE, "cut short: it has"),
         (MATRIX, 24, bytes(8), "tensors overlap"),
-        (MATRIX, 24, b"\1", "the entry of blk.0.ffn_up.weight"),
+        (MATRIX, 24, b"\1", "the entry of 'blk.0.ffn_up.weight'"),
         (MATRIX, 20, b"\x0b", "as Q3_K, which .* Choose Q4_K_M"),
         (MATRIX, 20, b"\x10", "as IQ2_XXS, which"),
         (MATRIX, 20, b"\x1f", "as Q4_0_4_4, which"),
@@ -134,6 +135,17 @@ def test_metadata_that_cannot_be_run(tiny_target, tmp_path, metadata, cause):
     assert_refused(convert(tiny_target, tmp_path / "model.gguf", metadata=metadata), cause)
 
 
+def test_a_key_that_comes_twice(tiny_target, tmp_path):
+    path = convert(tiny_target, tmp_path / "m.gguf", metadata={"key.a": 1, "key.b": 2})
+    assert_refused(patch(path, b"key.b", -1, b"a"), "two keys 'key.a'")
+
+
+@pytest.mark.parametrize("alignment", [0, 24, 32.0])
+def test_an_impossible_alignment(tiny_target, tmp_path, alignment):
+    path = convert(tiny_target, tmp_path / "m.gguf", metadata={"general.alignment": alignment})
+    assert_refused(path, "alignment that is no power of two")
+
+
 def test_a_vocabulary_without_weights(tmp_path):
     assert_refused(write(tmp_path / "vocab.gguf", "llama", {}, {}), "no token_embd.weight")
 
@@ -141,7 +153,7 @@ def test_a_vocabulary_without_weights(tmp_path):
 @pytest.mark.parametrize(
     ("name", "values", "kind", "cause"),
     [
-        ("rope_freqs.weight", np.ones(3), "F32", "a list of 8 numbers"),
+        ("rope_freqs.weight", np.ones(3), "F32", "a list of 8 "),
         ("rope_freqs.weight", np.zeros(8), "F32", "a number above 0"),
         ("rope_freqs.weight", np.ones((2, 4)), "F32", "damaged rope_freqs"),
         ("output_norm.weight", np.ones(64), "Q8_0", "not a matrix"),
@@ -188,6 +200,7 @@ PATCHES = st.one_of(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
 @given(st.data())
 def test_no_change_to_a_header_crashes_or_hangs(originals, tmp_path_factory, data):

@@ -1,5 +1,6 @@
 """OWNER/REPO:QUANT, with the real huggingface_hub client."""
 
+import os
 import re
 import shutil
 
@@ -30,14 +31,20 @@ FILES = [
 ]
 
 
-@pytest.fixture
-def hub(hub, tiny_target):
-    shutil.rmtree(hub.folder)
-    (hub.folder / "Q6_K").mkdir(parents=True)
+@pytest.fixture(scope="module")
+def published(tiny_target, tmp_path_factory):
+    (folder := tmp_path_factory.mktemp("published")).joinpath("Q6_K").mkdir()
     for name in FILES:
-        convert(tiny_target, hub.folder / name)
-    convert(tiny_target, hub.folder / "Q6_K" / "Model-1B-Q6_K.gguf", split_max_tensors=11)
-    convert(tiny_target, hub.folder / "Model-1B-F16.gguf", split_max_tensors=11)
+        convert(tiny_target, folder / name)
+    convert(tiny_target, folder / "Q6_K" / "Model-1B-Q6_K.gguf", split_max_tensors=11)
+    convert(tiny_target, folder / "Model-1B-F16.gguf", split_max_tensors=11)
+    return folder
+
+
+@pytest.fixture
+def hub(hub, published):
+    shutil.rmtree(hub.folder)
+    shutil.copytree(published, hub.folder, copy_function=os.link)
     return hub
 
 
@@ -87,7 +94,7 @@ def test_a_quantisation_that_is_not_one_model_downloads_nothing(hub, quant, caus
 
 def test_a_cache_that_another_program_filled_serves_without_the_hub(hub, tmp_path):
     open_checkpoint(f"{NAME}:Q6_K")
-    (own,) = (tmp_path / "cache").glob("*/forerun")
+    (own,) = (tmp_path / "cache").glob("*/trees")
     shutil.rmtree(own)
     hub.refusal = 503, {}
     assert len(open_checkpoint(f"{NAME}:Q6_K").weights()) == 21

@@ -1,25 +1,35 @@
 """A model in one GGUF file, or in several splits."""
 
 import logging
+import re
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from forerun.checkpoint.gguf import files
 from forerun.checkpoint.gguf.header import Header
-from forerun.checkpoint.gguf.vocabulary import Vocabulary
+from forerun.checkpoint.gguf.tokenizer import tokenizer_json
 from forerun.checkpoint.interface import Checkpoint
-from forerun.checkpoint.weights import Tensor, Weights, damaged
+from forerun.checkpoint.weights import Tensor, Weights
 from forerun.checkpoint.zeros import refuse_zeros
 from forerun.errors import ForerunError
 from forerun.models.fields import Fields
 from forerun.models.gguf import config, conversion
 from forerun.models.gguf.sampling import published_sampling
 from forerun.models.spec import ModelSpec
+from forerun.textfile import damaged
 from forerun.tokenizer.codec import Codec
+from forerun.tokenizer.ends import ENDS, TURN_ENDS
+from forerun.tokenizer.saved import is_jinja
 
 _log = logging.getLogger("forerun")
 _MAX_ROPE_FACTORS = 2**15
 _NOT_TEXT = ("v.", "a.", "mm.", "model.vision_tower.")  # Ollama stores these with the text model
+# Templates call tokens by the names on the left.
+_NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_NO_TOKEN = 2**32 - 1  # -1, in files that have the key but no such token
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -47,8 +57,8 @@ class GgufCheckpoint(Checkpoint):
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
         self.folder = path.parent
-        first = Header(path)
-        metadata = Fields(first.metadata, name, "header")
+        self._header = first = Header(path)
+        self._metadata = metadata = Fields(first.metadata, name, "header")
         _check_purpose(path, metadata)
         headers = _with_splits(first, metadata)
         family = config.find_family(metadata)
@@ -70,7 +80,7 @@ class GgufCheckpoint(Checkpoint):
         self.config, spec = config.translate(family, metadata, shapes, factors)
         blocks = len(spec.layers) + self.config.get("mtp_num_hidden_layers", 0)
         self._spec = conversion.as_stored(spec, family.GGUF, stored, blocks)
-        self._vocabulary = Vocabulary(first, name, family.GGUF, spec.vocab_size)
+        self._dialect = family.GGUF
         self.generation_config = _generation_config(first.metadata)
         if not self.generation_config["do_sample"]:
             architecture = family.GGUF.architecture
@@ -80,21 +90,54 @@ class GgufCheckpoint(Checkpoint):
     def spec(self) -> ModelSpec:
         return self._spec
 
-    @property
+    @cached_property
     def eos_ids(self) -> frozenset[int]:
-        return self._vocabulary.eos_ids
+        """The converter keeps only one. As in llama.cpp, others are known by their spelling."""
+        if not (stated := frozenset(self._ids("eos", "eot", "eom"))):
+            return stated
+        known = map(self._codec.token_id, self._dialect.ends or ENDS)
+        return stated | self._codec.special_ids.intersection(known)
 
     def weights(self) -> Weights:
         return self._weights
 
     def codec(self) -> Codec:
-        return self._vocabulary.codec
+        return self._codec
 
     def bytes_per_weight(self) -> float:
         return sum(tensor.nbytes for tensor in self._weights.values()) / self.spec.num_parameters
 
     def contents(self) -> tuple[bytes, list[Path]]:
         return b"", self._paths
+
+    @cached_property
+    def _codec(self) -> Codec:
+        tokenizer = Tokenizer.from_str(self._header.kept("tokenizer", self._tokenizer_json))
+        metadata, key = self._metadata, "tokenizer.chat_template"
+        if not isinstance(metadata.values.get(key, ""), str):
+            raise metadata.invalid(key, "text")
+        ids = {name: i for name, kind in _NAMED.items() for i in self._ids(kind)}
+        named = {name: text for name, i in ids.items() if (text := tokenizer.id_to_token(i))}
+        given = metadata.values.get(key), metadata.values.get(f"{key}.tool_use")
+        template, for_tools = (text if is_jinja(text) else None for text in given)
+        codec = Codec(tokenizer, self.name, template, named, tool_template=for_tools)
+        # Ollama keeps its templates elsewhere, and Mistral's conversions only name theirs.
+        has_turns = not codec.specials.keys().isdisjoint((*TURN_ENDS, "[/INST]"))
+        is_tuned = re.search(r"instruct|chat|\bit\b", config.model_name(metadata), re.I)
+        codec.lost_template = template is None and bool(has_turns or is_tuned)
+        return codec
+
+    def _tokenizer_json(self) -> str:
+        metadata = self._metadata.holding(self._header.all_metadata())
+        return tokenizer_json(metadata, self._dialect, self._ids("bos", "eos", "eot", "eom"))
+
+    def _ids(self, *kinds: str) -> list[int]:
+        """Of those of these tokens that the header gives."""
+        # Some files have a padding id past the end, which harms nothing.
+        high = _NO_TOKEN if "padding" in kinds else self.spec.vocab_size - 1
+        keys = (f"tokenizer.ggml.{kind}_token_id" for kind in kinds)
+        given = (key for key in keys if self._metadata.values.get(key) not in (None, -1, _NO_TOKEN))
+        return [self._metadata.count(key, low=0, high=high) for key in given]
 
 
 def _check_purpose(path: Path, metadata: Fields) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from forerun.checkpoint.hub import Repository
+from forerun.checkpoint.hub import find_snapshot
 from forerun.errors import ForerunError
 
 _NAME = re.compile(r"(?P<stem>.+?)(-(?P<part>\d{5})-of-(?P<count>\d{5}))?\.gguf", re.IGNORECASE)
@@ -42,28 +42,27 @@ def label(first: str, files: Collection[str]) -> str:
 def download(hub_id: str, quant: str) -> Path:
     """The first file of that quantisation, with its splits and nothing else in the cache."""
 
-    def is_whole(snapshot: Path, files: Collection[str]) -> bool:
+    def is_whole(folder: Path, files: Collection[str]) -> bool:
         found = _matching(files, quant)
-        return len(found) == 1 and all((snapshot / name).is_file() for name in splits(found[0]))
+        return len(found) == 1 and all((folder / name).is_file() for name in splits(found[0]))
 
-    repository = Repository(hub_id, is_whole, any_commit=True)
-    if not _matching(repository.files, quant):
-        repository.move_to_newest()
-    found = _matching(repository.files, quant)
+    snapshot = find_snapshot(hub_id, is_whole, any_commit=True)
+    found = _matching(snapshot.files, quant)
     if len(found) > 1:
         raise ForerunError(
             f"{hub_id} has several files for {quant!r:.60}. After the colon, name one of them: "
             f"{', '.join(map(repr, found)):.600}."
         )
     if not found:
-        others = ", ".join(map(repr, quants(repository.files)))
+        others = ", ".join(map(repr, quants(snapshot.files)))
         remedy = f"Choose one of {others:.600}." if others else "Leave out the colon and the rest."
         raise ForerunError(f"{hub_id} has no GGUF file for {quant!r:.60}. {remedy}")
     names = splits(found[0])
-    if missing := [name for name in names if name not in repository.files]:
+    if missing := [name for name in names if name not in snapshot.files]:
         raise ForerunError(f"{hub_id} lacks {missing[0]!r:.200}. Choose another quantisation.")
-    repository.remember()
-    first, *_ = map(repository.fetch, names)
+    first, *_ = map(snapshot.fetch, names)
+    if snapshot.online:
+        snapshot.keep(names)
     return first
 
 

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from forerun.checkpoint import store
-from forerun.checkpoint.weights import BLOCKS, Tensor, damaged, unreadable
+from forerun.checkpoint.weights import BLOCKS, Tensor
 from forerun.errors import ForerunError
+from forerun.textfile import damaged
 
 _VERSION = 2  # of all that is made from a header and kept
 _LONG_ARRAYS = tuple(
@@ -23,7 +24,8 @@ _LONG_ARRAYS = tuple(
 class Header:
     def __init__(self, path: Path) -> None:
         self.path = path
-        _check_start(path)
+        if not os.path.isfile(path):
+            raise ForerunError(f"{path} is not a regular file. Give a GGUF file or a folder.")
         metadata, entries = json.loads(self.kept("header", self._summary))
         self.metadata: dict[str, Any] = metadata  # without the vocabulary's long arrays
         self._tensors = [
@@ -70,38 +72,6 @@ class Header:
 
     @cached_property
     def _parsed(self) -> tuple[dict[str, Any], list[Any]]:
-        from forerun.checkpoint.gguf import reader
+        from forerun.checkpoint.gguf import reader  # importing `gguf` takes a tenth of a second
 
-        try:
-            return reader.read(self.path)
-        except reader.Fault as fault:
-            raise damaged(self.path, str(fault)) from fault
-        except OSError as error:
-            raise unreadable(self.path, error) from error
-
-
-def _check_start(path: Path) -> None:
-    """A GGUF file is known by its first bytes, whatever it is called."""
-    if not os.path.isfile(path):
-        raise ForerunError(f"{path} is not a regular file. Give a GGUF file or a model's folder.")
-    try:
-        with path.open("rb") as file:
-            magic, version = file.read(4), file.read(4)
-    except OSError as error:
-        raise unreadable(path, error) from error
-    if magic + version == b"version ":
-        raise ForerunError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull`.")
-    if magic in (b"lmgg", b"fmgg", b"tjgg") or magic + version == b"GGUF\1\0\0\0":
-        raise ForerunError(f"{path} is in a format of early llama.cpp. Get a newer GGUF file.")
-    if magic != b"GGUF" and path.suffix.lower() == ".gguf":
-        raise damaged(path, "does not start as a GGUF file does")
-    if magic != b"GGUF":
-        raise ForerunError(
-            f"{path} is a file, but not a GGUF file. For a model in the transformers format, give "
-            "the folder that holds its config.json."
-        )
-    if version in (b"\0\0\0\2", b"\0\0\0\3"):
-        raise ForerunError(f"{path} is for big-endian processors. Get the ordinary GGUF file.")
-    if len(version) == 4 and version not in (b"\2\0\0\0", b"\3\0\0\0"):
-        number = int.from_bytes(version, "little")
-        raise damaged(path, f"has GGUF version {number}, and Forerun reads 2 and 3")
+        return reader.read(self.path)

@@ -1,15 +1,19 @@
-"""The `gguf` package's reader, made quick on a vocabulary and safe on a damaged file.
+"""Parses the header of a GGUF file: its keys with their values, and then a list of its tensors.
 
-As it comes, it makes several NumPy arrays for each token and merge, which takes many seconds and
-over a gigabyte, and it believes every count in the file. Importing it takes a tenth of a second.
+The `gguf` package's reader makes several NumPy arrays for each token and merge, which takes 3 s and
+150 MB for GPT-2's small vocabulary, and it believes every count in a damaged file.
 """
 
+import mmap
 import struct
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+
+from forerun.errors import ForerunError
+from forerun.textfile import damaged, unreadable
 
 MAX_HEADER_BYTES = 128 * 2**20  # the largest vocabularies take about 16 MB
 MAX_ITEMS = 2**22  # in all arrays together
@@ -23,90 +27,116 @@ _LENGTH = struct.Struct("<Q")
 Entry = tuple[str, str, list[int], int]  # a tensor's name, type, shape and place in the file
 
 
-class Fault(Exception):
-    """What is wrong with a file. It finishes the sentence "FILE ..."."""
-
-
 def read(path: Path) -> tuple[dict[str, Any], list[Entry]]:
-    """The metadata as Python values, and the tensors. Raises `Fault` and `OSError`."""
+    """The metadata as Python values, and the tensors, whose types may be unknown ones."""
     try:
-        reader = _Reader(path)
-        return {key: _value(field) for key, field in reader.fields.items()}, reader.entries
-    except UnicodeDecodeError as error:
-        raise Fault("has a damaged header, with text that is not UTF-8") from error
-    except (KeyError, ValueError) as error:
-        raise Fault(f"has a damaged header ({str(error)[:100]!r})") from error
+        with path.open("rb") as file:
+            _check_start(path, file.read(4), file.read(4))
+            with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+                return _Parser(path, data).header()
+    except OSError as error:
+        raise unreadable(path, error) from error
+    except ValueError as error:
+        fault = "text that is not UTF-8" if isinstance(error, UnicodeDecodeError) else str(error)
+        raise damaged(path, f"has a damaged header ({fault})") from error
 
 
-def _value(field: ReaderField) -> Any:
-    if field.types == [GGUFValueType.ARRAY]:
-        return field.parts[-1]
-    if field.types == [GGUFValueType.FLOAT32]:
-        return float(str(field.parts[-1][0]))  # the 0.6 that was meant, not 0.60000002
-    return field.contents()
+def _check_start(path: Path, magic: bytes, version: bytes) -> None:
+    """A GGUF file is known by its first bytes, whatever it is called."""
+    if magic + version == b"version ":
+        raise ForerunError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull`.")
+    if magic in (b"lmgg", b"fmgg", b"tjgg") or magic + version == b"GGUF\1\0\0\0":
+        raise ForerunError(f"{path} is in a format of early llama.cpp. Get a newer GGUF file.")
+    if magic != b"GGUF" and path.suffix.lower() == ".gguf":
+        raise damaged(path, "does not start as a GGUF file does")
+    if magic != b"GGUF":
+        raise ForerunError(
+            f"{path} is a file, but not a GGUF file. For a model in the transformers format, give "
+            "the folder that holds its config.json."
+        )
+    if version in (b"\0\0\0\2", b"\0\0\0\3"):
+        raise ForerunError(f"{path} is for big-endian processors. Get the ordinary GGUF file.")
+    if len(version) == 4 and (number := int.from_bytes(version, "little")) not in (2, 3):
+        raise damaged(path, f"has GGUF version {number}, and Forerun reads 2 and 3")
 
 
-class _Reader(GGUFReader):
-    _items = 0
+class _Parser:
+    """Every count and length is checked before anything of that size is made."""
 
-    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-        self._check_end(int(offset) + np.dtype(dtype).itemsize * int(count))
-        return super()._get(offset, dtype, count, override_order)
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self._path = path
+        self._data = data
+        self._at = 8  # after the magic and the version
+        self._items = 0  # in all arrays so far
 
-    def _build_fields(self, offs: int, count: int) -> int:
-        _check_count(count, MAX_KEYS, "keys")
-        return super()._build_fields(offs, count)
+    def header(self) -> tuple[dict[str, Any], list[Entry]]:
+        num_tensors = _within(self._integer(8), MAX_TENSORS, "tensors")
+        metadata: dict[str, Any] = {}
+        for _ in range(_within(self._integer(8), MAX_KEYS, "keys")):
+            [key] = self._texts(1)
+            if key in metadata:
+                raise ValueError(f"two keys {key!r:.80}")
+            metadata[key] = self._value()
+        alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+        if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+            raise ValueError("an alignment that is no power of two")
+        entries = [self._entry(alignment) for _ in range(num_tensors)]
+        start = self._at + -self._at % alignment
+        return metadata, [(name, kind, shape, start + at) for name, kind, shape, at in entries]
 
-    def _build_tensor_info(self, offs: int, count: int) -> tuple[int, list[ReaderField]]:
-        _check_count(count, MAX_TENSORS, "tensors")
-        return super()._build_tensor_info(offs, count)
+    def _value(self) -> Any:
+        kind = GGUFValueType(self._integer(4))
+        if kind == GGUFValueType.ARRAY:
+            kind, count = GGUFValueType(self._integer(4)), self._integer(8)
+            self._items = _within(self._items + count, MAX_ITEMS, "values in arrays")
+            return self._values(kind, count)
+        [value] = self._values(kind, 1)
+        # The 0.6 that was meant, not 0.60000002.
+        return float(str(np.float32(value))) if kind == GGUFValueType.FLOAT32 else value
 
-    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-        """An array becomes one part, which is a list."""
-        if raw_type != GGUFValueType.ARRAY:
-            return super()._get_field_parts(orig_offs, raw_type)
-        kind = GGUFValueType(self._get(orig_offs, np.uint32)[0])
-        count, start = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
-        self._items += count
-        _check_count(self._items, MAX_ITEMS, "values in arrays")
+    def _values(self, kind: GGUFValueType, count: int) -> list[Any]:
         if kind == GGUFValueType.ARRAY:
             raise ValueError("an array of arrays")
         if kind == GGUFValueType.STRING:
-            values, end = self._strings(start, count)
-        else:
-            numbers = self._get(start, self.gguf_scalar_to_np[kind], count)
-            values, end = numbers.tolist(), start + numbers.nbytes
-        return end - orig_offs, [values], [0], [GGUFValueType.ARRAY]
+            return self._texts(count)
+        dtype = np.dtype(kind.name.lower())  # the other kinds are named as in NumPy
+        return list(np.frombuffer(self._bytes(count * dtype.itemsize), dtype).tolist())
 
-    def _strings(self, at: int, count: int) -> tuple[list[str], int]:
-        data, strings = self.data.data[:MAX_HEADER_BYTES], []
-        size, unpack = len(data), _LENGTH.unpack_from
+    def _entry(self, alignment: int) -> Entry:
+        [name], rank = self._texts(1), _within(self._integer(4), 4, "axes of a tensor")
+        shape = self._values(GGUFValueType.UINT64, rank)[::-1]
+        kind, offset = self._integer(4), self._integer(8)
+        if not rank or offset % alignment:
+            raise ValueError(f"the entry of {name!r:.80}")
+        return name, _TYPE_NAMES.get(kind, f"type {kind}").lower(), shape, offset
+
+    def _texts(self, count: int) -> list[str]:
+        """Each follows its length. There may be 400,000, so the loop calls no method of ours."""
+        data, at, texts = self._data, self._at, []
+        limit, unpack = min(len(data), MAX_HEADER_BYTES), _LENGTH.unpack_from
         for _ in range(count):
             start = at + _LENGTH.size
-            at = start + unpack(data, at)[0] if start <= size else start
-            if at > size:
-                self._check_end(at)
-            strings.append(str(data[start:at], "utf-8"))
-        return strings, at
+            at = start + unpack(data, at)[0] if start <= limit else start
+            if at > limit:
+                break
+            texts.append(data[start:at].decode())
+        self._move_to(at)
+        return texts
 
-    def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
-        """No data is touched, and a type may be one that the package does not know."""
-        self.entries: list[Entry] = []
-        for field in fields:
-            *_, dimensions, kind, offset = field.parts
-            if not 1 <= len(dimensions) <= 4 or offset[0] % self.alignment:
-                raise ValueError(f"the entry of {field.name}")
-            name = _TYPE_NAMES.get(int(kind[0]), f"type {kind[0]}").lower()
-            place = int(start_offs) + int(offset[0])
-            self.entries.append((field.name, name, dimensions.tolist()[::-1], place))
+    def _integer(self, size: int) -> int:
+        return int.from_bytes(self._bytes(size), "little")
 
-    def _check_end(self, end: int) -> None:
-        if end > len(self.data):
-            raise Fault("is cut short, or has a length in its header that goes past its end")
-        if end > MAX_HEADER_BYTES:
-            raise Fault(f"has a damaged header, or one of over {MAX_HEADER_BYTES >> 20} MiB")
+    def _bytes(self, size: int) -> bytes:
+        self._move_to(self._at + size)
+        return self._data[self._at - size : self._at]
+
+    def _move_to(self, end: int) -> None:
+        if end > len(self._data):
+            raise damaged(self._path, "is cut short, or a length in its header goes past its end")
+        self._at = _within(end, MAX_HEADER_BYTES, "bytes")
 
 
-def _check_count(count: int, limit: int, what: str) -> None:
+def _within(count: int, limit: int, what: str) -> int:
     if count > limit:
-        raise Fault(f"has a damaged header, which counts {count:,} {what} (at most {limit:,})")
+        raise ValueError(f"it counts {count:,} {what}, and the limit is {limit:,}")
+    return count
