@@ -8,7 +8,7 @@ import json
 import math
 import string
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,15 @@ from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
 from forerun.models.describe import describe
-from forerun.models.drafts import assistant, dflash, eagle3, mtp
-from forerun.models.fields import Fields
 from forerun.models.spec import Linear, ModelSpec, Norm, parts_of
+from tests.drafters.tapped.published import Case, drafter_shapes, mtp_shapes
 from tests.tiny import byte_tokenizer, write_json
 
 COMMON_TOKENS = 20_000
 _PADDING = 256  # ids with no text, as published models have
 _ROWS = 1021  # of a matrix are random, and then repeat, each time turned by one column
+
+_Tensor = tuple[str, str, tuple[int, ...], Iterable[np.ndarray]]  # name, dtype, shape and pieces
 
 _QWEN3 = {
     "model_type": "qwen3",
@@ -35,8 +36,9 @@ _QWEN3 = {
     "num_key_value_heads": 8,
     "head_dim": 128,
     "rope_theta": 1e6,
+    "tie_word_embeddings": False,
 }
-_GEMMA = {"model_type": "gemma4_text", "num_key_value_heads": 1}
+_GEMMA = {"model_type": "gemma4_text", "vocab_size": 262_144, "num_key_value_heads": 1}
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 TARGETS: dict[str, dict[str, Any]] = {
     "Qwen3-4B": _QWEN3 | {"num_hidden_layers": 36},
@@ -84,9 +86,12 @@ DRAFTERS: dict[str, tuple[str, dict[str, Any] | None]] = {
             "model_type": "gemma4_assistant",
             "backbone_hidden_size": 1536,
             "use_ordered_embeddings": True,
+            "num_centroids": 2048,
             "text_config": _GEMMA
             | {
+                "tie_word_embeddings": True,
                 "hidden_size": 256,
+                "hidden_size_per_layer_input": 0,
                 "intermediate_size": 2048,
                 "num_attention_heads": 4,
                 "num_hidden_layers": 4,
@@ -102,34 +107,39 @@ def make(name: str, folder: Path) -> tuple[Path, Path | str]:
     target_name, config = DRAFTERS[name]
     target = {**TARGETS[target_name], "tie_word_embeddings": False, "dtype": "bfloat16"}
     spec = describe(target, target_name)
-    layer = mtp.describe(Fields(target, target_name), ["mtp.fc.weight"])
-    _write(folder / target_name, target, (spec, layer and layer[0]), {})
+    layer = mtp_shapes(target) if config is None else {}
+    # Qwen3.5's norms multiply by 1 + their weight.
+    mtp = _weights({f"mtp.{name}": shape for name, shape in layer.items()}, norm=0)
+    _write(folder / target_name, target, itertools.chain(_target_tensors(spec), mtp))
     _tokenizer(spec.vocab_size - _PADDING).save(str(folder / target_name / "tokenizer.json"))
     if config is None:
         return folder / target_name, "mtp"
-    return folder / target_name, _write_drafter(folder / name, config, spec)
+    return folder / target_name, _write_drafter(folder / name, config)
 
 
 def make_for(target: dict[str, Any], name: str, folder: Path) -> Path:
     """DSpark or EAGLE-3, at the sizes of another target."""
-    spec, config = describe(target, name), dict(DRAFTERS[name][1] or {})
-    config |= {key: target.get(key) for key in _QWEN3 if key != "model_type"}
+    config = dict(DRAFTERS[name][1] or {})
+    config |= {
+        key: target.get(key) for key in _QWEN3 if key not in ("model_type", "tie_word_embeddings")
+    }
     config["head_dim"] = target["hidden_size"] // target["num_attention_heads"]
     if name == "DSpark":
         config |= {"target_layer_ids": None, "mask_token_id": 0}
-    return _write_drafter(folder, config, spec)
+    return _write_drafter(folder, config)
 
 
-def _write_drafter(folder: Path, config: dict[str, Any], target: ModelSpec) -> Path:
-    fields, integers = Fields(config, folder.name), {}
+def _write_drafter(folder: Path, config: dict[str, Any]) -> Path:
     if "backbone_hidden_size" in config:
-        own: Any = assistant.attached(assistant.describe(fields), target)
-        integers[own.clusters.ordering] = np.random.default_rng(0).permutation(target.vocab_size)
+        case = Case("assistant", config)
     else:
-        own = (dflash if "block_size" in config else eagle3).describe(fields, len(target.layers))
-    if own.offsets:
-        integers[own.offsets] = np.zeros(own.lm_head.outputs, np.int64)
-    _write(folder, config, own, integers)
+        kind, taps = ("dspark", 5) if "block_size" in config else ("eagle3", 3)
+        case = Case(kind, config, own=("embed_tokens", "lm_head"), taps=taps)
+    shapes, token_maps = drafter_shapes(case)
+    if "d2t" in token_maps:  # the lowest ids, which are those that the output layers favour
+        token_maps = {"d2t": np.zeros_like(token_maps["d2t"])}
+    integers = ((name, "I64", ids.shape, [ids]) for name, ids in token_maps.items())
+    _write(folder, config, itertools.chain(_weights(shapes, norm=1), integers))
     return folder
 
 
@@ -143,12 +153,12 @@ def _tokenizer(size: int) -> Tokenizer:
     return tokenizer
 
 
-def _write(folder: Path, config: dict[str, Any], spec: Any, integers: dict[str, Any]) -> None:
+def _write(folder: Path, config: dict[str, Any], tensors: Iterable[_Tensor]) -> None:
     if (folder / "config.json").exists():
         return
     folder.mkdir(parents=True, exist_ok=True)
     header, values, end = {}, [], 0
-    for name, dtype, shape, pieces in _tensors(spec, integers):
+    for name, dtype, shape, pieces in tensors:
         size = math.prod(shape) * (2 if dtype == "BF16" else 8)
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end := end + size]}
         values.append(pieces)
@@ -159,7 +169,7 @@ def _write(folder: Path, config: dict[str, Any], spec: Any, integers: dict[str, 
     write_json(folder / "config.json", config)
 
 
-def _tensors(spec: Any, integers: dict[str, Any]) -> Iterator[tuple[str, str, Any, Any]]:
+def _target_tensors(spec: ModelSpec) -> Iterator[_Tensor]:
     for name, part in {part.name: part for part in parts_of(spec) if part.name}.items():
         if isinstance(part, Linear):
             shape = part.within[1] if part.within else part.outputs, part.inputs
@@ -170,8 +180,15 @@ def _tensors(spec: Any, integers: dict[str, Any]) -> Iterator[tuple[str, str, An
             shape = (part.size,) if isinstance(part, Norm) else part.shape
             value = 1 - part.offset if isinstance(part, Norm) else 1 - 3 * name.endswith("A_log")
             yield f"{name}.weight", "BF16", shape, [_bf16(np.full(shape, value))]
-    for name, values in integers.items():
-        yield name, "I64", values.shape, [values]
+
+
+def _weights(shapes: dict[str, tuple[int, ...]], norm: float) -> Iterator[_Tensor]:
+    """`norm` fills those that are not matrices."""
+    for name, shape in shapes.items():
+        if len(shape) == 2:
+            yield name, "BF16", shape, _matrix(name.removesuffix(".weight"), *shape)
+        else:
+            yield name, "BF16", shape, [_bf16(np.full(shape, norm))]
 
 
 def _matrix(name: str, rows: int, inputs: int) -> Iterator[np.ndarray]:

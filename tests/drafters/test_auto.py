@@ -6,7 +6,7 @@ import pytest
 
 import forerun
 from forerun.loading import drafters as draft_sources
-from tests.drafting import outcome
+from tests.drafting import outcome, slow_after
 from tests.tiny import make_checkpoint
 from tests.vocabularies import metaspace
 
@@ -34,10 +34,10 @@ def picked(caplog, target, **settings):
     return start.partition("draft: ")[2].split(" + "), notices
 
 
-@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("backend", slow_after(1, ["native", "torch"]))
 def test_without_a_sibling_it_takes_the_general_draft(tiny_target, general, caplog, backend):
     drafters, notices = picked(caplog, tiny_target, backend=backend)
-    assert drafters == [f"{general} (f32, another tokenizer)", "lookup", "recycle"]
+    assert drafters == [f"{general} (f32, another tokenizer)", "lookup"]
     assert not notices
 
 
@@ -58,11 +58,10 @@ def test_the_general_draft_stands_in_for_a_gated_sibling(tiny_target, general, m
     assert "without the draft /no/such/draft" in notice
 
 
-@pytest.mark.parametrize("backend", ["native", "torch"])
-def test_offline_it_goes_on_with_what_needs_no_download(tiny_target, monkeypatch, caplog, backend):
+def test_offline_it_goes_on_with_what_needs_no_download(tiny_target, monkeypatch, caplog):
     monkeypatch.setattr(draft_sources, "GENERAL_FROM_BYTES", 1)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(draft_sources, "GENERAL_DRAFT", "example/never-downloaded")
-    drafters, (notice,) = picked(caplog, tiny_target, backend=backend)
+    drafters, (notice,) = picked(caplog, tiny_target)
     assert drafters == ["lookup", "recycle"]
     assert "without the draft example/never-downloaded" in notice

@@ -6,40 +6,8 @@ from hypothesis import strategies as st
 from forerun.drafters.interface import Context
 from forerun.drafters.lookup import LookupDrafter
 from forerun.drafters.prediction import PredictionDrafter
-from forerun.drafters.suffixes import Match, SuffixAutomaton
 
 texts = st.text("abc", min_size=1, max_size=40).map(str.encode)
-
-
-def longest_suffix(of, within):
-    return max(n for n in range(len(of) + 1) if of[len(of) - n :] in within)
-
-
-@settings(derandomize=True, deadline=None)
-@given(texts)
-def test_the_repeat_is_the_longest_and_really_occurs(text):
-    automaton = SuffixAutomaton()
-    for size, token in enumerate(text, 1):
-        automaton.append(token)
-        match = automaton.repeat()
-        assert match.length == longest_suffix(text[:size], text[: size - 1])
-        assert automaton.end(match) < size
-        assert text[: automaton.end(match)].endswith(text[size - match.length : size])
-
-
-@settings(derandomize=True, deadline=None)
-@given(texts, texts, texts)
-def test_a_match_stays_true_while_the_text_grows(text, later, other):
-    automaton, match = SuffixAutomaton(), Match()
-    for token in text:
-        automaton.append(token)
-    for i, token in enumerate(other):
-        if i < len(later):
-            automaton.append(later[i])
-        match = automaton.extend(match, token)
-        found = bytes(automaton.tokens[: automaton.end(match)])
-        assert found.endswith(other[i + 1 - match.length : i + 1])
-        assert match.length >= longest_suffix(other[: i + 1], text)
 
 
 def start(drafter, prompt, reply=b"", prediction=b""):
@@ -51,11 +19,41 @@ def guess(state, depth=5):
     return bytes(state.continuation(depth)[0])
 
 
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(texts, st.lists(texts, max_size=5), texts)
+def test_lookup_copies_from_the_longest_match_as_the_text_grows(prompt, rounds, reply):
+    lookup = LookupDrafter()
+    start(lookup, b"?", reply).close()
+    state = start(lookup, prompt)
+    for new in [b"", *rounds]:
+        state.context.tokens += new
+        text, (run, matched) = bytes(state.context.tokens), state.continuation(1)
+        suffixes = (text[len(text) - n :] for n in range(len(text), -1, -1))
+        longest = next(each for each in suffixes if each in text[:-1] or each in reply)
+        assert matched == len(longest)
+        if longest in text[:-1]:
+            assert (len(run), longest + bytes(run) in text) == (bool(longest), True)
+        else:
+            assert longest + bytes(run) in reply
+
+
+def test_lookup_takes_the_ids_of_any_vocabulary():
+    tokens = [0, 0xD800, 0xDC00, 262_143, 255, 0, 0xD800]
+    state = LookupDrafter().open(Context(tokens, len(tokens), None))
+    assert state.continuation(3) == ([0xDC00, 262_143, 255], 2)
+
+
 def test_lookup_prefers_the_longest_match_and_continues_cycles():
     lookup = LookupDrafter()
     assert guess(start(lookup, b"the cat sat; a cat ran; the cat")) == b" sat;"
     assert guess(start(lookup, b"x", b"abab")) == b"ababa"
     assert guess(start(lookup, b"abc")) == b""
+
+
+def test_lookup_takes_what_usually_followed_and_of_equals_the_latest():
+    lookup = LookupDrafter()
+    assert guess(start(lookup, b"1-ab 2-ac 3-x 4-"), 2) == b"ac"
+    assert guess(start(lookup, b"1-ab 2-x 3-"), 1) == b"x"
 
 
 def test_lookup_remembers_replies_within_its_bound_but_never_prompts():

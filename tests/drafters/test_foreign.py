@@ -9,11 +9,12 @@ import pytest
 import forerun
 from forerun.drafters.excerpt import LONGEST_READ
 from forerun.drafters.foreign.drafter import ForeignDrafter
+from forerun.policy import plan
 from forerun.requests.options import Options
 from forerun.runtime import Runtime
 from forerun.settings import Settings
 from tests import vocabularies
-from tests.drafting import Clock, Wrapped, costed, finish, outcome
+from tests.drafting import Clock, Wrapped, costed, finish, outcome, slow_after
 from tests.tiny import CHATML, byte_tokenizer, letter_tokenizer, make_checkpoint
 from tests.vocabularies import TEXTS, Reciter, byte_level, make_codec, metaspace
 
@@ -77,7 +78,7 @@ def test_a_draft_that_knows_the_text_is_kept(pair, text):
     assert_kept(recite(*(make_codec(make()) for make in PAIRS[pair]), TEXTS[text]))
 
 
-@pytest.mark.parametrize("text", TEXTS)
+@pytest.mark.parametrize("text", slow_after(1, TEXTS))
 @pytest.mark.parametrize("step", [1, -1])
 def test_so_is_one_across_a_real_vocabulary(small_codec, text, step):
     codec, draft_codec = [small_codec, make_codec(metaspace())][::step]
@@ -98,7 +99,7 @@ def test_so_is_one_that_cannot_branch():
     assert_kept(recite(codec, draft_codec, TEXTS["code"], draft=draft))
 
 
-@pytest.mark.parametrize("text", TEXTS)
+@pytest.mark.parametrize("text", slow_after(1, TEXTS))
 def test_the_policy_makes_long_drafts_of_it(text):
     stats = recite(make_codec(byte_level()), make_codec(metaspace()), TEXTS[text], gamma="auto")
     assert stats.completion_tokens > 5 * stats.target_passes
@@ -110,7 +111,7 @@ def test_a_draft_that_knows_another_text_is_not_kept():
     assert recite(codec, draft_codec, TEXTS["english"], draft=draft).accepted < 20
 
 
-def test_a_draft_in_doubt_offers_both_branches():
+def test_a_draft_in_doubt_offers_both_branches(monkeypatch):
     codec, draft_codec = make_codec(byte_level()), make_codec(metaspace())
     rng = np.random.default_rng(0)
 
@@ -121,10 +122,10 @@ def test_a_draft_in_doubt_offers_both_branches():
         return output
 
     draft = Wrapped(Reciter(draft_codec, f"{OPENING} {TEXTS['english']}"), forward)
-    chains, trees = (
-        recite(codec, draft_codec, TEXTS["english"], draft=draft, gamma=g) for g in (4, "auto")
-    )
-    assert trees.accepted > 0.6 * trees.completion_tokens > 1.1 * chains.accepted
+    trees = recite(codec, draft_codec, TEXTS["english"], draft=draft, gamma="auto")
+    monkeypatch.setattr(plan, "_WIDTH", 1)  # the same policy, which gets no second choices
+    chains = recite(codec, draft_codec, TEXTS["english"], draft=draft, gamma="auto")
+    assert trees.target_passes < 0.75 * chains.target_passes
 
 
 def numbered_lines(count):
@@ -265,19 +266,21 @@ def compare_on_random_models(tmp_path, tokenizer, draft_tokenizer, prompts, **se
     return stats
 
 
-@pytest.mark.parametrize("gamma", [3, "auto"])
-@pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.parametrize(
+    ("pair", "gamma"), slow_after(2, zip(PAIRS, [3, "auto", "auto", 3], strict=True))
+)
 def test_greedy_and_seeded_replies_equal_plain_decoding(tmp_path, pair, gamma):
     tokenizers = (make() for make in PAIRS[pair])
     stats = compare_on_random_models(tmp_path, *tokenizers, TEXTS.values(), gamma=gamma)
     assert gamma == "auto" or all(each.drafted > 15 for each in stats)
 
 
-@pytest.mark.parametrize("step", [1, -1])
-@pytest.mark.parametrize("odd", ODD)
+@pytest.mark.parametrize(
+    ("odd", "step"), slow_after(len(ODD), [(odd, step) for step in (-1, 1) for odd in ODD])
+)
 def test_an_odd_tokenizer_on_either_side_changes_nothing(tmp_path, odd, step):
     tokenizers = [byte_level(), ODD[odd]()][::step]
-    prompts = [[1, 2, 1], *(TEXTS.values() if step == 1 else ())]
+    prompts = [[1, 2, 1], *([" ".join(text[:60] for text in TEXTS.values())] if step == 1 else ())]
     compare_on_random_models(tmp_path, *tokenizers, prompts, gamma=3)
 
 

@@ -6,7 +6,7 @@ from forerun.backends.output import Output
 from forerun.drafters import recycle
 from forerun.drafters.interface import Ask, Context
 from forerun.drafters.recycle import RecycleDrafter
-from tests.drafting import assert_all_origins, finish, outcome
+from tests.drafting import assert_all_origins, finish, outcome, slow_after
 
 
 def start(drafter, prompt):
@@ -98,8 +98,10 @@ def test_a_full_table_drops_what_was_written_longest_ago(drafter, monkeypatch):
     assert paths(drafter, start(drafter, [*prompt, 10])) == []
 
 
-@pytest.mark.parametrize("backend", ["native", "torch"])
-@pytest.mark.parametrize("options", [{}, {"temperature": 0.3, "seed": 5}])
+@pytest.mark.parametrize(
+    ("backend", "options"),
+    slow_after(2, [("native", {}), ("native", {"temperature": 0.3, "seed": 5}), ("torch", {})]),
+)
 def test_the_reply_is_that_of_plain_decoding(tiny_target, backend, options):
     events = []
     for draft in ("none", "recycle"):

@@ -4,12 +4,14 @@ import pytest
 from safetensors.numpy import load_file
 
 import forerun
+from tests.drafting import slow_after
 from tests.tiny import make_checkpoint, save_tensors
 from tests.vocabularies import whole_words
 
 
-@pytest.mark.parametrize("backend", ["native", "torch"])
-@pytest.mark.parametrize("idle", [(0, 3), (2, 5)])
+@pytest.mark.parametrize(
+    ("backend", "idle"), slow_after(1, [("native", (0, 3)), ("torch", (2, 5))])
+)
 def test_skip_leaves_out_the_layers_that_change_least(tmp_path, caplog, backend, idle):
     path = make_checkpoint(tmp_path, num_hidden_layers=6) / "model.safetensors"
     tensors = load_file(path)

@@ -10,13 +10,23 @@ import pytest
 from forerun.backends.interface import WeightShare
 from forerun.backends.output import Output
 from forerun.drafters.lookup import LookupDrafter
+from forerun.models.drafts.traits import Traits
 from forerun.policy.draft import Draft
 from forerun.policy.plan import Plan
 from forerun.policy.planner import Policy
-from forerun.policy.rounds import Demand, DrafterTraits, Observation, Timing
+from forerun.policy.rounds import Demand, Observation, Timing
 from forerun.requests.options import Options
 from forerun.sampling.guess import Guess
-from tests.drafting import Clock, Wrapped, assemble, assert_all_origins, costed, finish, outcome
+from tests.drafting import (
+    Clock,
+    Wrapped,
+    assemble,
+    assert_all_origins,
+    costed,
+    finish,
+    outcome,
+    slow_after,
+)
 from tests.native import open_model, random_tokens
 from tests.tiny import DRAFT_NOISE, make_checkpoint
 
@@ -38,7 +48,7 @@ def rig(tiny_target, tiny_draft, monkeypatch):
     # In one-row passes. A round's Python takes about 0.5 ms, and a real target's pass over 30.
     clock.charge(monkeypatch, LookupDrafter, "propose", 0.004)
     for owner, method in (
-        (Policy, "plan"),
+        (Plan, "__init__"),
         (Policy, "observe"),
         (Plan, "frontier"),
         (Plan, "offers"),
@@ -73,9 +83,9 @@ def rig(tiny_target, tiny_draft, monkeypatch):
     return Rig()
 
 
-@pytest.mark.parametrize("curve", CURVES)
-@pytest.mark.parametrize("with_lookup", [False, True])
-def test_auto_is_within_five_percent_of_the_best_fixed_length(rig, curve, with_lookup):
+@pytest.mark.parametrize("curve", slow_after(1, CURVES))
+def test_auto_is_within_five_percent_of_the_best_fixed_length(rig, curve):
+    with_lookup = curve in ("flat to 4", "dear second row", "no free rows")
     runtime = rig.runtime(curve, others=[LookupDrafter()] * with_lookup)
     auto = rig.time(runtime)
     assert auto < 1.05 * min(rig.time(runtime, gamma) for gamma in (0, 1, 2, 3, 5, 8))
@@ -107,6 +117,7 @@ def test_a_stalled_pass_does_not_put_the_draft_out_of_use(rig, tiny_draft, stall
     assert rig.time(runtime, prompts="b") < rig.time(runtime, 0, prompts="b") / 1.8
 
 
+@pytest.mark.slow
 def test_a_useless_draft_is_dropped_and_comes_back_when_it_pays(rig, tiny_draft):
     useless = True
 
@@ -122,6 +133,7 @@ def test_a_useless_draft_is_dropped_and_comes_back_when_it_pays(rig, tiny_draft)
     assert rig.time(runtime) < plain / 1.5
 
 
+@pytest.mark.slow
 def test_drafting_backs_off_under_load_and_returns(rig):
     runtime, crowd = rig.runtime(), {"prompts": "abcdefgh", "together": True}
     assert rig.time(runtime, **crowd) < rig.time(runtime, 0, **crowd) / 0.95
@@ -136,6 +148,7 @@ def test_a_long_prompt_is_not_read_by_the_draft_for_a_short_reply(rig, tmp_path)
     assert rig.time(runtime, **request) < 1.01 * rig.time(runtime, 0, **request)
 
 
+@pytest.mark.slow
 def test_rows_cost_more_after_a_long_prompt_and_less_again_after_a_short_one(rig, tmp_path):
     folder = make_checkpoint(tmp_path / "target", max_position_embeddings=4096)
     draft = make_checkpoint(tmp_path / "draft", max_position_embeddings=4096, noise=DRAFT_NOISE)
@@ -167,7 +180,7 @@ def test_a_draft_is_soon_back_after_a_run_of_stalls(rig, tiny_draft):
     assert stalled < 1.1 * rig.time(rig.runtime(), prompts="ab") + 5 * 2
 
 
-@pytest.mark.parametrize("mode", [{"max_tokens": 200}, SEEDED])
+@pytest.mark.parametrize("mode", slow_after(1, [SEEDED, {"max_tokens": 200}]))
 def test_trees_from_two_drafters_give_the_plain_reply(rig, mode):
     runtime = rig.runtime("flat to 12", others=[LookupDrafter()])
     events = [finish(runtime, prompt, logprobs=0, **mode) for prompt in "abb"]
@@ -187,27 +200,45 @@ def test_a_tree_leaves_the_drafts_cache_right(rig, tiny_target):
     assert origins["corrected"] == 0
 
 
-def test_planning_changes_nothing_and_observing_does():
-    drafters = {"model": DrafterTraits(True, True, 0.1), "lookup": DrafterTraits(False, True, 0)}
-    policy = Policy(drafters, Clock(), trees=True)
+def test_planning_changes_nothing_and_observing_teaches(tiny_target):
+    drafters = {"model": Traits(stepwise=True, step_bytes=10**4), "lookup": Traits()}
+    policy = Policy(drafters, open_model(tiny_target).info)
     demand = Demand(
         decoding=True, gamma=None, written=9, room=99, unread=dict.fromkeys(drafters, 0)
     )
-    rests = []
     for _ in range(70):
         before = pickle.dumps(policy)
-        plan = policy.plan([demand], 1)
-        draft = Draft(0, "greedy", 8, None, plan.estimates.guesses)
-        draft.add("lookup", [draft.root], {(): [Guess(1, 0.9)]})
+        plan = Plan(policy, [demand], 1, Clock())
+        draft = Draft(0, "greedy", 8, None, plan.policy.guesses)
+        draft.add("lookup", [draft.root], {(): [Guess(1, 0.2)]})
         plan.frontier("model", [draft]), plan.offers([draft])
         assert pickle.dumps(policy) == before
-        rests.append(not plan.active)
-        policy.observe(Observation(passes=[Timing(2, 1.0)], verified=[(draft, [1, 2])]))
-        assert pickle.dumps(policy) != before
-    assert np.flatnonzero(rests).tolist() == [3, 67]
+        seen = Observation(passes=[Timing(2, 7.0)], verified=[(draft, [1, 2])], reply_lengths=[9])
+        seen.steps.append(("model", Timing(1, 3.0)))
+        policy.observe(seen)
+    assert min(policy.acceptance("lookup"), draft.nodes[1].chance) > 0.95
+    learnt = policy.target(2), policy.step_seconds("model", 1), policy.reply_length
+    assert learnt == pytest.approx((7, 3, 9), rel=0.05)
+
+
+def test_one_round_in_64_is_plain_even_with_a_perfect_draft(rig, tiny_target, monkeypatch):
+    rows, observe = [], Policy.observe
+
+    def noting(policy, seen):
+        rows.extend(timing.rows for timing in seen.passes if seen.verified)
+        observe(policy, seen)
+
+    monkeypatch.setattr(Policy, "observe", noting)
+    rig.time(rig.runtime(draft=open_model(tiny_target)), prompts="a", max_tokens=400)
+    assert [index for index, count in enumerate(rows[:70]) if count == 1] == [3, 67]
 
 
 def test_lookup_that_costs_more_than_it_yields_is_hardly_asked(rig, monkeypatch):
+    asked, propose = [], LookupDrafter.propose
+    monkeypatch.setattr(LookupDrafter, "propose", lambda *a: asked.append(a) or propose(*a))
+    rig.time(rig.runtime(others=[LookupDrafter()]))
+    when_cheap = len(asked)
     rig.clock.charge(monkeypatch, LookupDrafter, "propose", 0.5)
     with_lookup, without = rig.runtime(others=[LookupDrafter()]), rig.runtime()
     assert rig.time(with_lookup) < 1.05 * rig.time(without)
+    assert 0 < len(asked) - when_cheap < when_cheap / 8

@@ -6,7 +6,9 @@ import typer
 
 from forerun.cli import console
 from forerun.loading.download import download
-from forerun.settings import DEFAULT_MODEL
+from forerun.settings import DEFAULT_MODEL, Settings
+
+_FOR_AUTO = "As you will give it later, since the draft that auto picks depends on it."
 
 
 def command(
@@ -23,10 +25,14 @@ def command(
         list[str] | None,
         typer.Option(metavar="DRAFTER", help="As you will give it later. auto is the default."),
     ] = None,
+    dtype: Annotated[str, typer.Option("--dtype", metavar="DTYPE", help=_FOR_AUTO)] = "auto",
+    device: Annotated[
+        str | None, typer.Option("--device", metavar="DEVICE", help=_FOR_AUTO)
+    ] = None,
 ) -> None:
     """Download a model and its draft, for use offline. Nothing is loaded."""
     given = [each for each in (name, model) if each is not None] or [DEFAULT_MODEL]
     if len(given) > 1:
         raise typer.BadParameter("name one model")
-    for done in download(given[0], draft or ["auto"]):
+    for done in download(Settings(given[0], draft=draft or "auto", dtype=dtype, device=device)):
         console.write(f"{done}\n")

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState
-from forerun.sampling.guess import Guess
+from forerun.drafters.interface import Answer, Ask, Drafter, DraftState
+from forerun.drafters.trees import one_chain
 
 
 class _State(DraftState):
@@ -12,20 +12,14 @@ class _State(DraftState):
         constraint = self.context.sampler.constraint
         return constraint is not None and constraint.binds
 
+    def foresee(self) -> Sequence[tuple[int, float]]:
+        constraint = self.context.sampler.constraint
+        return constraint.foresee() if constraint else ()
+
 
 class GrammarDrafter(Drafter[_State]):
     name = "grammar"
-
-    def open(self, context: Context, earlier: _State | None = None) -> _State:
-        return _State(context)
+    state_type = _State
 
     def propose(self, asks: Sequence[Ask[_State]]) -> list[Answer]:
-        return [{(): _chain(ask)} for ask in asks]
-
-
-def _chain(ask: Ask[_State]) -> list[Guess]:
-    constraint = ask.state.context.sampler.constraint
-    guesses: list[Guess] = []
-    for token, chance in reversed(constraint.foresee()[: ask.depth] if constraint else []):
-        guesses = [Guess(token, chance, children=guesses)]
-    return guesses
+        return [one_chain(ask.state.foresee()[: ask.depth]) for ask in asks]

@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, Self, TypeVar
 
 from forerun.arrays import Floats
-from forerun.backends.interface import Cache, CacheBounds
+from forerun.backends.interface import Cache, CacheBounds, ModelInfo
 from forerun.backends.output import Output
+from forerun.models.drafts.traits import Traits
 from forerun.sampling.guess import Guess
 from forerun.sampling.sampler import Sampler
 
@@ -92,34 +93,38 @@ Answer = dict[Path, list[Guess]]
 
 @dataclass(frozen=True)
 class Footprint:
-    """The memory and the work that a drafter takes."""
+    """The memory that a drafter takes."""
 
-    step_bytes: int = 0  # the weights that one step reads: the policy's first idea of its cost
     own_bytes: int = 0  # the weights that it does not share with the target
     cache_bytes_per_token: int = 0
     cache_bounds: CacheBounds | None = None  # as in `ModelInfo`
     max_cache_bytes: int | None = None  # for one request, if it keeps only a window of the text
     free_device_bytes: int | None = None  # as in `ModelInfo`
-    # If it wants the taps of a whole prompt: what that adds to the target's time for the prompt.
-    prefill_share: float | None = None
+
+    @classmethod
+    def of(cls, info: ModelInfo) -> Self:
+        """Of a draft model with its own weights and cache."""
+        return cls(
+            own_bytes=info.weight_bytes,
+            cache_bytes_per_token=info.cache_bytes_per_token,
+            cache_bounds=info.cache_bounds,
+            free_device_bytes=info.free_device_bytes,
+        )
 
 
 class Drafter(ABC, Generic[State]):
     name: str  # in statistics, and the origin of its accepted tokens
-    # A stepwise drafter guesses one token deeper at each call, and is called again for as long as
-    # that pays. Any other is asked once a round, about the root, and answers with a whole tree.
-    stepwise = False
-    trees = True  # whether a stepwise one can continue several branches in one step
-    by_levels = False  # whether a stepwise one can continue only what follows a place it has read
     taps: Sequence[int] = ()  # the target's hidden states that it receives, as in `Taps`
+    state_type: type[State]  # for `open`, if a state is made from the context alone
+    traits = Traits()
     footprint = Footprint()
 
-    @abstractmethod
     def open(self, context: Context, earlier: State | None = None) -> State:
         """A request starts, with a prefix in `context.target_cache`.
 
         `earlier` is the state of the request that this prefix came from. It must not change.
         """
+        return self.state_type(context)
 
     @abstractmethod
     def propose(self, asks: Sequence[Ask[State]]) -> list[Answer]:

@@ -1,78 +1,86 @@
-"""Drafting by copying: what followed the longest earlier occurrence of the current suffix."""
+"""Drafting by copying: what followed the longest earlier occurrence of the current suffix.
 
-from collections import deque
-from collections.abc import Sequence
-from itertools import cycle, islice, takewhile
+A text is kept as a string with one character for each token, so that `str` does the searching. A
+round's searches take time in proportion to the text, as attention does, but far less of it.
+"""
 
-from forerun.drafters.chains import ChainDrafter, ChainState
-from forerun.drafters.interface import Context
-from forerun.drafters.suffixes import Match, SuffixAutomaton
+import sys
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from itertools import cycle, islice
 
-# Earlier replies are kept in two generations of this many tokens, about 10 MB each. When the
-# newer is full, the older is dropped.
-HISTORY_TOKENS = 16_384
-_BOUNDARY = -1  # between replies; it matches nothing
+from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState
+from forerun.drafters.trees import copied_chain
+
+HISTORY_TOKENS = 32_768  # of earlier replies
+_LONGEST_MATCH = 512  # bounds the search in a repetitive text. A longer match is no surer
+_VOTERS = 5  # the latest occurrences of a match, which decide what usually follows it
+_BOUNDARY = chr(sys.maxunicode)  # after each reply; no token has this id
 
 
-class LookupState(ChainState):
-    def __init__(self, context: Context, history: "_History") -> None:
+def as_string(tokens: Iterable[int]) -> str:
+    return "".join(map(chr, tokens))
+
+
+def longest_suffix(text: str, within: str) -> str:
+    """The longest end of `text` that occurs in `within`."""
+    starts = range(len(text))
+    return text[bisect_left(starts, True, key=lambda start: text[start:] in within) :]
+
+
+def _usual_end(match: str, text: str) -> int:
+    """Where an occurrence of `match` ends: the latest of those with the commonest next token."""
+    ends = [len(text)]
+    while len(ends) <= _VOTERS and (start := text.rfind(match, 0, ends[-1] - 1)) >= 0:
+        ends.append(start + len(match))
+    following = [text[end] for end in ends[1:]]
+    return max(ends[1:], key=lambda end: following.count(text[end]))
+
+
+class LookupState(DraftState):
+    def __init__(self, context: Context, drafter: "LookupDrafter") -> None:
         super().__init__(context)
-        self._history = history
-        self._own = SuffixAutomaton()
-        self._earlier: dict[SuffixAutomaton, Match] = {}  # the match in each generation of replies
-
-    @property
-    def unread(self) -> int:
-        return len(self.context.tokens) - len(self._own.tokens)
-
-    def prefill(self, length: int) -> None:
-        new = self.context.tokens[len(self._own.tokens) : length]
-        for token in new:
-            self._own.append(token)
-        self._earlier = {text: self._earlier.get(text, Match()) for text in self._history.texts}
-        for text, match in self._earlier.items():
-            for token in new:
-                match = text.extend(match, token)
-            self._earlier[text] = match
+        self._drafter = drafter
+        self._text = ""
+        self._matched = 0  # in the last round
 
     def continuation(self, depth: int) -> tuple[Sequence[int], int]:
-        self.prefill(len(self.context.tokens))
-        found = [(self._own, self._own.repeat()), *reversed(self._earlier.items())]
-        text, match = max(found, key=lambda pair: pair[1].length)
-        if not match.length:
-            return (), 0
-        run = text.tokens[text.end(match) : text.end(match) + depth]
-        if text is self._own:  # a copy that reaches the end of the text goes on repeating itself
-            return list(islice(cycle(run), depth)), match.length
-        return list(takewhile(lambda token: token != _BOUNDARY, run)), match.length
+        """A run of tokens, and how many before it already agree with where it was found."""
+        new = self.context.tokens[len(self._text) :]
+        self._text = text = self._text + as_string(new)
+        # A match grows by at most one for each new token, which spares most of the searches.
+        recent = text[len(text) - min(self._matched + len(new), _LONGEST_MATCH) :]
+        match, replies = longest_suffix(recent, text[:-1]), self._drafter.replies
+        if len(match) < len(recent) and recent[-len(match) - 1 :] in replies:
+            match = longest_suffix(recent, replies)
+            start = _usual_end(match, replies)
+            run: Iterable[str] = replies[start : start + depth].partition(_BOUNDARY)[0]
+        else:  # a copy that reaches the end of the text goes on repeating itself
+            start = _usual_end(match, text) if match else len(text)
+            run = islice(cycle(text[start : start + depth]), depth)
+        self._matched = len(match)
+        return list(map(ord, run)), len(match)
 
     def close(self) -> None:
-        self._history.add(self.context.tokens[self.context.num_prompt :])
+        self._drafter.remember(self.context.tokens[self.context.num_prompt :])
 
 
-class _History:
-    def __init__(self, limit: int) -> None:
-        self.texts: deque[SuffixAutomaton] = deque(maxlen=2)
-        self._limit = limit
-
-    def add(self, reply: Sequence[int]) -> None:
-        if not self._limit:
-            return
-        tokens = [*reply, _BOUNDARY][-self._limit :]
-        if not self.texts or len(self.texts[-1].tokens) + len(tokens) > self._limit:
-            self.texts.append(SuffixAutomaton())
-        for token in tokens:
-            self.texts[-1].append(token)
-
-
-class LookupDrafter(ChainDrafter[LookupState]):
+class LookupDrafter(Drafter[LookupState]):
     name = "lookup"
 
     def __init__(self, history_tokens: int = HISTORY_TOKENS) -> None:
-        self._history = _History(history_tokens)
+        self.replies = ""  # to earlier requests, but never their prompts
+        self._limit = history_tokens
 
     def open(self, context: Context, earlier: LookupState | None = None) -> LookupState:
-        return LookupState(context, _History(0) if context.cold else self._history)
+        return LookupState(context, LookupDrafter(0) if context.cold else self)
+
+    def propose(self, asks: Sequence[Ask[LookupState]]) -> list[Answer]:
+        return [copied_chain(*ask.state.continuation(ask.depth)) for ask in asks]
+
+    def remember(self, reply: Sequence[int]) -> None:
+        if self._limit:
+            self.replies = (self.replies + as_string(reply) + _BOUNDARY)[-self._limit :]
 
     def forget(self) -> None:
-        self._history.texts.clear()
+        self.replies = ""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Self
 
@@ -9,16 +10,19 @@ import numpy as np
 
 from forerun import _kernels
 from forerun.arrays import Floats
-from forerun.backends.interface import Cache, Model, Segment
+from forerun.backends.interface import Cache, Model, ModelInfo, Segment
 from forerun.backends.output import Output
 from forerun.backends.prefill import prefill
 from forerun.drafters.excerpt import OPENING, Excerpt
 from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState, Footprint, Path
 from forerun.errors import ForerunError
+from forerun.models.drafts.traits import Traits
 from forerun.sampling.guess import Guess
 from forerun.sampling.sampler import Sampler
 
 _RIVALS = 4  # under shared noise, a guess's confidence is its share among this many leaders
+CACHED_PARAMETERS = 4e6  # a draft this small is read from the processor's cache in any dtype
+_SMALLER_FROM = 0.02  # of the target's bytes: a draft that is larger in q8 gains from fewer bits
 
 
 class ModelState(DraftState):
@@ -94,21 +98,15 @@ class ModelState(DraftState):
 
 
 class ModelDrafter(Drafter[ModelState]):
-    stepwise = True
-
     def __init__(
         self, name: str, model: Model, vocab_size: int, *, shares_weights: bool = False
     ) -> None:
         info = model.info
         self.name = name
-        self.trees = info.trees
-        self.footprint = Footprint(
-            step_bytes=int(info.pass_bytes()),
-            own_bytes=0 if shares_weights else info.weight_bytes,
-            cache_bytes_per_token=info.cache_bytes_per_token,
-            cache_bounds=info.cache_bounds,
-            free_device_bytes=info.free_device_bytes,
-        )
+        self.traits = Traits(stepwise=True, trees=info.trees, step_bytes=info.pass_bytes())
+        self.footprint = Footprint.of(info)
+        if shares_weights:
+            self.footprint = replace(self.footprint, own_bytes=0)
         self.model = model
         self._vocab_size = vocab_size  # the target's, which may be padded to another size
 
@@ -159,7 +157,19 @@ class ModelDrafter(Drafter[ModelState]):
         return np.concatenate([logits, np.full(missing, -np.inf, np.float32)])
 
 
-def guess(sampler: Sampler, logits: Floats, path: Sequence[int], width: int) -> list[Guess]:
+def fastest_dtype(asked: str, parameters: int, target: ModelInfo, smaller: str) -> str:
+    """What --draft-dtype comes to, for a draft that reads so many weights in a step.
+
+    If that is "auto" again, the weights stay as they are stored.
+    """
+    if asked != "auto" or parameters < CACHED_PARAMETERS:
+        return asked
+    return smaller if parameters > _SMALLER_FROM * target.pass_bytes() else "q8"
+
+
+def guess(
+    sampler: Sampler, logits: Floats, path: Sequence[int], width: int, *, may_draw: bool = True
+) -> list[Guess]:
     """Up to `width` guesses from a draft's logits, made as the request's rule wants them."""
     try:
         probs = sampler.probs(logits, path)
@@ -168,7 +178,7 @@ def guess(sampler: Sampler, logits: Floats, path: Sequence[int], width: int) -> 
     if sampler.mode == "seeded":
         return race_guesses(sampler, probs, path, width)
     likeliest = list(map(Guess, *_kernels.top(probs, width)))
-    if sampler.mode == "greedy":
+    if sampler.mode == "greedy" or not may_draw:
         return likeliest
     token = sampler.random.draw(probs)
     others = [other for other in likeliest if other.token != token]

@@ -8,8 +8,8 @@ from itertools import islice
 from typing import Protocol, runtime_checkable
 
 from forerun.declared import is_whole
-from forerun.drafters.chains import EVEN_MATCH, ChainDrafter, ChainState
-from forerun.drafters.interface import Context
+from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState
+from forerun.drafters.trees import EVEN_MATCH, copied_chain
 from forerun.errors import ForerunError
 
 
@@ -24,22 +24,9 @@ class Plugin(Protocol):
         """Guess at most `max_tokens` tokens to follow `token_ids`, the prompt and reply so far."""
 
 
-class _PluginState(ChainState):
-    def __init__(self, context: Context, plugin: Plugin, vocab_size: int) -> None:
-        super().__init__(context)
-        self._plugin = plugin
-        self._vocab_size = vocab_size
+class PluginDrafter(Drafter[DraftState]):
+    state_type = DraftState
 
-    def continuation(self, depth: int) -> tuple[Sequence[int], int]:
-        # It gets a copy, so that nothing it does can reach the reply.
-        tokens = list(islice(self._plugin.propose(list(self.context.tokens), depth), depth))
-        for token in tokens:
-            if not is_whole(token) or not 0 <= token < self._vocab_size:
-                raise ValueError(f"{token!r:.40} is not a token id below {self._vocab_size}")
-        return [int(token) for token in tokens], EVEN_MATCH
-
-
-class PluginDrafter(ChainDrafter[_PluginState]):
     def __init__(self, plugin: Plugin, vocab_size: int) -> None:
         if isinstance(plugin, type) or not callable(getattr(plugin, "propose", None)):
             raise ForerunError(
@@ -50,8 +37,16 @@ class PluginDrafter(ChainDrafter[_PluginState]):
         self._plugin = plugin
         self._vocab_size = vocab_size
 
-    def open(self, context: Context, earlier: _PluginState | None = None) -> _PluginState:
-        return _PluginState(context, self._plugin, self._vocab_size)
+    def propose(self, asks: Sequence[Ask[DraftState]]) -> list[Answer]:
+        return [self._answer(ask.state.context, ask.depth) for ask in asks]
+
+    def _answer(self, context: Context, depth: int) -> Answer:
+        # The plug-in gets a copy, so that nothing it does can reach the reply.
+        tokens = list(islice(self._plugin.propose(list(context.tokens), depth), depth))
+        for token in tokens:
+            if not is_whole(token) or not 0 <= token < self._vocab_size:
+                raise ValueError(f"{token!r:.40} is not a token id below {self._vocab_size}")
+        return copied_chain([int(token) for token in tokens], EVEN_MATCH)
 
 
 def make_plugin(spec: str) -> Plugin:

@@ -1,70 +1,61 @@
 """Drafting from the caller's prediction of the reply, finding its place again after an edit."""
 
-from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Sequence
 
-from forerun.drafters.chains import ChainDrafter, ChainState
-from forerun.drafters.interface import Context
+from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState
+from forerun.drafters.lookup import as_string, longest_suffix
+from forerun.drafters.trees import copied_chain
 
-_NEAREST = 32  # occurrences of a token that are tried on each side of the last sure place
 _SURE = 8  # a match this long fixes the place
 _LOOK_BACK = 32
 
 
-class _Alignment(ChainState):
+class _Alignment(DraftState):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.prediction = prediction = context.prediction
-        self.cursor = 0  # the predicted token that should come next
-        self.matched = _SURE  # a prediction is trusted to start where the reply does
-        self._anchor = 0
-        self._followed = 0
-        self._ends: defaultdict[int, list[int]] = defaultdict(list)
-        for end, token in enumerate(prediction, 1):
-            self._ends[token].append(end)
+        self._predicted = as_string(context.prediction)
+        self._cursor = 0  # the predicted token that should come next
+        self._matched = _SURE  # a prediction is trusted to start where the reply does
+        self._anchor = 0  # the last sure place
+        self._followed = context.num_prompt
 
     @property
     def can_guess(self) -> bool:
-        return bool(self.prediction)
+        return bool(self._predicted)
 
     def continuation(self, depth: int) -> tuple[Sequence[int], int]:
-        self._follow(self.context.tokens, self.context.num_prompt)
-        return self.prediction[self.cursor : self.cursor + depth], max(1, self.matched)
-
-    def _follow(self, tokens: Sequence[int], start: int) -> None:
-        """Move along with the reply, which is tokens[start:]."""
-        prediction = self.prediction
-        for index in range(start + self._followed, len(tokens)):
-            if self.cursor < len(prediction) and prediction[self.cursor] == tokens[index]:
-                self.cursor += 1
-                self.matched += 1
+        """A run of tokens, and how many before it already agree with the reply."""
+        tokens, start = self.context.tokens, self.context.num_prompt
+        for index in range(self._followed, len(tokens)):
+            if self._predicted.startswith(chr(tokens[index]), self._cursor):
+                self._cursor += 1
+                self._matched += 1
             else:
                 self._realign(tokens[max(start, index + 1 - _LOOK_BACK) : index + 1])
-            if self.matched >= _SURE:
-                self._anchor = self.cursor
-        self._followed = len(tokens) - start
+            if self._matched >= _SURE:
+                self._anchor = self._cursor
+        self._followed = len(tokens)
+        return self.context.prediction[self._cursor : self._cursor + depth], max(1, self._matched)
 
     def _realign(self, recent: Sequence[int]) -> None:
-        """Go to the longest match; of equals, to the nearest, preferring not to go back."""
+        """Go to the longest match; of equals, to the nearest, preferring not to go back.
 
-        def rank(end: int) -> tuple[int, int]:
-            length, limit = 0, min(end, len(recent))
-            while length < limit and self.prediction[end - 1 - length] == recent[-1 - length]:
-                length += 1
-            return length, -max(end - self._anchor, 4 * (self._anchor - end))
-
-        ends = self._ends.get(recent[-1], [])
-        middle = bisect_left(ends, self._anchor)
-        if nearby := ends[max(0, middle - _NEAREST) : middle + _NEAREST]:
-            self.cursor = max(nearby, key=rank)
-            self.matched = rank(self.cursor)[0]
-        else:  # new text: wait for the reply to come back
-            self.cursor, self.matched = self._anchor, 0
+        The empty match is at the anchor, so after new text it waits for the reply to come back.
+        """
+        predicted, anchor = self._predicted, self._anchor
+        match = longest_suffix(as_string(recent), predicted)
+        starts = (
+            predicted.find(match, max(0, anchor - len(match))),
+            predicted.rfind(match, 0, anchor),
+        )
+        ends = [start + len(match) for start in starts if start >= 0]
+        self._cursor = min(ends, key=lambda end: max(end - anchor, 4 * (anchor - end)))
+        self._matched = len(match)
 
 
-class PredictionDrafter(ChainDrafter[_Alignment]):
+class PredictionDrafter(Drafter[_Alignment]):
     name = "prediction"
+    state_type = _Alignment
 
-    def open(self, context: Context, earlier: _Alignment | None = None) -> _Alignment:
-        return _Alignment(context)
+    def propose(self, asks: Sequence[Ask[_Alignment]]) -> list[Answer]:
+        return [copied_chain(*ask.state.continuation(ask.depth)) for ask in asks]

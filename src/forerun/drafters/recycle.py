@@ -5,14 +5,14 @@ also tells which are likely at the next position, whatever token comes to stand 
 is why Jacobi decoding converges (Santilli et al. 2023).
 """
 
-import heapq
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import count, pairwise
+from itertools import pairwise
 
 from forerun.backends.output import Output
 from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState, Path
+from forerun.drafters.trees import Ranking, best_tree
 from forerun.sampling.guess import Guess
 
 _SUCCESSORS = 8  # kept for each token, as in the paper
@@ -53,9 +53,6 @@ class _Table:
         if len(self._entries) > _MAX_ENTRIES:
             self._entries.popitem(last=False)
 
-    def clear(self) -> None:
-        self._entries.clear()
-
 
 class RecycleState(DraftState):
     def __init__(self, context: Context, rows: _Table) -> None:
@@ -88,16 +85,14 @@ class RecycleState(DraftState):
     def guesses(self, depth: int, width: int) -> list[Guess]:
         """The likeliest paths through the tables, as a tree."""
         self.prefill(self.context.num_prompt)
-        tokens, order = self.context.tokens, count()
-        root, common = Guess(tokens[-1]), _likeliest(self._rows[()], _SUCCESSORS)
-        queue: list[tuple[float, int, Path, Guess, Guess]] = []
+        tokens, common = self.context.tokens, _likeliest(self._rows[()], _SUCCESSORS)
 
-        def enqueue(path: Path, parent: Guess, reach: float) -> None:
+        def following(path: Path) -> Ranking:
             pair = (*tokens[-2:], *path)[-2:]
             here = self._ahead.get(len(tokens) + len(path), [])
             share = _AT_POSITION / (len(here) + 1)  # one row alone is weak evidence
             unspecific = _mix((_ANYWHERE, common), *((share, row) for row in here))
-            unspecific.pop(parent.token, None)
+            unspecific.pop(pair[-1], None)
             mixed = _mix(
                 (_AFTER_PAIR, self._rows[pair]),
                 (_AFTER_TOKEN, self._rows[pair[-1:]]),
@@ -105,18 +100,10 @@ class RecycleState(DraftState):
                 (1.0, unspecific),
             )
             total = _UNKNOWN + sum(mixed.values())
-            for token, weight in _likeliest(mixed, _SUCCESSORS if width > 1 else 1).items():
-                if len(path) < depth and reach * (p := weight / total) >= _LEAST_REACH:
-                    heapq.heappush(queue, (-reach * p, next(order), path, parent, Guess(token, p)))
+            choices = _likeliest(mixed, _SUCCESSORS if width > 1 else 1)
+            return [(token, weight / total) for token, weight in choices.items()]
 
-        enqueue((), root, 1.0)
-        for _ in range(_MAX_GUESSES):
-            if not queue:
-                break
-            reach, _, path, parent, guess = heapq.heappop(queue)
-            parent.children.append(guess)
-            enqueue((*path, guess.token), guess, -reach)
-        return root.children
+        return best_tree(following, depth, _MAX_GUESSES, _LEAST_REACH)
 
 
 class RecycleDrafter(Drafter[RecycleState]):
@@ -133,8 +120,7 @@ class RecycleDrafter(Drafter[RecycleState]):
         return [{(): ask.state.guesses(ask.depth, ask.width)} for ask in asks]
 
     def forget(self) -> None:
-        if self._shared:
-            self._shared.clear()
+        self._shared = self._shared and _Table()
 
 
 def _favourites(tokens: Sequence[int], scores: Sequence[float]) -> _Successors:

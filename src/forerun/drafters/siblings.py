@@ -1,11 +1,10 @@
-"""Which small model drafts for which large one."""
+"""Which published model drafts for which target."""
 
 import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from forerun.errors import ForerunError
 from forerun.models.describe import describe
@@ -14,136 +13,77 @@ from forerun.models.describe import describe
 _MIN_SIZE_RATIO = 2.5
 
 
-@dataclass(frozen=True)
-class _Family:
+class _Family(NamedTuple):
     model_types: str  # of the text model, with spaces between them
     landmark: tuple[str, int]  # a token and its id, which fine-tunes keep
-    base_eos: int | None  # the only EOS of the models that are not tuned for chat, if any
-    chat_draft: str
-    base_draft: str
+    draft: str  # for chat models
     draft_parameters: float
+    base_eos: int | None = None  # the only EOS of base models, if those have a draft of their own
     name_hint: str = ""
 
+    @property
+    def base_draft(self) -> str:
+        stem = self.draft.removesuffix("-Instruct")
+        return f"{stem}-Base" if stem == self.draft else stem
 
+
+_LLAMA_3, _QWEN = ("<|begin_of_text|>", 128_000), ("<|im_start|>", 151_644)
 _FAMILIES = (
-    _Family(
-        "llama",
-        ("<repo_name>", 3),
-        0,
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "HuggingFaceTB/SmolLM2-135M",
-        135e6,
-    ),
-    _Family(
-        "llama",
-        ("<|begin_of_text|>", 128_000),
-        128_001,
-        "meta-llama/Llama-3.2-1B-Instruct",
-        "meta-llama/Llama-3.2-1B",
-        1236e6,
-    ),
+    _Family("llama", ("<repo_name>", 3), "HuggingFaceTB/SmolLM2-135M-Instruct", 135e6, base_eos=0),
+    _Family("llama", _LLAMA_3, "meta-llama/Llama-3.2-1B-Instruct", 1236e6, base_eos=128_001),
     # DeepSeek-R1's distills rename these tokens, and end a turn with the base model's EOS.
     _Family(
-        "llama",
-        ("<｜begin▁of▁sentence｜>", 128_000),
-        None,
-        "meta-llama/Llama-3.2-1B-Instruct",
-        "meta-llama/Llama-3.2-1B-Instruct",
-        1236e6,
+        "llama", ("<｜begin▁of▁sentence｜>", 128_000), "meta-llama/Llama-3.2-1B-Instruct", 1236e6
     ),
-    _Family(
-        "qwen2",
-        ("<｜User｜>", 151_644),
-        None,
-        "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B",
-        "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B",
-        1544e6,
-    ),
+    _Family("qwen2", ("<｜User｜>", 151_644), "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B", 1544e6),
     # Coder shares Qwen2.5's shapes and tokenizer, so only its name tells it apart.
-    _Family(
-        "qwen2",
-        ("<|im_start|>", 151_644),
-        151_643,
-        "Qwen/Qwen2.5-Coder-0.5B-Instruct",
-        "Qwen/Qwen2.5-Coder-0.5B",
-        494e6,
-        name_hint="coder",
-    ),
-    _Family(
-        "qwen2",
-        ("<|im_start|>", 151_644),
-        151_643,
-        "Qwen/Qwen2.5-0.5B-Instruct",
-        "Qwen/Qwen2.5-0.5B",
-        494e6,
-    ),
-    _Family(
-        "qwen3 qwen3_moe",
-        ("<|im_start|>", 151_644),
-        151_643,
-        "Qwen/Qwen3-0.6B",
-        "Qwen/Qwen3-0.6B-Base",
-        596e6,
-    ),
-    _Family(
-        "qwen3_5_text qwen3_5_moe_text",
-        ("<|im_start|>", 248_045),
-        None,
-        "Qwen/Qwen3.5-0.8B",
-        "Qwen/Qwen3.5-0.8B",
-        752e6,
-    ),
-    _Family(
-        "gemma4_text gemma4_unified_text",
-        ("<|turn>", 105),
-        None,
-        "google/gemma-4-E2B-it",
-        "google/gemma-4-E2B-it",
-        2280e6,
-    ),
-    _Family("lfm2", ("<|im_start|>", 6), None, "LiquidAI/LFM2-350M", "LiquidAI/LFM2-350M", 354e6),
+    _Family("qwen2", _QWEN, "Qwen/Qwen2.5-Coder-0.5B-Instruct", 494e6, 151_643, name_hint="coder"),
+    _Family("qwen2", _QWEN, "Qwen/Qwen2.5-0.5B-Instruct", 494e6, base_eos=151_643),
+    _Family("qwen3 qwen3_moe", _QWEN, "Qwen/Qwen3-0.6B", 596e6, base_eos=151_643),
+    _Family("qwen3_5_text qwen3_5_moe_text", ("<|im_start|>", 248_045), "Qwen/Qwen3.5-0.8B", 752e6),
+    _Family("gemma4_text gemma4_unified_text", ("<|turn>", 105), "google/gemma-4-E2B-it", 2280e6),
+    _Family("lfm2", ("<|im_start|>", 6), "LiquidAI/LFM2-350M", 354e6),
 )
-
-
 _GEMMA_4 = {1536: "E2B", 2560: "E4B", 2816: "26B-A4B", 3840: "12B", 5376: "31B"}  # by width
+_GEMMA_4_TOKENS = 262_144  # a fine-tune with more would refuse the assistant
 
 
 def assistant(config: Mapping[str, Any]) -> str | None:
     """The hub id of the assistant that was published with this Gemma 4, if it is one."""
-    text = nested if isinstance(nested := config.get("text_config"), dict) else config
+    text = _text(config)
     size = _GEMMA_4.get(text.get("hidden_size", 0))
     is_gemma = str(text.get("model_type")).startswith("gemma4")
-    return f"google/gemma-4-{size}-it-assistant" if is_gemma and size else None
+    fits = is_gemma and size and text.get("vocab_size") in (None, _GEMMA_4_TOKENS)
+    return f"google/gemma-4-{size}-it-assistant" if fits else None
 
 
 def sibling(
     config: Mapping[str, Any], token_id: Callable[[str], int | None], name: str
 ) -> str | None:
     """The hub id of the family's small model; None if there is none or `config` is small too."""
-    names = f"{_own_name(name)} {config.get('_name_or_path', '')}".lower()
-    text = nested if isinstance(nested := config.get("text_config"), dict) else config
+    names = f"{own_name(name)} {config.get('_name_or_path', '')}".lower()
     for family in _FAMILIES:
         token, expected_id = family.landmark
         if (
-            text.get("model_type") in family.model_types.split()
+            _text(config).get("model_type") in family.model_types.split()
             and token_id(token) == expected_id
             and family.name_hint in names
         ):
-            if _active_parameters(config) < _MIN_SIZE_RATIO * family.draft_parameters:
+            if parameters_read(config) < _MIN_SIZE_RATIO * family.draft_parameters:
                 return None
-            is_base = config.get("eos_token_id") == family.base_eos and "instruct" not in names
-            return family.base_draft if is_base else family.chat_draft
+            is_base = family.base_eos is not None and config.get("eos_token_id") == family.base_eos
+            return family.base_draft if is_base and "instruct" not in names else family.draft
     return None
 
 
-def _own_name(name: str) -> str:
-    """Without the owner or the folders above, which say nothing of the model."""
+def own_name(name: str) -> str:
+    """A model's name without its owner or the folders above, which say nothing of the model."""
     path = os.path.abspath(name)  # "." has a name too
     cached = re.search(r"/models--(?:[^/]+--)?([^/]+)/snapshots/", path)
     return cached[1] if cached else os.path.basename(path)
 
 
-def _active_parameters(config: Mapping[str, Any]) -> int:
+def parameters_read(config: Mapping[str, Any]) -> int:
     """The weights that one token reads; roughly, for a config that has no `ModelSpec`."""
     with suppress(ForerunError):
         spec = describe(config, "")
@@ -151,3 +91,7 @@ def _active_parameters(config: Mapping[str, Any]) -> int:
     keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size")
     hidden, inner, layers, vocab = (n if isinstance(n := config.get(k), int) else 0 for k in keys)
     return hidden * (3 * layers * (hidden + inner) + vocab)
+
+
+def _text(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    return nested if isinstance(nested := config.get("text_config"), dict) else config

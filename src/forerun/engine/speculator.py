@@ -13,18 +13,14 @@ from forerun.backends.interface import ModelInfo, Taps
 from forerun.backends.output import Output
 from forerun.drafters.interface import Ask, Drafter
 from forerun.engine.job import DraftStates, Job
-from forerun.policy.costs import Attention, PassCosts
 from forerun.policy.draft import Draft, Node
 from forerun.policy.plan import Plan
 from forerun.policy.planner import Policy
-from forerun.policy.rounds import Demand, DrafterTraits, Observation, Timing
+from forerun.policy.rounds import Demand, Observation, Timing
 from forerun.settings import MAX_GAMMA
 
 _log = logging.getLogger("forerun")
 _PREFILL_WITH_STEP = 16  # more unread tokens than this get passes of their own
-# The bytes that a machine reads in the time of one of attention's multiply-adds. Two cores take
-# from 0.3 to 0.7, and more cores less.
-_CPU_PRODUCT, _GPU_PRODUCT = 0.3, 0.01
 
 
 @dataclass
@@ -37,6 +33,13 @@ class Round:
     def jobs(self, demands: Collection[Demand]) -> list[Job]:
         return [job for job, demand in self.demands.items() if demand in demands]
 
+    def roots(self, demands: Collection[Demand]) -> dict[Job, list[Node]]:
+        return {job: [self.drafts[job].root] for job in self.jobs(demands)}
+
+    def prefills(self, drafter: Drafter[Any], job: Job) -> bool:
+        """Whether the drafter reads this request's prompt beside the target."""
+        return drafter.name in self.plan.prefills.get(self.demands[job], ())
+
 
 class Speculator:
     def __init__(
@@ -44,18 +47,7 @@ class Speculator:
     ) -> None:
         self.drafters = {drafter.name: drafter for drafter in drafters}  # that have not failed
         self._clock = clock
-        size = max(1, target.pass_bytes())
-        traits = {
-            drafter.name: DrafterTraits(
-                drafter.stepwise,
-                drafter.trees,
-                drafter.footprint.step_bytes / size,
-                drafter.by_levels,
-                drafter.footprint.prefill_share,
-            )
-            for drafter in drafters
-        }
-        self._policy = Policy(traits, clock, trees=target.trees, costs=_first_costs(target))
+        self._policy = Policy({each.name: each.traits for each in drafters}, target)
 
     def open(self, job: Job, earlier: DraftStates) -> None:
         """A request starts or resumes. `earlier` are the states that came with its prefix."""
@@ -80,19 +72,19 @@ class Speculator:
     def draft(self, counts: Mapping[Job, int]) -> Round:
         """Plan a pass in which each request reads so many tokens, and draft for it."""
         demands = {job: self._demand(job) for job in counts}
-        plan = self._policy.plan(list(demands.values()), sum(counts.values()))
+        plan = Plan(self._policy, list(demands.values()), sum(counts.values()), self._clock)
         drafts = {job: _empty_draft(job, plan) for job in counts if demands[job].decoding}
         round_ = Round(plan, demands, drafts)
         if not (active := round_.jobs(plan.active)):
             return round_
 
-        for name, served in plan.at_once.items():
-            self._ask(round_, name, {job: [drafts[job].root] for job in round_.jobs(served)})
+        for name, served in plan.at_once():
+            self._ask(round_, name, round_.roots(served))
         if plan.stepper:
             self._step(round_, plan.stepper, round_.jobs(plan.stepped))
-        if plan.probe and plan.stepper not in round_.observation.asked:
-            name, demand = plan.probe
-            self._ask(round_, name, {job: [drafts[job].root] for job in round_.jobs([demand])})
+        if plan.stepper not in round_.observation.asked and (probe := plan.probe()):
+            name, demand = probe
+            self._ask(round_, name, round_.roots([demand]))
         for node, draft in plan.offers([drafts[job] for job in active]):
             draft.offer(node)
         for job in active:
@@ -104,10 +96,10 @@ class Speculator:
 
     def taps(self, round_: Round, job: Job) -> Taps:
         """The hidden states that the target's pass must give for this request."""
-        taps, prefills = job.taps, round_.plan.prefills.get(round_.demands[job], ())
+        taps = job.taps
         for drafter in job.draft_states:
             if drafter.taps:
-                whole = drafter.name in prefills and drafter.footprint.prefill_share is not None
+                whole = round_.prefills(drafter, job) and drafter.traits.prefill_share is not None
                 taps = taps.joined(Taps(frozenset(drafter.taps), whole))
         return taps
 
@@ -133,7 +125,7 @@ class Speculator:
                     self._hand_over(round_, drafter, job, states)
                 if emitted:
                     job.draft_states[drafter].commit()
-                if drafter.name in round_.plan.prefills.get(round_.demands[job], ()):
+                if round_.prefills(drafter, job):
                     self._prefill(round_, drafter, job, len(job.sequence.cache))
 
     def observe(self, round_: Round) -> None:
@@ -178,7 +170,7 @@ class Speculator:
                 if starts and state.unread > _PREFILL_WITH_STEP:
                     self._prefill(round_, drafter, job, len(job.sequence.tokens) - 1)
                 rows += len(some)
-                if drafter.stepwise:
+                if drafter.traits.stepwise:
                     rows += state.unread if starts else 0
                     job.meter.tally.draft_steps += 1
                 paths = [node.path for node in some]
@@ -197,7 +189,7 @@ class Speculator:
         start = self._clock()
         taps = np.concatenate([states[tap] for tap in drafter.taps], axis=1)
         job.draft_states[drafter].receive(taps)
-        if job not in round_.drafts and drafter.footprint.prefill_share is not None:
+        if job not in round_.drafts and drafter.traits.prefill_share is not None:
             job.draft_states[drafter].prefill(len(job.sequence.cache))
             timing = Timing(len(taps), self._clock() - start)
             round_.observation.readings.append((drafter.name, timing))
@@ -206,7 +198,7 @@ class Speculator:
         state = job.draft_states[drafter]
         start, before = self._clock(), state.unread
         state.prefill(length)
-        if drafter.stepwise and not drafter.taps and (rows := before - state.unread):
+        if drafter.traits.stepwise and not drafter.taps and (rows := before - state.unread):
             round_.observation.steps.append((drafter.name, Timing(rows, self._clock() - start)))
 
     def _serving(self, job: Job) -> list[Drafter[Any]]:
@@ -228,18 +220,8 @@ class Speculator:
                 _log.debug("Where it failed:", exc_info=error)
 
 
-def _first_costs(target: ModelInfo) -> PassCosts:
-    size, bounds = max(1, target.pass_bytes()), target.cache_bounds
-    read = target.cache_bytes_per_token - (bounds.sliding_bytes_per_token if bounds else 0)
-    products = target.attention_products
-    if products is None:
-        products = 2 * target.hidden_size * target.num_layers
-    product = _CPU_PRODUCT if target.on_cpu else _GPU_PRODUCT
-    return PassCosts(target.pass_bytes, Attention(read / size, products * product / size))
-
-
 def _empty_draft(job: Job, plan: Plan) -> Draft:
     sequence = job.sequence
     depth = min(MAX_GAMMA if job.gamma is None else job.gamma, sequence.room - 1)
     mode = sequence.context.sampler.mode
-    return Draft(sequence.tokens[-1], mode, depth, job.gamma, plan.estimates.guesses)
+    return Draft(sequence.tokens[-1], mode, depth, job.gamma, plan.policy.guesses)

@@ -1,38 +1,36 @@
 """Downloads what loading a model would, without loading it."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 
 from forerun.checkpoint.filenames import HEADS_FILE
-from forerun.checkpoint.folder import FolderCheckpoint
-from forerun.checkpoint.interface import Checkpoint
 from forerun.checkpoint.source import open_checkpoint
-from forerun.drafters.siblings import assistant, sibling
-from forerun.loading.drafters import GENERAL_DRAFT, GENERAL_FROM_BYTES, load_codec, names_files
-from forerun.models.drafts import mtp
-from forerun.models.multimodal import writer_config
+from forerun.drafters.tapped.medusa import has_heads
+from forerun.loading.drafters import choose_drafts, names_files, obtain, open_draft
+from forerun.loading.target import Target, load_codec
+from forerun.models.drafts.recognise import drafter_kind
+from forerun.settings import Settings
 
 
-def download(model: str, drafts: Sequence[str]) -> Iterator[str]:
-    """Yields each name once its files are all here. A draft that cannot be had is an error."""
-    target = open_checkpoint(model)
-    codec = load_codec(target, trust_remote_code=False)
-    target.weights()
-    yield model
-    names = [draft for draft in drafts if names_files(draft)]
-    if "auto" in drafts and not _has_mtp(target):
-        own = assistant(target.config) or sibling(target.config, codec.token_id, model)
-        # Whether the general draft pays depends on the dtype, and f32 is the largest.
-        widened = sum(4 * math.prod(tensor.shape) for tensor in target.weights().values())
-        names += [own] if own else [GENERAL_DRAFT] if widened >= GENERAL_FROM_BYTES else []
-    for name in dict.fromkeys(names):
-        draft = open_checkpoint(name)
-        if isinstance(draft, FolderCheckpoint) and draft.has(HEADS_FILE):
-            draft.fetch(HEADS_FILE)
-        else:
-            draft.weights()
-        yield name
+def download(settings: Settings) -> Iterator[str]:
+    """Yields each name once its files are all here."""
+    checkpoint = open_checkpoint(settings.model)
+    codec = load_codec(checkpoint, trust_remote_code=False)
+    checkpoint.weights()
+    yield settings.model
+    target = Target.of(checkpoint, codec, settings)
+    for choice in choose_drafts(list(dict.fromkeys(settings.drafts)), target):
+        # Loading can go on with no draft model, but a download that gets none has failed.
+        yield from filter(names_files, obtain(choice[:-1] or choice, partial(_fetch, target)))
 
 
-def _has_mtp(target: Checkpoint) -> bool:
-    return mtp.describe(writer_config(target.config, target.name), target.weights()) is not None
+def _fetch(target: Target, draft: str) -> str:
+    if draft == "mtp" and target.mtp:
+        target.mtp.refuse_variants()
+    elif names_files(draft) and has_heads(checkpoint := open_draft(draft)):
+        checkpoint.fetch(HEADS_FILE)
+    elif names_files(draft):
+        checkpoint.weights()
+        if not (checkpoint.is_gguf or drafter_kind(checkpoint.config)):
+            load_codec(checkpoint, trust_remote_code=False)  # a tokenizer may have other files
+    return draft

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Sequence
 from typing import Any
 
 from forerun.backends import select
@@ -15,10 +14,9 @@ from forerun.backends.native.machine import (
 from forerun.chat.template.renderer import template_of
 from forerun.checkpoint.interface import Checkpoint
 from forerun.checkpoint.source import open_checkpoint
-from forerun.drafters.interface import Drafter
 from forerun.errors import ForerunError
-from forerun.loading.drafters import load_codec, load_drafters
-from forerun.loading.target import Target
+from forerun.loading.draft_loader import load_drafters
+from forerun.loading.target import Target, load_codec
 from forerun.models.drafts.recognise import refuse_drafter
 from forerun.runtime import Runtime
 from forerun.settings import Settings
@@ -33,33 +31,36 @@ def load_runtime(settings: Settings) -> Runtime:
     threads = settings.threads or default_threads()
     if isinstance(settings.model, str | os.PathLike):
         checkpoint = open_checkpoint(settings.model)
-        target = _from_files(settings, checkpoint, threads)
+        target, model = _from_files(settings, checkpoint, threads)
         generation_config, eos_ids = _with_published(checkpoint), checkpoint.eos_ids
     else:
-        target = _from_caller(settings, threads)
+        target, model = _from_caller(settings, threads)
         generation_config, eos_ids = _generation_settings(settings.model)
     if settings.chat_template is not None:
         target.codec.use_template(settings.chat_template)
         template_of(target.codec)  # a broken one is refused now
     if not eos_ids and target.codec.eos_id is not None:
         eos_ids = frozenset([target.codec.eos_id])
-    drafters = load_drafters(settings, target, threads)
+    drafters = load_drafters(settings, target, model, threads)
     return_freed_memory()
     runtime = Runtime(
         settings,
-        target.model,
+        model,
         target.codec,
         drafters,
         generation_config=generation_config,
         eos_ids=eos_ids,
     )
-    _log.info(_start_line(target.model, drafters))
+    info, drafts = model.info, " + ".join(drafter.describe() for drafter in drafters) or "none"
+    _log.info(
+        f"{info.name} ({info.dtype}): {info.backend} back end, {info.runs_on}; draft: {drafts}"
+    )
     if target.checkpoint and settings.device is None and os.path.exists(CUDA_DEVICE):
         _log.info("A CUDA device is unused. To run on it, add --device cuda (the torch extra).")
     return runtime
 
 
-def _from_files(settings: Settings, checkpoint: Checkpoint, threads: int) -> Target:
+def _from_files(settings: Settings, checkpoint: Checkpoint, threads: int) -> tuple[Target, Model]:
     if settings.tokenizer is not None:
         raise ForerunError("tokenizer goes with a transformers model. For files, leave it out.")
     refuse_drafter(checkpoint.config, checkpoint.name)
@@ -82,10 +83,10 @@ def _from_files(settings: Settings, checkpoint: Checkpoint, threads: int) -> Tar
         context=settings.context,
         trust_remote_code=settings.trust_remote_code,
     )
-    return Target(model, codec, checkpoint.config, checkpoint)
+    return Target.of(checkpoint, codec, settings), model
 
 
-def _from_caller(settings: Settings, threads: int) -> Target:
+def _from_caller(settings: Settings, threads: int) -> tuple[Target, Model]:
     held = settings.model
     if not (hasattr(held, "config") and hasattr(held, "forward")):
         raise ForerunError(
@@ -102,8 +103,9 @@ def _from_caller(settings: Settings, threads: int) -> Target:
     from forerun.backends.torch.loading import wrap_model
 
     model = wrap_model(held, threads=threads, context=settings.context)
-    codec = Codec.from_transformers(settings.tokenizer, model.info.name)
-    return Target(model, codec, held.config.to_dict(), None)
+    info = model.info
+    codec = Codec.from_transformers(settings.tokenizer, info.name)
+    return Target(info.name, held.config.to_dict(), codec, info.on_cpu, info.pass_bytes()), model
 
 
 def _with_published(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -123,8 +125,3 @@ def _generation_settings(held: Any) -> tuple[dict[str, Any], frozenset[int]]:
     config = source.to_diff_dict() if source is not None else {}
     eos = config.get("eos_token_id", getattr(held.config, "eos_token_id", None))
     return config, frozenset(eos if isinstance(eos, list) else () if eos is None else [eos])
-
-
-def _start_line(target: Model, drafters: Sequence[Drafter[Any]]) -> str:
-    info, drafts = target.info, " + ".join(drafter.describe() for drafter in drafters) or "none"
-    return f"{info.name} ({info.dtype}): {info.backend} back end, {info.runs_on}; draft: {drafts}"

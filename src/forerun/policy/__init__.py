@@ -1,5 +1,5 @@
 """How much to draft: the most expected tokens a second, by what has been measured.
 
-`planner.Policy` has two verbs. `plan` decides a round and changes nothing; `observe` learns from
-one. The policy runs no model and no drafter, and knows drafters only by name.
+A `Plan` decides one round and changes nothing, and `Policy.observe` then learns from that round.
+Neither runs a model or a drafter. They know a drafter only by its name and its `Traits`.
 """

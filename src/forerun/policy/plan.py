@@ -6,12 +6,12 @@ No method here changes the policy or a draft.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from forerun.policy.draft import Draft, Node
-from forerun.policy.estimates import MAX_DRAFT_ROWS, Estimates, Forecast
+from forerun.policy.planner import MAX_DRAFT_ROWS, Policy
+from forerun.policy.roster import Roster
 from forerun.policy.rounds import Demand
 
 _HOPELESS = 0.01  # a guess less likely than this to be kept is not even ranked
@@ -23,24 +23,17 @@ _TYPICAL_FRONTIER = 5  # nodes in a step, over which the cost of one more is ave
 _Pool = list[tuple[Node, Draft]]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    estimates: Estimates
-    clock: Callable[[], float]
-    started: float
-    rows: int  # in the pass, without guesses
-    trees: bool  # whether the target can verify a tree
-    forecast: Forecast
-
-    active: Sequence[Demand]  # the requests that may get guesses
-    at_once: Mapping[str, Sequence[Demand]]  # the drafters to ask once, and for which requests
-    stepper: str | None  # the stepwise drafter to use after them
-    stepped: Sequence[Demand]  # and for which requests
-    probe: tuple[str, Demand] | None  # one step to take, should `stepper` take none
-    prefills: Mapping[Demand, Sequence[str]]  # the drafters that read a prompt beside the target
+class Plan(Roster):
+    def __init__(
+        self, policy: Policy, demands: Sequence[Demand], rows: int, clock: Callable[[], float]
+    ) -> None:
+        """`rows` is what the pass holds without any guesses."""
+        self.clock, self.started = clock, clock()
+        self.rows, self.trees = rows, policy.trees
+        super().__init__(policy, demands)
 
     def width(self, drafter: str, draft: Draft) -> int:
-        is_chain = bool(draft.fixed) and self.estimates.drafters[drafter].stepwise
+        is_chain = bool(draft.fixed) and self.policy.drafters[drafter].stepwise
         return _WIDTH if self.trees and not is_chain else 1
 
     def takes_one_chain(self, drafter: str, draft: Draft) -> bool:
@@ -51,7 +44,7 @@ class Plan:
         """Whether those guesses promise more than the drafter's would."""
         expected = self.forecast.accepted
         if draft.fixed:
-            alpha = self.estimates.acceptance(drafter)
+            alpha = self.policy.acceptance(drafter)
             expected = sum(alpha**n for n in range(1, draft.depth + 1))
         return sum(node.reach for node in draft.best_chain()) > expected
 
@@ -84,30 +77,30 @@ class Plan:
         pool, taken = _pool(free, self.trees)
         certain = sum(node.reach for draft in free for node in draft.nodes if node.offered)
         tokens = accumulate((node.reach for node, _ in pool), initial=certain)
-        spent, target = self.clock() - self.started, self.estimates.target
+        spent, target = self.clock() - self.started, self.policy.target
         # A round that can beat the forecast should not be slowed down to it.
         best_rate = max(t / (spent + target(n)) for n, t in enumerate(tokens, rows + taken))
         rate = max(self.forecast.rate, best_rate)
         return chosen + pool[: self._worth_rows(pool, rows + taken, rate)]
 
     def _branches(self, drafter: str) -> bool:
-        return self.trees and self.estimates.drafters[drafter].trees
+        return self.trees and self.policy.drafters[drafter].trees
 
     def _paying_frontier(self, drafter: str, drafts: Sequence[Draft]) -> dict[Draft, list[Node]]:
-        estimates, rate, trees = self.estimates, self.forecast.rate, self._branches(drafter)
+        policy, rate, trees = self.policy, self.forecast.rate, self._branches(drafter)
         pool, taken = _pool(drafts, trees)
         count = self._worth_rows(pool, self.rows + taken, rate)
         if taken + count >= MAX_DRAFT_ROWS:
             return {}
         # Prices are in tokens. A new guess takes another row, or that of the weakest so far.
-        used, target = self.rows + taken + count, estimates.target
+        used, target = self.rows + taken + count, policy.target
         row_seconds = min((target(used + n) - target(used)) / n for n in _ROWS_AHEAD)
         row_price = min(rate * row_seconds, pool[count - 1][0].reach if count else math.inf)
-        step_seconds = estimates.step_seconds(drafter, 1)
-        wider = estimates.step_seconds(drafter, _TYPICAL_FRONTIER) - step_seconds
+        step_seconds = policy.step_seconds(drafter, 1)
+        wider = policy.step_seconds(drafter, _TYPICAL_FRONTIER) - step_seconds
         node_price = row_price + rate * wider / (_TYPICAL_FRONTIER - 1)
 
-        alpha, chosen, surplus = estimates.acceptance(drafter), {}, 0.0
+        alpha, chosen, surplus = policy.acceptance(drafter), {}, 0.0
         for draft in drafts:
             picked: set[Node] = set()
             for node in draft.nodes if trees else [draft.root, *draft.best_chain()]:
@@ -116,7 +109,7 @@ class Plan:
                 if gain > 0 and drafter not in node.asked and len(node.path) < draft.depth:
                     # The drafter has to read other drafters' guesses on its way there.
                     unread = {n for n in draft.lineage(node) if drafter not in n.asked}
-                    if len(unread) > 1 and estimates.drafters[drafter].by_levels:
+                    if len(unread) > 1 and policy.drafters[drafter].by_levels:
                         continue
                     unread -= picked
                     surplus += gain - node_price * (len(unread) - 1)
@@ -128,7 +121,7 @@ class Plan:
     def _worth_rows(self, pool: _Pool, rows: int, rate: float) -> int:
         """How many of the pool's guesses are worth rows beyond `rows`."""
         tokens = accumulate((node.reach for node, _ in pool), initial=0.0)
-        worth = [t - rate * self.estimates.target(n) for n, t in enumerate(tokens, rows)]
+        worth = [t - rate * self.policy.target(n) for n, t in enumerate(tokens, rows)]
         return worth.index(max(worth))
 
 

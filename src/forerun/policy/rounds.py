@@ -8,15 +8,6 @@ from forerun.policy.costs import NOTHING_SEEN, Seen
 from forerun.policy.draft import Draft
 
 
-class DrafterTraits(NamedTuple):
-    stepwise: bool
-    trees: bool  # whether one of its steps can continue several branches
-    size: float  # the weights that a step reads, as a share of the target's
-    by_levels: bool = False  # whether a step can only continue the children of places it has read
-    # If it reads the target's states: what that adds to the target's time for a prompt.
-    prefill_share: float | None = None
-
-
 @dataclass(frozen=True, eq=False)
 class Demand:
     """One request's part in the coming pass."""

@@ -235,9 +235,15 @@ def write_drafter(folder, config, tensors):
 
 
 def drafter_tensors(case):
+    shapes, token_maps = drafter_shapes(case)
+    return _random(shapes) | token_maps
+
+
+def drafter_shapes(case):
+    """Those of the weights, and apart from them the tensors that name tokens."""
     config = case.config | case.config.get("dflash_config", {})
     if case.kind == "assistant":
-        return _assistant_tensors(config)
+        return _assistant_shapes(config)
     layers = config.get("transformer_layer_config", config)
     size, vocab_size = layers["hidden_size"], layers["vocab_size"]
     rows = config.get("draft_vocab_size", vocab_size)
@@ -262,23 +268,25 @@ def drafter_tensors(case):
             "confidence_head.proj.weight": (1, size + rank),
             "confidence_head.proj.bias": (1,),
         }
-    tensors = _random(shapes)
-    if rows < vocab_size:
-        ids = np.sort(np.random.default_rng(0).choice(vocab_size, rows, replace=False))
-        tensors |= {"d2t": ids - np.arange(rows), "t2d": np.isin(np.arange(vocab_size), ids)}
-    return tensors
+    if rows == vocab_size:
+        return shapes, {}
+    ids = np.sort(np.random.default_rng(0).choice(vocab_size, rows, replace=False))
+    return shapes, {"d2t": ids - np.arange(rows), "t2d": np.isin(np.arange(vocab_size), ids)}
 
 
-def mtp_tensors(config):
+def mtp_shapes(config):
     size = config["hidden_size"]
     one = config | {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
     shapes = _layer_shapes(one) | {"fc.weight": (size, 2 * size)}
-    shapes |= {f"pre_fc_norm_{part}.weight": (size,) for part in ("embedding", "hidden")}
-    tensors = {f"mtp.{name}": v - ("norm" in name) for name, v in _random(shapes).items()}
-    return one_tensor_for_each_expert(tensors)
+    return shapes | {f"pre_fc_norm_{part}.weight": (size,) for part in ("embedding", "hidden")}
 
 
-def _assistant_tensors(config):
+def mtp_tensors(config):
+    values = _random(mtp_shapes(config))
+    return one_tensor_for_each_expert({f"mtp.{n}": v - ("norm" in n) for n, v in values.items()})
+
+
+def _assistant_shapes(config):
     text, width = config["text_config"], config["backbone_hidden_size"]
     size, vocab_size = text["hidden_size"], text["vocab_size"]
     shapes = {
@@ -289,10 +297,10 @@ def _assistant_tensors(config):
     shapes["model.embed_tokens.weight"] = (vocab_size, size)
     shapes |= {"pre_projection.weight": (size, 2 * width), "post_projection.weight": (width, size)}
     if not config.get("use_ordered_embeddings"):
-        return _random(shapes)
+        return shapes, {}
     shapes["masked_embedding.centroids.weight"] = (config["num_centroids"], size)
     ordering = np.random.default_rng(0).permutation(vocab_size)
-    return _random(shapes) | {"masked_embedding.token_ordering": ordering}
+    return shapes, {"masked_embedding.token_ordering": ordering}
 
 
 def _layer_shapes(config):

@@ -15,6 +15,7 @@ from forerun.models.spec import FINAL
 from forerun.requests.options import Options
 from tests.drafters.tapped import clockwork
 from tests.drafters.tapped.clockwork import KINDS, text
+from tests.drafting import slow_after
 from tests.tiny import save_tensors
 
 GAMMA, ROUNDS = 4, 9
@@ -43,7 +44,10 @@ def start_of(prompt):
 
 @pytest.mark.parametrize(
     ("kind", "backend"),
-    [(k, b) for k in KINDS for b in ("native", "torch") if (k, b) != ("mtp", "torch")],
+    slow_after(
+        len(KINDS),
+        [(k, b) for b in ("native", "torch") for k in KINDS if (k, b) != ("mtp", "torch")],
+    ),
 )
 def test_every_guess_is_kept_alone_in_a_batch_and_on_a_reused_prefix(clocks, kind, backend):
     with load(*clocks(kind), backend=backend) as engine:
@@ -87,7 +91,7 @@ def assert_often_wrong(engine):
     assert kept_share(engine.generate(text(20), max_tokens=LENGTH)) < 0.6
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", slow_after(1, KINDS))
 def test_a_tap_moved_by_one_is_noticed(clocks, kind):
     with load(*clocks(kind)) as engine:
         (drafter,), depth = engine._runtime.drafters, engine._runtime.target.info.num_layers

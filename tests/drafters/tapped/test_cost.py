@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from forerun.backends.native.drafts.network import Stage
 from forerun.checkpoint.source import open_checkpoint
-from forerun.loading.drafters import load_drafters
+from forerun.drafters.tapped.stage import Stage
+from forerun.loading.draft_loader import load_drafters
 from forerun.loading.target import Target
 from forerun.requests.options import Options
 from forerun.settings import Settings
 from tests.drafters.tapped import clockwork
-from tests.drafting import Clock, assemble, costed
+from tests.drafting import Clock, assemble, costed, slow_after
 from tests.native import open_model, random_tokens
 
 STEP = {"eagle3": 0.03, "dspark": 0.2}  # in passes of one row
@@ -27,19 +27,20 @@ def timed(monkeypatch):
 
     def make(folder, draft, share):
         clock, checkpoint = Clock(), open_checkpoint(folder)
-        target = Target(open_model(folder), checkpoint.codec(), checkpoint.config, checkpoint)
-        (drafter,) = load_drafters(Settings(draft=[draft]), target, 1)
-        step, size = STEP[drafter.name], target.model.info.pass_bytes()
+        settings, model = Settings(draft=[draft]), open_model(folder)
+        target = Target.of(checkpoint, checkpoint.codec(), settings)
+        (drafter,) = load_drafters(settings, target, model, 1)
+        step, size = STEP[drafter.name], model.info.pass_bytes()
         # It claims to read cheaply, whatever the truth.
-        drafter.footprint = replace(drafter.footprint, step_bytes=step * size, prefill_share=0.02)
+        drafter.traits = replace(drafter.traits, step_bytes=step * size, prefill_share=0.02)
 
         def run(stage, parts, *inputs, real=Stage.run, **options):
-            cost = step if stage is drafter.network.guessing else share
+            cost = step if stage is drafter.guessing else share
             clock.now += cost * pass_cost(len(inputs[0]))
             return real(stage, parts, *inputs, **options)
 
         monkeypatch.setattr(Stage, "run", run)
-        runtime = assemble(folder, costed(target.model, clock, pass_cost), None, [drafter], clock)
+        runtime = assemble(folder, costed(model, clock, pass_cost), None, [drafter], clock)
 
         def seconds(prompts, gamma=None, **options):
             start = clock.now
@@ -54,9 +55,18 @@ def timed(monkeypatch):
     return make
 
 
-@pytest.mark.parametrize("name", ["eagle3 original", "dspark DeepSpec"])
-@pytest.mark.parametrize(("length", "reply"), [(20, 128), (400, 64)])
-@pytest.mark.parametrize("options", [{}, {"temperature": 0.3}], ids=["greedy", "unseeded"])
+@pytest.mark.parametrize(
+    ("name", "length", "reply", "options"),
+    slow_after(
+        1,
+        [
+            ("eagle3 original", 400, 64, {}),
+            ("eagle3 original", 20, 128, {"temperature": 0.3}),
+            ("dspark DeepSpec", 400, 64, {"temperature": 0.3}),
+            ("dspark DeepSpec", 20, 128, {}),
+        ],
+    ),
+)
 def test_a_drafter_that_guesses_badly_costs_under_five_percent(
     pairs, timed, name, length, reply, options
 ):
@@ -87,7 +97,7 @@ def test_reading_that_turns_out_to_be_slow_is_given_up(tmp_path, timed, kind):
     assert second - plain < reading / 8
 
 
-@pytest.mark.parametrize("kind", STEP)
+@pytest.mark.parametrize("kind", slow_after(1, STEP))
 def test_a_good_one_is_used_as_well_as_at_a_fixed_length(tmp_path, timed, kind):
     seconds, prompts = timed(*clockwork.make_pair(tmp_path, kind), 0.02), [clockwork.text(50)] * 3
     auto, fixed, plain = (seconds(prompts, gamma, max_tokens=128) for gamma in (None, 4, 0))

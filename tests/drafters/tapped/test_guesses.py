@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from forerun.drafters.tapped.guesses import best_tree, ranking
 from forerun.drafters.tapped.shortlist import Scores
+from forerun.drafters.trees import best_tree
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler
 
@@ -21,14 +21,22 @@ SCORES = Scores(np.array([7, 2, 9, 4]), np.float32([3, 2, 1, 0]))
 )
 def test_a_ranking_follows_the_requests_options(options, path, expected):
     sampler = Sampler(SamplingParams(temperature=0, **options), [])
-    assert [token for token, _ in ranking(sampler, SCORES, 10, path, 2)] == expected
+    assert [guess.token for guess in SCORES.guesses(sampler, 10, path, 2)] == expected
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_with_a_seed_the_first_guess_is_what_the_same_logits_would_pick(seed):
     sampler, logits = Sampler(SamplingParams(temperature=3, seed=seed), []), np.full(10, -np.inf)
     logits[SCORES.ids] = SCORES.logits
-    assert ranking(sampler, SCORES, 10, (), 1)[0][0] == sampler.pick(np.float32(logits))
+    assert SCORES.guesses(sampler, 10, (), 1)[0].token == sampler.pick(np.float32(logits))
+
+
+@pytest.mark.parametrize("options", [{}, {"logit_bias": {7: -100}}])
+@pytest.mark.parametrize("may_draw", [False, True])
+def test_an_unseeded_guess_is_drawn_only_if_the_drafter_may_draw(options, may_draw):
+    sampler = Sampler(SamplingParams(temperature=1, **options), [])
+    first, second = SCORES.guesses(sampler, 10, (), 2, may_draw=may_draw)
+    assert (first.draft_probs is not None, second.draft_probs) == (may_draw, None)
 
 
 def test_only_paths_in_the_tree_are_continued():

@@ -14,7 +14,6 @@ from forerun.checkpoint.gguf import files
 from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters import siblings
 from forerun.errors import ForerunError
-from forerun.loading import download
 from forerun.loading import drafters as draft_sources
 from forerun.models.drafts.recognise import drafter_kind
 from tests.drafters.tapped import published
@@ -146,14 +145,14 @@ def test_a_drafter_is_not_a_model(pairs):
 def test_llamas_layers_may_slide_in_a_drafter(pairs):
     target, draft = pairs("eagle3 speculators with a window")
     with forerun.load(target, draft=draft, threads=1) as engine:
-        assert [a.window for a in engine._runtime.drafters[0].spec.attentions] == [200]
+        assert [layer.mixer.window for layer in engine._runtime.drafters[0].spec.layers] == [200]
 
 
 def test_a_null_in_dflash_config_hides_nothing(edited):
     inner = CASES["dflash z-lab"].config["dflash_config"] | {"block_size": None}
     target, draft = edited("dflash z-lab", dflash_config=inner)
     with forerun.load(target, draft=[draft, f"{draft}/"], threads=1) as engine:
-        assert [each.spec.block_size for each in engine._runtime.drafters] == [published.BLOCK]
+        assert [each.block_size for each in engine._runtime.drafters] == [published.BLOCK]
 
 
 def test_a_sliding_drafter_keeps_any_part_of_a_prefix(pairs):
@@ -226,7 +225,7 @@ def test_a_damaged_mtp_layer_does_not_stop_auto(targets, tmp_path, caplog):
     save_tensors(target / "model.safetensors", tensors)
     drafters, (notice,) = picked(caplog, target)
     assert drafters == ["lookup", "recycle"]
-    assert re.search("without the MTP layer: .* mtp.norm.weight", notice)
+    assert re.search("without the draft mtp: .* mtp.norm.weight", notice)
 
 
 def test_naming_what_auto_takes_loads_it_once(targets):
@@ -241,25 +240,13 @@ def test_auto_takes_gemmas_assistant(pairs, monkeypatch, caplog, tmp_path):
         assert picked(caplog, form) == ([f"assistant from {draft} (f32)", "lookup"], [])
 
 
-def test_pull_fetches_gemmas_assistant(pairs, monkeypatch):
-    target, draft = map(str, pairs("assistant"))
-    monkeypatch.setattr(download, "assistant", lambda config: draft)
-    assert list(download.download(target, ["auto"])) == [target, draft]
-
-
-def test_pull_fetches_no_draft_beside_an_mtp_layer(targets, monkeypatch, tmp_path, tiny_target):
-    monkeypatch.setattr(download, "sibling", lambda *_: str(tiny_target))
-    with_layer, without = str(targets("qwen3_5_text")), str(make_family(tmp_path, "qwen3_5_text"))
-    assert list(download.download(with_layer, ["auto"])) == [with_layer]
-    assert list(download.download(without, ["auto"])) == [without, str(tiny_target)]
-
-
 @pytest.mark.parametrize(
     ("config", "expected"),
     [
         ({"text_config": {"model_type": "gemma4_text", "hidden_size": 1536}}, "E2B"),
         ({"model_type": "gemma4_unified_text", "hidden_size": 3840}, "12B"),
         ({"model_type": "gemma4_text", "hidden_size": 64}, None),
+        ({"model_type": "gemma4_text", "hidden_size": 1536, "vocab_size": 262_208}, None),
         ({"model_type": "qwen3", "hidden_size": 2560}, None),
     ],
 )

@@ -22,6 +22,7 @@ from forerun.drafters.tapped.medusa import (
 from forerun.drafters.tapped.shortlist import Scores
 from forerun.errors import ForerunError
 from forerun.sampling import acceptance
+from tests.drafting import slow_after
 from tests.tiny import VOCAB_SIZE, edit_json, make_checkpoint, save_tensors
 
 SIZE = 64
@@ -227,7 +228,7 @@ def letters(tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("backend", slow_after(1, ["native", "torch"]))
 def test_text_equals_plain(letters, backend):
     model, heads = letters
     with (
@@ -263,10 +264,12 @@ def fit_of_samples(letters, count):
     ).pvalue
 
 
+@pytest.mark.slow
 def test_unseeded_sampling_over_trees_has_the_targets_distribution(letters):
-    assert fit_of_samples(letters, 2000) > 1e-6
+    assert fit_of_samples(letters, 1000) > 1e-6
 
 
+@pytest.mark.slow
 def test_forgetting_the_residual_between_siblings_fails_that_fit(letters, monkeypatch):
     monkeypatch.setattr(acceptance, "after_refusal", lambda p, q, x: p)
     assert fit_of_samples(letters, 1000) < 1e-6

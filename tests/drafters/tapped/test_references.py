@@ -9,10 +9,13 @@ import numpy as np
 import pytest
 
 import forerun
-from forerun.drafters.tapped import assistant, block, eagle, reading
+from forerun.drafters.tapped import states
+from forerun.drafters.tapped.dflash import DFlash
+from forerun.drafters.tapped.shortlist import Scores
 from forerun.sampling.guess import Guess
 from tests.drafters.tapped import published
 from tests.drafters.tapped.published import CASES, ONE_OF_EACH, PROMPT
+from tests.drafting import slow_after
 from tests.tiny import VOCAB_SIZE
 from tests.tiny_gguf import convert
 
@@ -24,24 +27,22 @@ def drafted(monkeypatch, target, draft, text, **settings):
     """(reply's length less 1, depth) -> the logits there, and the first guess's confidence."""
     seen, chances = {}, []
 
-    def scripted(sampler, scores, _size, path, _count):
+    def scripted(scores, sampler, _size, path, _count, **_):
         written, start = sampler._length - 1, len(PROMPT) + sampler._length
         if written in RIGHT and list(path) == text[start : start + len(path)]:
             logits = np.full(VOCAB_SIZE, -np.inf)
             logits[scores.ids] = scores.logits
             seen[written, len(path)] = logits, chances[-1] if chances else None
         is_wrong = len(path) >= RIGHT.get(written, 0)
-        return [((text[start + len(path)] + is_wrong) % VOCAB_SIZE, 1.0)]
+        return [Guess((text[start + len(path)] + is_wrong) % VOCAB_SIZE)]
 
-    def slot(*arguments, real=block.BlockDrafter.slot):
+    def slot(*arguments, real=DFlash.slot):
         scores, chance = real(*arguments)
         chances.append(chance)
         return scores, chance
 
-    for module in (eagle, assistant):
-        monkeypatch.setattr(module, "step_guesses", lambda *a: [Guess(*scripted(*a)[0])])
-    monkeypatch.setattr(block, "ranking", scripted)
-    monkeypatch.setattr(block.BlockDrafter, "slot", slot)
+    monkeypatch.setattr(Scores, "guesses", scripted)
+    monkeypatch.setattr(DFlash, "slot", slot)
     with forerun.load(target, draft=draft, gamma=4, threads=2, **settings) as engine:
         reply = engine.generate(PROMPT, max_tokens=14, temperature=0)
     assert reply.token_ids == text[len(PROMPT) :][:14]
@@ -67,7 +68,9 @@ def test_logits_equal_the_references(pairs, monkeypatch, name):
     assert largest_error(monkeypatch, name, *pairs(name)) < 5e-4
 
 
-@pytest.mark.parametrize("name", [*ONE_OF_EACH[:3], "assistant", "assistant for the unified model"])
+@pytest.mark.parametrize(
+    "name", slow_after(1, [*ONE_OF_EACH[:3], "assistant", "assistant for the unified model"])
+)
 def test_also_when_torch_runs_the_target(pairs, monkeypatch, name):
     assert largest_error(monkeypatch, name, *pairs(name), backend="torch") < 5e-4
 
@@ -75,15 +78,25 @@ def test_also_when_torch_runs_the_target(pairs, monkeypatch, name):
 @pytest.mark.parametrize("name", ["eagle3 speculators with two layers", "dspark DeepSpec", "mtp"])
 def test_also_when_the_prompt_comes_in_pieces(pairs, monkeypatch, name):
     monkeypatch.setattr("forerun.engine.scheduler.chunk_tokens", lambda info: 7)
-    monkeypatch.setattr(reading, "CPU_CHUNK", 4)
+    monkeypatch.setattr(states, "CPU_CHUNK", 4)
     assert largest_error(monkeypatch, name, *pairs(name)) < 5e-4
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH)
-@pytest.mark.parametrize(("dtype", "low", "high"), [("q8", 1e-3, 0.6), ("q4", 0.1, 6)])
-def test_the_draft_dtype_moves_the_logits_a_little(pairs, monkeypatch, name, dtype, low, high):
-    name = "assistant for the unified model" if name == "assistant" else name  # it has no clusters
-    assert low < largest_error(monkeypatch, name, *pairs(name), draft_dtype=dtype) < high
+@pytest.mark.parametrize(
+    "name", slow_after(2, [*ONE_OF_EACH[:-1], "assistant for the unified model"])
+)
+def test_each_draft_dtype_moves_the_logits_as_far_as_its_bits_imply(pairs, monkeypatch, name):
+    def logits(dtype):
+        text = REFERENCES[f"{name}/text"].tolist()
+        seen = drafted(monkeypatch, *pairs(name), text, draft_dtype=dtype)
+        rows = np.array([row for row, _ in seen.values()])
+        return rows[np.isfinite(rows)]
+
+    exact = logits("f32")
+    q8, q4 = ((logits(dtype) - exact).std() / exact.std() for dtype in ("q8", "q4"))
+    # Unrelated logits would give 1.4, and one level of q4 is sixteen of q8's.
+    assert 0.002 < q8 < 0.05
+    assert 4 * q8 < q4 < 0.6
 
 
 @pytest.mark.parametrize("name", ["mtp", "mtp with experts"])

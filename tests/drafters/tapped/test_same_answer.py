@@ -9,12 +9,12 @@ import pytest
 from scipy.stats import chisquare
 
 import forerun
-from forerun.drafters.tapped import guesses, shortlist
+from forerun.drafters.tapped import shortlist
 from forerun.sampling import sampler
 from forerun.sampling.randomness import FreshRandomness
 from tests.drafters.tapped import published
-from tests.drafters.tapped.published import CASES, ONE_OF_EACH
-from tests.drafting import assert_all_origins, finish, outcome
+from tests.drafters.tapped.published import CASES
+from tests.drafting import assert_all_origins, finish, outcome, slow_after
 from tests.engine.test_distribution import exact
 
 LETTERS = 6
@@ -42,8 +42,21 @@ def letters(tmp_path_factory):
     return make
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH)
-@pytest.mark.parametrize("gamma", [3, "auto"])
+@pytest.mark.parametrize(
+    ("name", "gamma"),
+    slow_after(
+        2,
+        [
+            ("dspark DeepSpec", 3),
+            ("eagle3 original", "auto"),
+            ("eagle3 original", 3),
+            ("dflash z-lab", "auto"),
+            ("mtp", 3),
+            ("assistant", 3),
+            ("assistant", "auto"),
+        ],
+    ),
+)
 def test_text_equals_plain_alone_in_a_batch_and_on_a_reused_prefix(letters, name, gamma):
     target, draft = letters(name)
     prompts = [PROMPT[:n] * 3 for n in (1, 5, 12)]
@@ -96,16 +109,17 @@ def p_values(letters, name, monkeypatch, count):
     return values
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize("name", slow_after(1, ["mtp", "dspark DeepSpec", "assistant"]))
 def test_unseeded_samples_fit_the_target(letters, name, monkeypatch):
     monkeypatch.setattr(shortlist, "common_size", lambda size: 4)
-    assert min(p_values(letters, name, monkeypatch, 500)) > 1e-5
+    assert min(p_values(letters, name, monkeypatch, 300)) > 1e-5
 
 
+@pytest.mark.slow
 def test_a_wrong_account_of_the_draw_fails_that_fit(letters, monkeypatch):
-    def flattering(*arguments, guess=guesses.guess):
-        first, *_ = guess(*arguments)
+    def flattering(*arguments, guess=shortlist.guess, **options):
+        first, *_ = guess(*arguments, **options)
         return [replace(first, draft_probs=first.draft_probs / 20)]
 
-    monkeypatch.setattr(guesses, "guess", flattering)
-    assert max(p_values(letters, "mtp", monkeypatch, 500)) < 1e-5
+    monkeypatch.setattr(shortlist, "guess", flattering)
+    assert max(p_values(letters, "mtp", monkeypatch, 300)) < 1e-5

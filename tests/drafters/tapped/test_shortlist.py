@@ -15,9 +15,7 @@ STATES = RNG.standard_normal((5, WIDTH), np.float32)
 @pytest.fixture(scope="module")
 def layer():
     tables = [PackedTable(pack(table, "f32"), 2) for table in TABLES]
-    layer = OutputLayer(tables, np.arange(SIZE), 2)
-    layer.trim("f32")
-    return layer
+    return OutputLayer(tables, np.arange(SIZE), 2, shortlist_dtype="f32")
 
 
 def opened(*prompt):

@@ -11,12 +11,12 @@ from forerun.backends.interface import Model, Segment
 from forerun.chat.messages import Chat
 from forerun.drafters.excerpt import Excerpt
 from forerun.drafters.foreign.opening import render_chat
-from forerun.drafters.foreign.prefix_index import PrefixIndex
-from forerun.drafters.foreign.transcript import Continuation, Reader
+from forerun.drafters.foreign.transcript import Continuation, PrefixIndex, Reader
 from forerun.drafters.foreign.tree import LOOKBACK, GuessTree
 from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState, Footprint, Path
 from forerun.drafters.model import race_guesses
 from forerun.errors import RequestError
+from forerun.models.drafts.traits import Traits
 from forerun.sampling.guess import Guess
 from forerun.tokenizer.codec import Codec
 from forerun.tokenizer.spelling import Speller, split_unfinished
@@ -162,20 +162,16 @@ class ForeignState(DraftState):
 
 class ForeignDrafter(Drafter[ForeignState]):
     name = "model"
-    stepwise = True
 
     def __init__(self, model: Model, codec: Codec, target_codec: Codec, vocab_size: int) -> None:
         """`vocab_size` is the target's."""
         info = model.info
         self.model = model
-        self.trees = info.trees
-        self.footprint = Footprint(
-            step_bytes=int(info.pass_bytes()),
-            own_bytes=info.weight_bytes,
+        self.traits = Traits(stepwise=True, trees=info.trees, step_bytes=info.pass_bytes())
+        self.footprint = replace(
+            Footprint.of(info),
             cache_bytes_per_token=_TOKENS_PER_TOKEN * info.cache_bytes_per_token,
-            cache_bounds=info.cache_bounds,
             max_cache_bytes=info.context * info.cache_bytes_per_token,
-            free_device_bytes=info.free_device_bytes,
         )
         self.window = max(2, int(info.context * (1 - _DRAFT_SHARE)))
         self.speller = Speller(codec, lambda token: token < info.vocab_size)

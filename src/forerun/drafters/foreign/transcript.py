@@ -1,14 +1,19 @@
 """One request's text in the draft model's own tokens, and that model's cache of them."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from forerun import _kernels
 from forerun.arrays import Floats
 from forerun.backends.interface import Model, Segment
 from forerun.backends.prefill import prefill
-from forerun.drafters.foreign.prefix_index import PrefixIndex
+from forerun.tokenizer.codec import Codec
 from forerun.tokenizer.spelling import (
     Ids,
     Speller,
@@ -22,6 +27,28 @@ _REWRITTEN = 16  # more tokens than a template puts between the last message and
 _MARK_EVERY = 128  # tokens: what a cache that forgets may read again if the text is cut anew
 _CHOICES = 4  # tokens taken from a row. Some will be the same guess, or none, for the target
 _LEAST_PROBABILITY = 1e-30  # keeps a logarithm finite
+
+
+class PrefixIndex:
+    """Which tokens start with some bytes."""
+
+    def __init__(self, codec: Codec, vocab_size: int) -> None:
+        self._codec = codec
+        self._vocab_size = vocab_size
+
+    def longer_than(self, prefix: bytes) -> NDArray[np.intp]:
+        """The ordinary tokens that start with `prefix` and go on."""
+        spellings, ids = self._sorted
+        first = bisect_right(spellings, prefix)
+        return ids[first : bisect_left(spellings, prefix + b"\xff\xff", first)]  # never in UTF-8
+
+    @cached_property
+    def _sorted(self) -> tuple[list[bytes], NDArray[np.intp]]:
+        """Made at the first guess, so that it does not delay the first token."""
+        codec = self._codec
+        spellings = {i: codec.token_bytes(i) for i in range(self._vocab_size) if codec.is_text(i)}
+        ids = sorted(spellings, key=spellings.__getitem__)
+        return [spellings[i] for i in ids], np.array(ids, np.intp)
 
 
 class Continuation(NamedTuple):

@@ -17,20 +17,17 @@ from forerun.arrays import Floats
 from forerun.backends.interface import Model
 from forerun.backends.native.matrix import multiply, pack
 from forerun.checkpoint.filenames import HEADS_FILE
-from forerun.checkpoint.folder import FolderCheckpoint
+from forerun.checkpoint.interface import Checkpoint
 from forerun.checkpoint.safetensors import read_safetensors
 from forerun.checkpoint.weights import BLOCKS, Weights
-from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState, Footprint
-from forerun.drafters.tapped.dtype import CACHED_PARAMETERS, fastest_dtype
-from forerun.drafters.tapped.guesses import MAX_NODES, best_tree, likeliest
-from forerun.drafters.tapped.shortlist import (
-    OutputLayer,
-    PackedTable,
-    Scores,
-    Shortlist,
-    common_size,
-)
+from forerun.drafters.interface import Answer, Ask, Drafter, Footprint
+from forerun.drafters.model import CACHED_PARAMETERS, fastest_dtype
+from forerun.drafters.siblings import own_name
+from forerun.drafters.tapped.shortlist import OutputLayer, PackedTable, Scores, common_size
+from forerun.drafters.tapped.states import NewestState
+from forerun.drafters.trees import MAX_NODES, best_tree
 from forerun.errors import ForerunError
+from forerun.models.drafts.traits import Traits
 from forerun.models.spec import FINAL
 from forerun.sampling.guess import Guess
 
@@ -54,22 +51,9 @@ class Head:
     output: Matrix | None = None  # None shares the target's output layer
 
 
-class MedusaState(DraftState):
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self.shortlist = Shortlist(context)
-        self.newest: Floats | None = None  # the target's state, from which the last token came
-
-    @property
-    def can_guess(self) -> bool:
-        return self.newest is not None
-
-    def receive(self, states: Floats) -> None:
-        self.newest = states[-1].copy()
-
-
-class Medusa(Drafter[MedusaState]):
+class Medusa(Drafter[NewestState]):
     name = "medusa"
+    state_type = NewestState
     taps = (FINAL,)
 
     def __init__(self, heads: Sequence[Head], target: Model, threads: int, dtype: str) -> None:
@@ -77,19 +61,14 @@ class Medusa(Drafter[MedusaState]):
         self.heads = heads
         self._threads = threads
         own = [PackedTable(head.output, threads) for head in heads if head.output]
-        self._output = OutputLayer(own or [target], np.arange(target.info.vocab_size), threads)
-        if own or target.info.on_cpu:  # a GPU scores all tokens sooner
-            self._output.trim(dtype)
-        blocks = sum(weight.nbytes for head in heads for weight, _ in head.blocks)
-        self.footprint = Footprint(
-            step_bytes=blocks + self._output.nbytes,
-            own_bytes=blocks + self._output.nbytes + sum(table.matrix.nbytes for table in own),
-        )
+        trims = own or target.info.on_cpu  # a GPU scores all tokens sooner
+        ids = np.arange(target.info.vocab_size)
+        self._output = OutputLayer(own or [target], ids, threads, dtype if trims else None)
+        read = self._output.nbytes + sum(weight.nbytes for h in heads for weight, _ in h.blocks)
+        self.traits = Traits(step_bytes=read)
+        self.footprint = Footprint(own_bytes=read + sum(table.matrix.nbytes for table in own))
 
-    def open(self, context: Context, earlier: MedusaState | None = None) -> MedusaState:
-        return MedusaState(context)
-
-    def propose(self, asks: Sequence[Ask[MedusaState]]) -> list[Answer]:
+    def propose(self, asks: Sequence[Ask[NewestState]]) -> list[Answer]:
         scores = self.scores([ask.state for ask in asks], max(ask.depth for ask in asks))
         # Alternatives cost the heads nothing, so if any are welcome, the policy gets all.
         return [
@@ -97,7 +76,7 @@ class Medusa(Drafter[MedusaState]):
             for ask, own in zip(asks, scores, strict=True)
         ]
 
-    def scores(self, states: Sequence[MedusaState], depth: int) -> list[Sequence[Scores]]:
+    def scores(self, states: Sequence[NewestState], depth: int) -> list[Sequence[Scores]]:
         """For each request, those of the first `depth` heads."""
         hidden = np.array([state.newest for state in states], np.float32)
         heads, shortlists = self.heads[: max(1, depth)], [state.shortlist for state in states]
@@ -120,21 +99,22 @@ class Medusa(Drafter[MedusaState]):
 
 def guess_tree(scores: Sequence[Scores], width: int, size: int) -> list[Guess]:
     """The `size` likeliest paths through the heads' choices."""
-    rankings = [likeliest(each, min(width, size)) for each in scores]
+    rankings = [each.likeliest(min(width, size)) for each in scores]
     return best_tree(lambda path: rankings[len(path)], len(rankings), size)
 
 
 def shortlist_dtype(dtype: str, target: Model) -> str:
     """From a value of --draft-dtype."""
-    if dtype == "auto":
-        info = target.info
-        dtype = fastest_dtype(common_size(info.vocab_size) * info.hidden_size, info)
+    info = target.info
+    dtype = fastest_dtype(dtype, common_size(info.vocab_size) * info.hidden_size, info, "q4")
     return "q8" if dtype == "auto" else dtype
 
 
-def load_medusa(
-    checkpoint: FolderCheckpoint, target: Model, threads: int, dtype: str = "auto"
-) -> Medusa:
+def has_heads(checkpoint: Checkpoint) -> bool:
+    return checkpoint.has(HEADS_FILE) or "medusa_num_heads" in checkpoint.config
+
+
+def load_medusa(checkpoint: Checkpoint, target: Model, threads: int, dtype: str = "auto") -> Medusa:
     """Read heads in the published layout. They are counted from the tensors, not the config."""
     version = checkpoint.config.get("forerun_format_version", FORMAT_VERSION)
     if not isinstance(version, int) or version > FORMAT_VERSION:
@@ -200,10 +180,10 @@ def _probe(target: Model) -> Floats:
     return logits[:: max(1, info.vocab_size // _PROBE_SIZE)][:_PROBE_SIZE]
 
 
-def _check_target(checkpoint: FolderCheckpoint, target: Model) -> None:
+def _check_target(checkpoint: Checkpoint, target: Model) -> None:
     trained_for = checkpoint.config.get("base_model_name_or_path")
     name = target.info.name
-    renamed = isinstance(trained_for, str) and _stem(trained_for) not in ("", _stem(name))
+    renamed = isinstance(trained_for, str) and trained_for and _stem(trained_for) != _stem(name)
     probe = checkpoint.config.get("forerun_target_probe")
     if probe is not None:
         if not _probe_matches(probe, target, checkpoint.name):
@@ -237,14 +217,10 @@ def _local_path(name: str) -> str | None:
 
 
 def _stem(name: str) -> str:
-    """A model's own name, without the owner or folder, also from a path into the hub's cache."""
-    if cached := re.search(r"models--[^/]+?--([^/]+)/snapshots/", name):
-        return cached[1].casefold()
-    own = os.path.basename(_local_path(name) or name.rstrip("/")).casefold()
-    return re.sub(r"(-gguf)?:.*", "", own)  # of OWNER/NAME-GGUF:QUANT
+    return re.sub(r"(-gguf)?:.*", "", own_name(name).casefold())  # of OWNER/NAME-GGUF:QUANT
 
 
-def _another_target(checkpoint: FolderCheckpoint, target: Model, difference: str) -> ForerunError:
+def _another_target(checkpoint: Checkpoint, target: Model, difference: str) -> ForerunError:
     trained_for = checkpoint.config.get("base_model_name_or_path") or "an unnamed model"
     return ForerunError(
         f"the heads in {checkpoint.name} were trained for {trained_for}, and {target.info.name} is "

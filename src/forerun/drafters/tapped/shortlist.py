@@ -13,11 +13,16 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from forerun import _kernels
 from forerun._kernels import Dtype, Matrix, allocate, packed_bytes
 from forerun.arrays import Floats, Ids
 from forerun.backends.native.matrix import HALF_PANEL, multiply, padded, unpack
-from forerun.drafters.interface import Context
+from forerun.drafters.interface import Context, Path
+from forerun.drafters.model import guess
+from forerun.drafters.trees import Ranking
 from forerun.errors import ForerunError
+from forerun.sampling.guess import Guess
+from forerun.sampling.sampler import Sampler
 
 TRIMMED_FROM = 2**14  # tokens. A smaller layer costs no more than the bookkeeping
 _MAX_COMMON = 2**15
@@ -31,6 +36,26 @@ _ROWS_AT_ONCE = 1024
 class Scores(NamedTuple):
     ids: Ids  # some of the target's tokens
     logits: Floats  # and theirs
+
+    def likeliest(self, count: int, temperature: float = 1.0) -> Ranking:
+        try:
+            places, shares = _kernels.top(_kernels.softmax(self.logits, temperature), count)
+        except FloatingPointError:
+            return []
+        return list(zip(self.ids[places].tolist(), shares, strict=True))
+
+    def guesses(
+        self, sampler: Sampler, vocab_size: int, path: Path, count: int, *, may_draw: bool = True
+    ) -> list[Guess]:
+        """The tokens that this request is likeliest to take after `path`."""
+        if sampler.mode == "greedy" or (sampler.mode == "unseeded" and not may_draw):
+            # As a rule, the leaders spare a scan of the whole vocabulary.
+            leaders = self.likeliest(count, sampler.params.temperature or 1.0)
+            if sampler.keeps_ranks(token for token, _ in leaders):
+                return [Guess(*each) for each in leaders]
+        logits = np.full(vocab_size, -np.inf, np.float32)
+        logits[self.ids] = self.logits
+        return guess(sampler, logits, path, count, may_draw=may_draw)
 
 
 class Table(Protocol):
@@ -89,33 +114,23 @@ class Shortlist:
 class OutputLayer:
     """One or more tables with the same rows, which are the tokens `ids`."""
 
-    def __init__(self, tables: Sequence[Table], ids: Ids, threads: int) -> None:
+    def __init__(
+        self, tables: Sequence[Table], ids: Ids, threads: int, shortlist_dtype: str | None = None
+    ) -> None:
+        """With a `shortlist_dtype`, it uses shortlists if that pays. Row i must then be token i."""
         self._tables = tables
         self._ids = ids
         self._threads = threads
         self._common: list[_Excerpt] = []
-
-    def trim(self, dtype: str) -> None:
-        """Use shortlists from now on, if that pays. Row i must be token i."""
-        if (size := common_size(len(self._ids))) == len(self._ids):
-            return
-        with suppress(ForerunError):  # a transformers model may not show its weights
-            common = [_Excerpt(table, dtype, size) for table in self._tables]
-            for excerpt in common:
-                excerpt.hold(range(size))
-            self._common, self._dtype = common, dtype
-
-    @property
-    def nbytes(self) -> int:
-        """Besides the tables'."""
-        return sum(excerpt.matrix.nbytes for excerpt in self._common)
-
-    @property
-    def step_bytes(self) -> int:
-        """About what a call reads."""
-        if self._common:
-            return self._common[0].matrix.nbytes
-        return self._tables[0].matrix.nbytes if isinstance(self._tables[0], PackedTable) else 0
+        if shortlist_dtype and (size := common_size(len(ids))) < len(ids):
+            with suppress(ForerunError):  # a transformers model may not show its weights
+                common = [_Excerpt(table, shortlist_dtype, size) for table in tables]
+                for excerpt in common:
+                    excerpt.hold(range(size))
+                self._common, self._dtype = common, shortlist_dtype
+        self.nbytes = sum(each.matrix.nbytes for each in self._common)  # besides the tables'
+        read = self._common[0] if self._common else tables[0]  # by a call, as a rule
+        self.step_bytes = read.matrix.nbytes if isinstance(read, _Excerpt | PackedTable) else 0
 
     def scores(
         self, states: Floats, shortlists: Sequence[Shortlist], table: int = 0

@@ -1,1 +1,1 @@
-"""Drafters that read the target's hidden states: from their configs to what they compute."""
+"""What the layers below the drafters know of them: how to recognise one, and how one works."""

@@ -1,4 +1,4 @@
-"""The state of a drafter whose cache has a row for each token that the target has read."""
+"""What a drafter that reads hidden states keeps for one request."""
 
 from collections.abc import Callable, Sequence
 from typing import Self
@@ -8,7 +8,7 @@ import numpy as np
 from forerun.arrays import Floats
 from forerun.backends.native.cache import NativeCache
 from forerun.backends.prefill import CPU_CHUNK
-from forerun.drafters.interface import Context, DraftState
+from forerun.drafters.interface import Context, DraftState, Path
 from forerun.drafters.tapped.shortlist import Shortlist
 
 # Taps are large, so an idle drafter reads them once this many wait. That costs far less than the
@@ -19,8 +19,31 @@ _MOST_WAITING = 64
 Read = Callable[[NativeCache, Floats, Sequence[int]], object]
 
 
-class ReadingState(DraftState):
-    """Taps wait until the drafter is asked to guess, and the newest always does.
+class TappedState(DraftState):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.shortlist = Shortlist(context)
+        # In a stepwise drafter, the state that each place has given in this round, in their order.
+        self.guessed: dict[Path, Floats] = {}
+
+
+class NewestState(TappedState):
+    """For a drafter that reads only the target's state from which the last token came."""
+
+    newest: Floats | None = None
+
+    @property
+    def can_guess(self) -> bool:
+        return self.newest is not None
+
+    def receive(self, states: Floats) -> None:
+        self.newest, self.guessed = states[-1].copy(), {}
+
+
+class ReadingState(TappedState):
+    """For a drafter whose cache has a row for each token that the target has read.
+
+    Taps wait until the drafter is asked to guess, and the newest always does.
 
     If the taps of some tokens never arrive, the cache starts anew after them. Only the distance
     between positions matters to it, so that is like a text that begins there.
@@ -37,7 +60,6 @@ class ReadingState(DraftState):
         earlier: "ReadingState | None",
     ) -> None:
         super().__init__(context)
-        self.shortlist = Shortlist(context)
         self._new_cache = new_cache
         self._read = read
         self._waiting: list[Floats] = []  # those that follow the cache
@@ -59,6 +81,11 @@ class ReadingState(DraftState):
     def unread(self) -> int:
         in_prompt = len(self.context.tokens) - 1 - self._target_length
         return max(0, in_prompt + len(self._waiting) - 1)
+
+    def end_draft(self) -> None:
+        if self.guessed:
+            self.cache.commit([])
+            self.guessed = {}
 
     def receive(self, states: Floats) -> None:
         if (first := self._target_length - len(states)) != self._end + len(self._waiting):

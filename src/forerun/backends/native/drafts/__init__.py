@@ -1,1 +1,0 @@
-"""The networks of drafters that read the target's hidden states, on the native kernels."""
