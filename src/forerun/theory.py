@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from forerun.declared import Bounds
 from forerun.errors import ForerunError
 
 __all__ = [
@@ -24,9 +25,22 @@ __all__ = [
 
 _Reals = NDArray[np.float64]
 
-_MAX_GAMMA = 1_000_000
 _SUM_TOLERANCE = 1e-3  # room for a softmax that was rounded to 16 bits
 _TIE = 1e-12  # a relative gain this small is rounding
+
+# What each argument must be, besides not negative.
+_PROBABILITIES = Bounds(lambda x: x <= 1, "probabilities from 0 to 1")
+_RATIO = Bounds(np.isfinite, "a finite number, 0 or more")
+_LENGTH = Bounds(lambda x: (x <= 1e6) & (x == x.round()), "a whole number from 0 to 1,000,000")
+_BOUNDS = {
+    "p": _PROBABILITIES,
+    "q": _PROBABILITIES,
+    "alpha": Bounds(lambda x: x <= 1, "a number from 0 to 1"),
+    "gamma": _LENGTH,
+    "max_gamma": _LENGTH,
+    "cost_ratio": _RATIO,
+    "ops_ratio": _RATIO,
+}
 
 
 def acceptance_rate(p: ArrayLike, q: ArrayLike) -> Any:
@@ -57,7 +71,7 @@ def accepted_length_pmf(alpha: ArrayLike, gamma: ArrayLike) -> _Reals:
 
     A pass yields k + 1 tokens. With several gammas, the axis runs to the largest.
     """
-    alpha, gamma = _together(alpha=_chance(alpha), gamma=_length("gamma", gamma))
+    alpha, gamma = _checked(alpha=alpha, gamma=gamma)
     alpha, gamma = alpha[..., None], gamma[..., None]
     k = np.arange(gamma.max(initial=0) + 1)
     return np.asarray(alpha**k * np.where(k < gamma, 1 - alpha, k == gamma))
@@ -65,7 +79,7 @@ def accepted_length_pmf(alpha: ArrayLike, gamma: ArrayLike) -> _Reals:
 
 def expected_tokens(alpha: ArrayLike, gamma: ArrayLike) -> Any:
     """The mean number of tokens from one pass of the target: (1 − α^(γ+1)) / (1 − α)."""
-    return _unwrap(_tokens(*_together(alpha=_chance(alpha), gamma=_length("gamma", gamma))))
+    return _unwrap(_tokens(*_checked(alpha=alpha, gamma=gamma)))
 
 
 def speedup(alpha: ArrayLike, gamma: ArrayLike, cost_ratio: ArrayLike) -> Any:
@@ -73,21 +87,13 @@ def speedup(alpha: ArrayLike, gamma: ArrayLike, cost_ratio: ArrayLike) -> Any:
 
     It assumes that scoring gamma + 1 tokens takes as long as scoring one.
     """
-    alpha, gamma, cost = _together(
-        alpha=_chance(alpha),
-        gamma=_length("gamma", gamma),
-        cost_ratio=_ratio("cost_ratio", cost_ratio),
-    )
+    alpha, gamma, cost = _checked(alpha=alpha, gamma=gamma, cost_ratio=cost_ratio)
     return _unwrap(_tokens(alpha, gamma) / (gamma * cost + 1))
 
 
 def best_gamma(alpha: ArrayLike, cost_ratio: ArrayLike, *, max_gamma: int = 64) -> Any:
     """The draft length with the greatest `speedup`: the smallest of equals, so 0 if none pays."""
-    alpha, cost, high = _together(
-        alpha=_chance(alpha),
-        cost_ratio=_ratio("cost_ratio", cost_ratio),
-        max_gamma=_length("max_gamma", max_gamma),
-    )
+    alpha, cost, high = _checked(alpha=alpha, cost_ratio=cost_ratio, max_gamma=max_gamma)
     # The speed-up rises and then falls, so bisect for the first length at which one more token
     # does not pay. Comparing that token's gain with its cost stays accurate where the speed-ups
     # themselves agree to every digit.
@@ -103,11 +109,7 @@ def best_gamma(alpha: ArrayLike, cost_ratio: ArrayLike, *, max_gamma: int = 64) 
 
 def operations(alpha: ArrayLike, gamma: ArrayLike, ops_ratio: ArrayLike) -> Any:
     """The factor by which arithmetic grows, if the draft does `ops_ratio` of the target's."""
-    alpha, gamma, ops = _together(
-        alpha=_chance(alpha),
-        gamma=_length("gamma", gamma),
-        ops_ratio=_ratio("ops_ratio", ops_ratio),
-    )
+    alpha, gamma, ops = _checked(alpha=alpha, gamma=gamma, ops_ratio=ops_ratio)
     return _unwrap((gamma * ops + gamma + 1) / _tokens(alpha, gamma))
 
 
@@ -118,56 +120,43 @@ def _tokens(alpha: _Reals, gamma: _Reals) -> _Reals:
     return np.asarray(1 + np.where(alpha == inside, kept, alpha * gamma))
 
 
-def _numbers(name: str, values: ArrayLike, high: float, wanted: str) -> _Reals:
+def _numbers(name: str, values: ArrayLike) -> _Reals:
     try:
         array = np.asarray(values)
     except ValueError:
         raise ForerunError(f"{name} must be an array with rows of one length") from None
+    holds, wording = _BOUNDS[name]
     if array.dtype.kind not in "iuf":
-        raise ForerunError(f"{name} must be {wanted}")
+        raise ForerunError(f"{name} must be {wording}")
     array = array.astype(np.float64)
-    wrong = ~(np.isfinite(array) & (array >= 0) & (array <= high))
-    if wrong.any():
-        raise ForerunError(f"{name} must be {wanted}, not {array[wrong][0]:.10g}")
+    if (wrong := ~np.logical_and(array >= 0, np.asarray(holds(array)))).any():
+        raise ForerunError(f"{name} must be {wording}, not {array[wrong][0]:.10g}")
     return array
 
 
-def _chance(alpha: ArrayLike) -> _Reals:
-    return _numbers("alpha", alpha, 1, "a number from 0 to 1")
-
-
-def _ratio(name: str, ratio: ArrayLike) -> _Reals:
-    return _numbers(name, ratio, np.inf, "a finite number, 0 or more")
-
-
-def _length(name: str, length: ArrayLike) -> _Reals:
-    wanted = f"a whole number from 0 to {_MAX_GAMMA:,}"
-    array = _numbers(name, length, _MAX_GAMMA, wanted)
-    if (broken := array % 1 != 0).any():
-        raise ForerunError(f"{name} must be {wanted}, not {array[broken][0]:.10g}")
-    return array
-
-
-def _distributions(p: ArrayLike, q: ArrayLike) -> tuple[_Reals, ...]:
-    checked = {}
-    for name, values in (("p", p), ("q", q)):
-        probs = _numbers(name, values, 1, "probabilities from 0 to 1")
-        total = probs.sum(axis=-1, keepdims=True) if probs.ndim else np.zeros(1)
-        if (abs(total - 1) > _SUM_TOLERANCE).any():
-            raise ForerunError(f"{name} must be probabilities that sum to 1 along the last axis")
-        checked[name] = probs / total
-    sizes = [probs.shape[-1] for probs in checked.values()]
-    if sizes[0] != sizes[1]:
-        raise ForerunError(f"p and q must cover the same tokens, not {sizes[0]} and {sizes[1]}")
-    return _together(**checked)
-
-
-def _together(**arrays: _Reals) -> tuple[_Reals, ...]:
+def _checked(**arguments: ArrayLike) -> tuple[_Reals, ...]:
+    """The arguments as arrays of one shape."""
+    arrays = {name: _numbers(name, values) for name, values in arguments.items()}
     try:
         return tuple(np.broadcast_arrays(*arrays.values()))
     except ValueError:
         shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
         raise ForerunError(f"the shapes must broadcast together, but are {shapes}") from None
+
+
+def _distributions(p: ArrayLike, q: ArrayLike) -> tuple[_Reals, ...]:
+    p, q = _normalised("p", p), _normalised("q", q)
+    if p.shape[-1] != q.shape[-1]:
+        raise ForerunError(f"p and q must cover the same tokens, not {p.shape} and {q.shape}")
+    return _checked(p=p, q=q)
+
+
+def _normalised(name: str, values: ArrayLike) -> _Reals:
+    probs = _numbers(name, values)
+    total = probs.sum(axis=-1, keepdims=True) if probs.ndim else np.zeros(1)
+    if (abs(total - 1) > _SUM_TOLERANCE).any():
+        raise ForerunError(f"{name} must be probabilities that sum to 1 along the last axis")
+    return np.asarray(probs / total)
 
 
 def _unwrap(array: NDArray[Any]) -> Any:

@@ -56,7 +56,7 @@ def test_the_stated_bias_is_where_it_starts_to_be_caught(share, least, most):
 def test_rare_tokens_share_a_cell_that_is_still_tested():
     counts, probs = np.array([10, 60, 30, 0]), [0.001, 0.997, 0.002, 0]
     cells = pool(counts, probs)
-    assert cells.tokens.tolist() == [1]
+    assert cells.probs.tolist() == pytest.approx([0.997, 0.003])
     assert cells.counts.tolist() == [60, 40]
     assert fit([(counts, probs)]).p_value <= 0.01
 

@@ -1,6 +1,6 @@
 import pytest
 
-from forerun.analysis.theory.roofline import Workload, estimate
+from forerun.analysis.roofline import Workload, estimate
 
 A100 = {"parameters": 70e9, "bytes_per_weight": 2, "bandwidth": 2e12, "flops": 312e12}
 

@@ -53,7 +53,8 @@ def test_tables_fit_a_terminal_and_the_plot_is_drawn(capsys, flags, prompts, tmp
     assert max(map(len, screen.splitlines())) <= 80
     rows = {line.split()[0]: line.split() for line in screen.splitlines() if line.strip()}
     assert [rows[task][-1] for task in ("[b]qa", "code", "overall")] == ["1/1", "2/2", "3/3"]
-    assert len(rows["overall"]) == 10 and len(rows["16"]) == 5
+    assert len(rows["overall"]) == 10 and len(rows["16"]) == 7
+    assert (rows["γ"][:3], rows["γ"][-1]) == (["γ", "=", "1"], "3/3")
     assert "α = " in screen and "measured memory bandwidth" in screen
     assert "<svg" in (tmp_path / "bench.svg").read_text(encoding="utf-8")
 
@@ -62,7 +63,7 @@ def test_built_in_prompts_that_do_not_fit_are_named_and_left_out(capsys, flags):
     result = call(capsys, *flags, "--no-pass-costs", "--max-tokens", 1, "--json")
     got = json.loads(result.out)["speculative"]
     too_long = [n for n, item in enumerate(BUILT_IN, 1) if len(item.prompt.encode()) + 19 >= 512]
-    assert too_long and all(f"prompt {n} is left out" in result.err for n in too_long)
+    assert too_long and f"context of 512 tokens, {len(too_long)} in all: {too_long}" in result.err
     assert got["overall"]["prompts"] == len(BUILT_IN) - len(too_long)
     assert got["overall"]["speedup"] is None and got["formula"] is None
 
@@ -84,7 +85,7 @@ def test_pass_costs_alone(capsys, flags):
 @pytest.mark.parametrize(
     ("args", "named"),
     [
-        (["--compare-gamma", 0], "--compare-gamma"),
+        (["--compare-gamma", 0], "compare_gamma"),
         (["--compare-gamma", 65], "64"),
         (["--only-pass-costs", "--no-pass-costs"], "--only-pass-costs"),
         (["--prompts", "missing.jsonl"], "missing.jsonl"),

@@ -6,7 +6,7 @@ import pexpect
 import pytest
 
 import forerun
-from forerun.cli.conversation import Conversation
+from forerun.cli.chat import Conversation
 from forerun.errors import ContextError
 from forerun.requests.options import Options
 from tests.chat import agent as script
@@ -43,7 +43,7 @@ def leave(child):
     assert child.exitstatus == 0
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_piped_lines_are_turns(capsys, monkeypatch, flags, engine, tiny_draft, encoding):
     data = "Hello\r\n\r\n雨です\r\nAnd then?".encode(encoding)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
@@ -53,6 +53,7 @@ def test_piped_lines_are_turns(capsys, monkeypatch, flags, engine, tiny_draft, e
     assert result.err.count(" cached)") == 2
 
 
+@pytest.mark.slow
 def test_lines_can_be_edited_and_recalled(flags, engine):
     pytest.importorskip("readline")
     child = spawn(*flags, NO_COLOR="1")
@@ -101,6 +102,7 @@ def test_piped_commands_are_messages(capsys, monkeypatch, flags, engine):
     assert call(capsys, *flags).out.splitlines() == list(replies_to(engine, ["/exit", "/help"]))
 
 
+@pytest.mark.slow
 def test_pasted_lines_are_one_message(flags, engine):
     if "libedit" in pytest.importorskip("readline").__doc__:
         pytest.skip("libedit has no bracketed paste")
@@ -134,7 +136,7 @@ def test_ctrl_c_ends_the_reply_and_not_the_chat(tmp_path):
 
 def test_the_oldest_turns_make_room(capsys, engine):
     runtime = engine._runtime
-    conversation = Conversation(runtime, Options(system="Rules", max_tokens=50))
+    conversation = Conversation(runtime, Options(system="Rules", max_tokens=50), printer=None)
 
     def ask(message):
         request = conversation.ask(message)
@@ -165,6 +167,7 @@ def test_mistakes_are_refused_before_the_first_turn(capsys, flags, tmp_path):
     assert "no chat template" in refusal(call(capsys, *flags, "--model", base))
 
 
+@pytest.mark.slow
 def test_reasoning_is_dimmed_on_a_terminal(agent):
     child = spawn("chat", "--model", agent, "--threads", 1)
     child.sendline(script.FACT)

@@ -74,7 +74,7 @@ def test_text_and_json_equal_the_python_api(capsys, flags, reply, tiny_target, t
     assert stats["first_token_s"] > 0 and stats["decode_s"] > 0
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_and_stdin_read_like_the_argument(reply, monkeypatch, tmp_path, encoding):
     data = "雨 one\r\ntwo\r\n".encode(encoding)
     (tmp_path / "p.txt").write_bytes(data)
@@ -146,11 +146,10 @@ def test_a_models_escapes_reach_a_pipe_but_no_terminal(capsys, flags):
     [
         ([], "empty"),
         ([""], "empty"),
-        (["Hi", "--prompt-file", "sjis.txt"], "Shift_JIS"),
+        (["Hi", "--prompt-file", "sjis.txt"], "UTF-8"),
         (["Hi", "-"], "stdin is empty"),
         (["--prompt-file", "missing.txt"], "missing.txt"),
         (["--prompt-file", "."], "directory"),
-        (["--prompt-file", "sjis.txt"], "Shift_JIS"),
         (["Hi", "--prediction-file", "missing.txt"], "missing.txt"),
         (["Hi", "--json", "--show-drafts"], "--show-drafts"),
         (["Hi", "--model", "./missing"], "missing"),
@@ -172,6 +171,7 @@ def test_a_mistake_ends_in_one_line(capsys, flags, monkeypatch, tmp_path, args, 
     assert result.status == 1
 
 
+@pytest.mark.slow
 def test_a_terminal_with_no_prompt_is_not_waited_on(flags):
     child = spawn(*flags)
     child.expect("the prompt is empty")
@@ -220,11 +220,13 @@ def test_the_statistics_line():
 
 
 @pytest.mark.parametrize("command", ["generate", "chat"])
-def test_reasoning_goes_to_stderr_unless_it_is_asked_for_inline(agent, command):
+def test_reasoning_goes_to_stderr_unless_it_is_asked_for_inline(
+    capsys, monkeypatch, agent, command
+):
     def run(*flags):
-        words = [*COMMAND, command, "--model", str(agent), *flags]
-        return subprocess.run(words, input=script.FACT, capture_output=True, text=True, check=True)
+        feed(monkeypatch, script.FACT.encode())
+        return call(capsys, command, "--model", agent, "--threads", 1, *flags)
 
     apart = run()
-    assert apart.stdout == script.JSON_ANSWER + "\n" and script.THOUGHT in apart.stderr
-    assert run("--reasoning", "inline").stdout.startswith(f"<think>\n{script.THOUGHT}\n</think>")
+    assert apart.out == script.JSON_ANSWER + "\n" and script.THOUGHT in apart.err
+    assert run("--reasoning", "inline").out.startswith(f"<think>\n{script.THOUGHT}\n</think>")

@@ -2,16 +2,18 @@ import json
 import logging
 import subprocess
 import tomllib
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields
+from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import pytest
 import typer
 
-from forerun.cli import console
+from forerun.cli import console, progress
 from forerun.cli.flags import Without, with_flags
-from forerun.cli.main import COMMANDS
+from forerun.cli.main import COMMANDS, every_command
+from forerun.declared import Declared, number, option
 from forerun.errors import ForerunError
 from forerun.requests.options import Options
 from forerun.settings import Settings
@@ -75,7 +77,7 @@ def test_every_flag_reaches_its_field():
         raw=True,
         template_args={"a": False, "b": False, "c": "x=y", "d": [1]},
     )
-    unset = {field.name for field in fields(options) if getattr(options, field.name) is None}
+    unset = {each.name for each in fields(options) if getattr(options, each.name) is None}
     assert unset == {
         *(
             "add_special_tokens",
@@ -119,6 +121,37 @@ def test_every_command_has_help(capsys, name):
     assert result.out.startswith(f"Usage: forerun {name} ")
 
 
+def test_every_flag_is_explained():
+    commands = dict(every_command())
+    assert commands.keys() == {*COMMANDS, "train distill", "train medusa"} - {"train"}
+    for name, command in commands.items():
+        assert command.help.endswith("."), name
+        for flag in command.params:
+            assert flag.hidden or flag.help.endswith("."), (name, flag.name)
+
+
+def test_any_declared_options_become_flags():
+    @dataclass(frozen=True, kw_only=True)
+    class Own(Declared):
+        path: Path = option("Needed.", None, "FILE", MISSING)
+        gamma: list[int] | None = option("Read by its type, not as the model's gamma.", flag="N")
+        size: float = option("Large.", number(1, 1e15), "NUMBER", 2e12)
+
+    seen = []
+
+    def command(own: Own):
+        seen.append(own)
+
+    parse(command, "--path a")
+    parse(command, "--path b --gamma 1 --gamma 2 --size 70b")
+    assert seen == [Own(path=Path("a")), Own(path=Path("b"), gamma=[1, 2], size=70e9)]
+    with pytest.raises(typer.TyperException) as missing:
+        parse(command, "")
+    assert "--path" in missing.value.format_message()
+    with pytest.raises(ForerunError, match="size must be"):
+        parse(command, "--path a --size 2P")
+
+
 @pytest.mark.parametrize(
     ("args", "named"),
     [
@@ -159,9 +192,19 @@ def test_json_is_strict(capsys):
     @dataclass
     class Figures:
         values: object
+        raw: str = field(default="left out", repr=False)
 
     console.print_json({1: Figures(np.array([0.5, np.nan])), "n": (np.int64(2), float("inf"))})
     assert json.loads(capsys.readouterr().out) == {"1": {"values": [0.5, None]}, "n": [2, None]}
+
+
+@pytest.mark.parametrize(("seconds", "left"), [(1000, "0:03:00"), (100, "0:00:40")])
+def test_time_left_counts_the_work_since_resuming_or_the_budget(capsys, monkeypatch, seconds, left):
+    monkeypatch.setattr(progress, "monotonic", iter([0, 60, 61]).__next__)
+    with progress.progress("steps", 8, done=4, logged=True, seconds=seconds) as step:
+        step("loss 1.5")
+        step("too soon")
+    assert capsys.readouterr().err == f"5/8 steps, loss 1.5, about {left} left\n"
 
 
 def test_the_version_is_the_projects(capsys, request):

@@ -32,6 +32,7 @@ def test_ctrl_c_during_the_imports_ends_it_quietly(module):
     assert (done.returncode, done.stdout, done.stderr) == (130, "", "")
 
 
+@pytest.mark.slow
 def test_a_background_job_still_ignores_ctrl_c():
     assert start("typer", "SIG_IGN").stdout.startswith("Usage:")
 

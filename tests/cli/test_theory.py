@@ -15,9 +15,8 @@ def report(capsys, *args):
 
 def test_the_default_tables_and_plot(capsys, tmp_path):
     assert run(["theory", "--plot", str(tmp_path / "plot.svg")]) == 0
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert ["0.7", "2.53", "2.94", "3.20", "3.30"] in rows
-    assert ["0.7", "1.95", "1.96", "1.78", "1.50", "4", "1.98"] in rows
+    rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "0.7 2.53, 1.95x 2.94, 1.96x 3.20, 1.78x 3.30, 1.50x 1.98x at γ = 4" in rows
     assert "γ = 12" in (tmp_path / "plot.svg").read_text(encoding="utf-8")
 
 
@@ -55,9 +54,9 @@ def test_an_unknown_architecture_is_not_guessed_at(capsys, tmp_path):
         ("--alpha 70", "alpha must be a number from 0 to 1"),
         ("--gamma -1", "gamma must be a whole number"),
         ("--cost-ratio nan", "cost_ratio must be"),
-        ("--bandwidth 2T", "add --model or --parameters"),
+        ("--bandwidth 3T", "add --model or --parameters"),
         ("--parameters lots", "not a number such as"),
-        ("--parameters 7B --flops 0", "--flops must be a positive number"),
+        ("--parameters 7B --flops 0", "flops must be a number from 0.001"),
         ("--parameters 7B --context 100", "--layers and --kv-width"),
         ("--plot plot.jpg", ".png or .svg"),
     ],

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import forerun
-from forerun.analysis.verify import equality
-from forerun.analysis.verify.reference import Reference
+from forerun.analysis.reference import Reference
+from forerun.analysis.verify import check_equality
 from forerun.backends.interface import chain
 from forerun.backends.output import Output
 from forerun.cli.main import run
@@ -93,6 +93,7 @@ def test_a_drafter_that_misreports_q_fails(verify, tiny_draft, monkeypatch):
     assert (status, verdicts(report)) == (1, ["pass", "pass", "fail"])
 
 
+@pytest.mark.slow
 def test_a_rule_that_redraws_from_p_fails(verify, tiny_draft, monkeypatch):
     monkeypatch.setattr(acceptance, "after_refusal", lambda p, q, x: p)
     status, report = verify("--draft", tiny_draft, samples=2000)
@@ -147,6 +148,7 @@ def test_no_drafted_token_is_never_a_pass(verify, args, expected):
     assert (status, report["verdict"], verdicts(report)) == (3, "inconclusive", expected)
 
 
+@pytest.mark.slow
 def test_a_silent_plug_in_is_never_a_pass(verify, tiny_draft, tmp_path, monkeypatch):
     (tmp_path / "silent_drafter.py").write_text(
         "class Silent:\n    def propose(self, token_ids, max_tokens):\n        return []\n"
@@ -167,6 +169,7 @@ def test_an_early_end_of_text_does_not_cut_the_samples_short(verify, tmp_path):
     assert (report["unseeded"]["verdict"], report["unseeded"]["tokens"]) == ("pass", 400)
 
 
+@pytest.mark.slow
 def test_the_torch_back_end_passes_in_sixteen_bits(verify, tiny_draft):
     flags = "--backend", "torch", "--dtype", "bf16", "--max-tokens", 16
     status, report = verify("Hello", "--draft", tiny_draft, *flags)
@@ -195,7 +198,7 @@ def test_rounding_ties_are_told_from_faults(tiny_target, monkeypatch, backend, l
         monkeypatch.setattr(runtime.target, "forward", two_leaders)
         monkeypatch.setattr(acceptance, "accept_by_matching", take_the_runner_up)
         request = replace(runtime.prepare("Hello", Options(max_tokens=8)), gamma=2)
-        result = equality.check_equality(runtime, [request], lambda: None)
+        result = check_equality(runtime, [request])
     (difference,) = result.differences
     assert (difference.position, difference.rounding_tie) == (2, tie)
     assert result.verdict == ("pass" if tie else "fail")
@@ -213,7 +216,7 @@ def test_the_reference_equals_one_pass_over_a_long_prompt(tiny_target):
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ("--samples 5", "--samples must be from 100"),
+        ("--samples 5", "--samples must be a whole number from 100"),
         ("--temperature 0", "greedy is always checked"),
         ("--plot plot.gif", ".png or .svg"),
         ("Hello --raw --context 7", "the context must hold 4 tokens"),

@@ -12,6 +12,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+FALSE_ALARM_RATE = 0.001  # the most often that a command may see a bias where there is none
 POWER = 0.95  # the chance of catching a bias as large as `Fit.missable_bias`
 
 _MIN_EXPECTED = 5  # rarer tokens share a cell: alone, each would add noise and little evidence
@@ -24,9 +25,8 @@ Counts = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Cells:
-    """Draws from one distribution: a cell for each of `tokens`, then perhaps one for the rest."""
+    """Draws from one distribution: a cell for each likely token, then perhaps one for the rest."""
 
-    tokens: Counts  # likeliest first
     counts: Counts
     probs: Reals
     low: Reals  # the range in which rounding may have left `probs`
@@ -68,14 +68,8 @@ def pool(counts: Counts, probs: ArrayLike, nearby: Sequence[ArrayLike] = ()) -> 
         return np.append(own, values[rest].sum()) if rest.size else own
 
     impossible = np.flatnonzero((counts > 0) & (high == 0))
-    return Cells(
-        tokens=tokens,
-        counts=gather(counts).astype(np.int64),
-        probs=gather(exact),
-        low=gather(low),
-        high=gather(high),
-        impossible=impossible,
-    )
+    pooled = gather(counts).astype(np.int64)
+    return Cells(pooled, gather(exact), gather(low), gather(high), impossible)
 
 
 def goodness_of_fit(groups: Sequence[Cells], level: float, random: np.random.Generator) -> Fit:

@@ -12,8 +12,8 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, is_dataclass
-from io import TextIOWrapper
+from dataclasses import fields, is_dataclass
+from string import Formatter
 from typing import TYPE_CHECKING, Any, TextIO
 
 from forerun.atomic import naming
@@ -75,9 +75,14 @@ def print_json(value: Any) -> None:
     write_exactly(json.dumps(_jsonable(value)) + "\n")
 
 
+def figures_of(result: Any) -> dict[str, Any]:
+    """A dataclass's fields, apart from the raw data that it marks with `repr=False`."""
+    return {field.name: getattr(result, field.name) for field in fields(result) if field.repr}
+
+
 def _jsonable(value: Any) -> Any:
-    if is_dataclass(value) and not isinstance(value, type):
-        value = asdict(value)
+    if is_dataclass(value):
+        value = figures_of(value)
     elif hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -115,6 +120,18 @@ def print_table(
         out.print()
 
 
+def print_figures(
+    title: str | None, columns: Mapping[str, str], rows: Iterable[Mapping[str, Any]]
+) -> None:
+    """A table in which each heading has a format, such as "{speedup:.2f}x". None shows as "-"."""
+
+    def cell(form: str, row: Mapping[str, Any]) -> str:
+        names = (name for _, name, _, _ in Formatter().parse(form) if name)
+        return "-" if any(row[name] is None for name in names) else form.format_map(row)
+
+    print_table(title, [*columns], ([cell(form, row) for form in columns.values()] for row in rows))
+
+
 class _NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -150,9 +167,3 @@ def muted() -> Iterator[None]:
         yield
     finally:
         logger.disabled = was
-
-
-def tolerate_any_encoding() -> None:
-    """Spell out the characters that stdout's encoding lacks, rather than fail on them."""
-    if isinstance(sys.stdout, TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,18 +1,22 @@
 """Shows a reply as it streams, and sums it up afterwards."""
 
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import closing
 from itertools import cycle
+from typing import Annotated
+
+import typer
 
 from forerun.cli import console
-from forerun.engine.results import BONUS, CORRECTED, PLAIN, Reply, Stats, Token
+from forerun.engine.results import BONUS, CORRECTED, PLAIN, Reply, Token
 from forerun.parts import Content, Part, Thought, fields
 from forerun.requests.request import Request
 from forerun.runtime import Runtime
 
-SHOW_DRAFTS_HELP = "Mark each token by its origin: a drafter, corrected or bonus."
+_HELP = "Mark each token by its origin: a drafter, corrected or bonus."
+ShowDrafts = Annotated[bool, typer.Option("--show-drafts", help=_HELP)]
 
 # Underline and bold tell the target's own tokens apart for those who cannot tell red from green.
 _TARGET_STYLES = {PLAIN: None, CORRECTED: "4;31", BONUS: "1;34"}
@@ -31,9 +35,8 @@ class ReplyPrinter:
         self._show_drafts = show_drafts
         self._in_reasoning = False
         self._coloured = show_drafts and console.has_colour(sys.stdout)
-        self._bracketed = show_drafts and not self._coloured
-        self._styles = dict(_TARGET_STYLES)  # a drafter keeps its colour from reply to reply
-        self._unused_styles = cycle(_DRAFTER_STYLES)
+        # A drafter takes the next colour when it first appears, and keeps it from reply to reply.
+        self._styles = defaultdict(cycle(_DRAFTER_STYLES).__next__, _TARGET_STYLES)
         self._open = PLAIN  # the origin whose bracket is open
         self._mid_line = False
 
@@ -61,7 +64,7 @@ class ReplyPrinter:
             self._write(self._switch_to(PLAIN))
             self._write("\n" if self._mid_line else "")
         assert reply is not None
-        if self._coloured or self._bracketed:
+        if self._show_drafts:
             self._print_legend(origins)
         console.note(summary(reply), console.DIM)
         return reply
@@ -82,8 +85,8 @@ class ReplyPrinter:
 
     def _mark(self, token: Token) -> str:
         if self._coloured:
-            return console.paint(token.text, self._style(token.origin), sys.stdout)
-        if self._bracketed and token.text:
+            return console.paint(token.text, self._styles[token.origin], sys.stdout)
+        if self._show_drafts and token.text:
             return self._switch_to(token.origin) + token.text
         return token.text
 
@@ -92,11 +95,6 @@ class ReplyPrinter:
         if origin == was:
             return ""
         return ("" if was == PLAIN else "]") + ("" if origin == PLAIN else f"[{origin}|")
-
-    def _style(self, origin: str) -> str | None:
-        if origin not in self._styles:
-            self._styles[origin] = next(self._unused_styles)
-        return self._styles[origin]
 
     def _write(self, text: str) -> None:
         if not text:
@@ -109,7 +107,7 @@ class ReplyPrinter:
 
     def _print_legend(self, origins: Counter[str]) -> None:
         counts = [
-            console.paint(f"{origin} {count}", self._style(origin), sys.stderr)
+            console.paint(f"{origin} {count}", self._styles[origin], sys.stderr)
             for origin, count in origins.most_common()
         ]
         print("tokens by origin:", ", ".join(counts), file=sys.stderr, flush=True)
@@ -129,12 +127,9 @@ def summary(reply: Reply) -> str:
         parts.append(f"{stats.accepted} of {stats.drafted} drafted accepted")
     if predicted := stats.accepted_prediction_tokens + stats.rejected_prediction_tokens:
         parts.append(f"{stats.accepted_prediction_tokens} of {predicted} predicted accepted")
-    return f"{', '.join(parts)}; {_prompt_summary(stats)}"
-
-
-def _prompt_summary(stats: Stats) -> str:
     cached = f" ({stats.cached_tokens} cached)" if stats.cached_tokens else ""
-    return f"{_count(stats.prompt_tokens, 'prompt token')}{cached} in {stats.first_token_s:.2f} s"
+    prompt = f"{_count(stats.prompt_tokens, 'prompt token')}{cached} in {stats.first_token_s:.2f} s"
+    return f"{', '.join(parts)}; {prompt}"
 
 
 def _count(number: int, noun: str) -> str:

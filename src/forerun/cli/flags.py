@@ -1,21 +1,37 @@
-"""The flags that commands share, made from the declarations of `Settings` and `Options`."""
+"""Flags made from declared options, and the few others that several commands take."""
 
 import functools
 import inspect
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import Field, replace
+from dataclasses import MISSING, Field, replace
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import typer
 
-from forerun.declared import Declaration, declarations
+from forerun.declared import Declaration, Declared, declarations
 from forerun.errors import ForerunError
 from forerun.grammar.response_format import with_schema
 from forerun.requests.options import Options
 from forerun.settings import Settings
 from forerun.textfile import read_text
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print the results as one JSON object.")]
+JsonSchema = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A JSON Schema that the reply must fit.")
+]
+
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
+_SCALES = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12, "P": 1e15}
+
+
+def _large_number(text: str) -> float:
+    scale = _SCALES.get(text[-1:].upper())
+    try:
+        return float(text[:-1]) * scale if scale else float(text)
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not a number such as 70e9, 70B or 2T") from None
 
 
 def _gamma(text: str) -> int | str:
@@ -55,7 +71,8 @@ def _template_args(pairs: list[str]) -> dict[str, Any]:
     return args
 
 
-# For options that are not typed as they are held: typer's type, and the way from that to the value.
+# For the fields of `Settings` and `Options` that are not typed as they are held: typer's type, and
+# the way from that to the value.
 _READERS: Mapping[str, tuple[Any, Callable[[Any], Any]]] = {
     "model": (str, str),
     "draft": (list[str], tuple),
@@ -66,27 +83,6 @@ _READERS: Mapping[str, tuple[Any, Callable[[Any], Any]]] = {
     "template_args": (list[str], _template_args),
 }
 _SPELLINGS = {"template_args": "--template-arg", "reasoning_format": "--reasoning"}
-
-
-def _parameter(field: Field[Any], declared: Declaration, default: Any) -> inspect.Parameter:
-    kind: Any = _READERS.get(field.name, get_args(field.type) or [field.type])[0]
-    repeats = get_origin(kind) is list
-    option = typer.Option(
-        _SPELLINGS.get(field.name, "--" + field.name.replace("_", "-")),
-        metavar=declared.flag or None,
-        help=declared.help + " Repeatable." * repeats,
-    )
-    return inspect.Parameter(
-        field.name,
-        inspect.Parameter.KEYWORD_ONLY,
-        default=None if repeats else default,  # if it is not given, the field keeps its default
-        annotation=Annotated[kind if kind is bool else kind | None, option],
-    )
-
-
-JsonSchema = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="A JSON Schema that the reply must fit.")
-]
 
 
 def with_json_schema(options: Options, file: Path | None) -> Options:
@@ -108,8 +104,46 @@ class Without:
         self.fields = fields
 
 
+class _Group:
+    """The flags that stand in for one `Declared` parameter of a command."""
+
+    def __init__(self, kind: type[Declared], defaults: Any, omitted: set[str]) -> None:
+        self._make = functools.partial(replace, defaults) if isinstance(defaults, kind) else kind
+        self._readers = _READERS if issubclass(kind, Settings | Options) else {}
+        self.flags = [
+            self._flag(field, declared, getattr(defaults, field.name, field.default))
+            for field, declared in declarations(kind)
+            if declared.flag is not None and field.name not in omitted
+        ]
+
+    def _flag(self, field: Field[Any], declared: Declaration, default: Any) -> inspect.Parameter:
+        kind: Any = self._readers.get(field.name, get_args(field.type) or [field.type])[0]
+        repeats = get_origin(kind) is list
+        option = typer.Option(
+            _SPELLINGS.get(field.name, "--" + field.name.replace("_", "-")),
+            metavar=declared.flag or None,
+            help=declared.help + " Repeatable." * repeats,
+            parser=_large_number if declared.flag == "NUMBER" else None,
+        )
+        if declared.flag == "NUMBER" and default is not None:
+            default = f"{default:g}"  # as it could be typed
+        # typer takes ... for a flag that must be given. None leaves a field at its default.
+        default = ... if default is MISSING else None if repeats else default
+        annotation: Any = Annotated[kind if kind is bool else kind | None, option]
+        return inspect.Parameter(field.name, _KEYWORD, default=default, annotation=annotation)
+
+    def take(self, values: dict[str, Any]) -> Declared:
+        """Remove the values of these flags, and make the parameter's value of them."""
+        given = {}
+        for flag in self.flags:
+            if (value := values.pop(flag.name)) is not None:
+                reader = self._readers.get(flag.name)
+                given[flag.name] = reader[1](value) if reader else value
+        return self._make(**given)
+
+
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Turn a `Settings` parameter into the model flags, and an `Options` one into sampling flags.
+    """Turn each parameter of a `Declared` type, such as `Settings`, into its fields' flags.
 
     That parameter's default, if it has one, gives the flags' defaults. A flag whose field has the
     name of another of the command's parameters is left out.
@@ -117,30 +151,21 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     hints = get_type_hints(command, include_extras=True)
     own = inspect.signature(command).parameters
     parameters: list[inspect.Parameter] = []
-    groups: dict[str, tuple[Settings | Options, list[inspect.Parameter]]] = {}
+    groups = {}
     for name, parameter in own.items():
         hint = hints[name]
         kind, *extras = get_args(hint) if get_origin(hint) is Annotated else (hint,)
-        if kind is not Settings and kind is not Options:
-            parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=hint))
-            continue
-        defaults = kind() if parameter.default is parameter.empty else parameter.default
-        omitted = {*own, *(field for extra in extras for field in extra.fields)}
-        flags = [
-            _parameter(field, declared, getattr(defaults, field.name))
-            for field, declared in declarations(kind)
-            if declared.flag is not None and field.name not in omitted
-        ]
-        groups[name] = defaults, flags
-        parameters += flags
+        if isinstance(kind, type) and issubclass(kind, Declared):
+            omitted = {*own, *(field for extra in extras for field in extra.fields)}
+            groups[name] = _Group(kind, parameter.default, omitted)
+            parameters += groups[name].flags
+        else:
+            parameters.append(parameter.replace(kind=_KEYWORD, annotation=hint))
 
     @functools.wraps(command)
     def wrapper(**values: Any) -> None:
-        for name, (defaults, flags) in groups.items():
-            given = {f.name: value for f in flags if (value := values.pop(f.name)) is not None}
-            parsed = {k: _READERS[k][1](v) if k in _READERS else v for k, v in given.items()}
-            values[name] = replace(defaults, **parsed)
-        command(**values)
+        declared = {name: group.take(values) for name, group in groups.items()}
+        command(**values, **declared)
 
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -1,10 +1,8 @@
 """The `forerun` command: picks a subcommand, and turns its failures into one line."""
 
-import os
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import import_module
-from typing import NoReturn
+from typing import Any
 
 import typer
 
@@ -31,23 +29,6 @@ COMMANDS = {
 # As a shell reports a process that SIGINT or SIGPIPE ended.
 INTERRUPTED = 130
 PIPE_CLOSED = 141
-
-
-def import_command(args: Sequence[str]) -> None:
-    """Do ahead of `main` the importing that these arguments will need."""
-    if args and args[0] in COMMANDS:
-        import_module(f"forerun.cli.{args[0]}")
-
-
-def main() -> NoReturn:
-    console.tolerate_any_encoding()
-    status = run(sys.argv[1:])
-    try:
-        console.flush()
-    except OSError:
-        # Already reported. Python would try the same write again at exit, and complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    sys.exit(status)
 
 
 def run(args: Sequence[str]) -> int:
@@ -83,10 +64,26 @@ def _dispatch(args: Sequence[str]) -> None:
 
         console.write(f"forerun {version('forerun')}\n")
         return
-    name = args[0]
-    if name not in COMMANDS:
-        console.error(f"{name!r} is not a command; start with one of {', '.join(COMMANDS)}")
+    if args[0] not in COMMANDS:
+        console.error(f"{args[0]!r} is not a command; start with one of {', '.join(COMMANDS)}")
         raise typer.Exit(2)
+    root = _root_with(args[0])
+    with root.make_context("forerun", list(args)) as context:
+        root.invoke(context)
+
+
+def every_command() -> Iterator[tuple[str, Any]]:
+    """Each command as it is typed, such as "train medusa", with its click command."""
+    for name in COMMANDS:
+        command = _root_with(name).commands[name]
+        if subcommands := getattr(command, "commands", None):
+            yield from ((f"{name} {word}", each) for word, each in subcommands.items())
+        else:
+            yield name, command
+
+
+def _root_with(name: str) -> Any:
+    """The click group `forerun`, with only this command in it."""
     module = import_module(f"forerun.cli.{name}")
     root = typer.Typer(
         callback=lambda: None,  # keeps a lone command a subcommand
@@ -98,9 +95,7 @@ def _dispatch(args: Sequence[str]) -> None:
         root.command(name)(module.command)
     else:
         root.add_typer(module.app, name=name)
-    group = typer.main.get_command(root)
-    with group.make_context("forerun", list(args)) as context:
-        group.invoke(context)
+    return typer.main.get_command(root)
 
 
 def _overview() -> str:

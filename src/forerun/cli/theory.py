@@ -1,202 +1,93 @@
 """`forerun theory`: what the formulas predict, and the limit that memory sets."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
-from pathlib import Path
-from typing import Annotated, Any
+from dataclasses import dataclass, replace
+from typing import Any
 
-import typer
+from rich.filesize import decimal
 
 from forerun import theory
-from forerun.analysis.plotting import check_plot_path
-from forerun.analysis.theory.plot import plot_theory
-from forerun.analysis.theory.roofline import Estimate, Workload, estimate
+from forerun.analysis.roofline import Estimate, Workload, estimate, with_sizes_of
 from forerun.cli import console
-from forerun.errors import ForerunError, UnsupportedError
+from forerun.cli.flags import AsJson, with_flags
+from forerun.cli.plots import Plot, plot_theory
+from forerun.declared import Declared, option
 
-ALPHAS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
-GAMMAS = (3, 5, 8, 12)
-COST_RATIO = 0.1
-# An A100 with 80 GB, running 16-bit weights.
-MACHINE = {"bytes_per_weight": 2.0, "bandwidth": 2e12, "flops": 312e12}
-
-_SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12, "P": 1e15}
+_ALPHAS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
+_GAMMAS = (3, 5, 8, 12)
 
 
-def _quantity(text: str) -> float:
-    scale = _SUFFIXES.get(text[-1:].upper())
-    try:
-        return float(text[:-1]) * scale if scale else float(text)
-    except ValueError:
-        raise typer.BadParameter(f"{text!r} is not a number such as 70e9, 70B or 2T") from None
+@dataclass(frozen=True, kw_only=True)
+class Question(Declared):
+    """The functions of `forerun.theory` check the numbers."""
+
+    alpha: list[float] | None = option("An acceptance rate. By default, 0.1 to 0.95.", flag="A")
+    gamma: list[int] | None = option("A draft length. By default, 3, 5, 8 and 12.", flag="N")
+    cost_ratio: float = option("A draft step's time over a target pass's.", flag="C", default=0.1)
+    model: str | None = option("Estimate for this model. No weights download.", flag="ID|FOLDER")
 
 
-def _flag(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help)
-
-
-def _large(help: str) -> Any:
-    return typer.Option(metavar="NUMBER", parser=_quantity, help=help)
-
-
-def command(
-    alpha: Annotated[
-        list[float] | None, _flag("A", "An acceptance rate. Repeatable; by default 0.1 to 0.95.")
-    ] = None,
-    gamma: Annotated[
-        list[int] | None, _flag("N", "A draft length. Repeatable; by default 3, 5, 8 and 12.")
-    ] = None,
-    cost_ratio: Annotated[
-        float | None, _flag("C", "A draft step's time over a target pass's. By default 0.1.")
-    ] = None,
-    model: Annotated[
-        str | None, _flag("ID|FOLDER", "Estimate for this model. No weights are downloaded.")
-    ] = None,
-    parameters: Annotated[float | None, _large("Estimate for this many weights: 70B.")] = None,
-    layers: Annotated[int | None, _flag("N", "Layers, for the cache's size.")] = None,
-    kv_width: Annotated[int | None, _flag("N", "KV heads times head size.")] = None,
-    bytes_per_weight: Annotated[
-        float | None, _flag("X", "By default the model's own, or 2.")
-    ] = None,
-    bandwidth: Annotated[float | None, _large("Bytes a second. By default 2T, an A100's.")] = None,
-    flops: Annotated[float | None, _large("FLOP/s. By default 312T, an A100's.")] = None,
-    batch: Annotated[int | None, _flag("N", "Requests decoded together. By default 1.")] = None,
-    context: Annotated[int | None, _flag("N", "Cached tokens a request. By default 0.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    plot: Annotated[
-        Path | None, _flag("FILE", "Draw tokens and speed-up against alpha, as PNG or SVG.")
-    ] = None,
-) -> None:
+@with_flags
+def command(question: Question, work: Workload, as_json: AsJson = False, plot: Plot = None) -> None:
     """Work out what speculation can gain.
 
-    With --model or --parameters, estimate how fast memory lets that model decode.
+    With --model or --parameters, estimate how fast memory lets that model decode, by default on an
+    A100. The plot has tokens and speed-up against the acceptance rate.
     """
-    if plot is not None:
-        check_plot_path(plot)
-    alphas, gammas = alpha or ALPHAS, gamma or GAMMAS
-    cost = COST_RATIO if cost_ratio is None else cost_ratio
-    report: dict[str, Any] = {
-        "cost_ratio": cost,
-        "rates": [_predict(rate, gammas, cost) for rate in alphas],
-    }
-    work = _workload(
-        model,
-        parameters=parameters,
-        layers=layers,
-        kv_width=kv_width,
-        bytes_per_weight=bytes_per_weight,
-        bandwidth=bandwidth,
-        flops=flops,
-        batch=batch,
-        context=context,
-    )
+    alphas, gammas, cost = question.alpha or _ALPHAS, question.gamma or _GAMMAS, question.cost_ratio
+    rates = [_predict(alpha, gammas, cost) for alpha in alphas]
+    if question.model is not None:
+        work = with_sizes_of(question.model, work)
+    limit = None
+    if work != Workload():
+        work = replace(work, bytes_per_weight=work.bytes_per_weight or 2.0)
+        limit = estimate(work)
     if as_json:
-        memory = asdict(work) | asdict(estimate(work)) if work else None
-        console.print_json(report | {"memory": memory})
+        memory = limit and vars(work) | vars(limit)
+        console.print_json({"cost_ratio": cost, "rates": rates, "memory": memory})
     else:
-        if work is None or alpha or gamma or cost_ratio is not None:
-            _print_rates(report["rates"], gammas, cost)
-        if work is not None:
-            _print_estimate(work, estimate(work))
+        if limit is None or question != Question(model=question.model):
+            _print_rates(rates, gammas, cost)
+        if limit is not None:
+            _print_estimate(work, limit)
     if plot is not None:
         plot_theory(plot, alphas, gammas, cost)
 
 
 def _predict(alpha: float, gammas: Sequence[int], cost: float) -> dict[str, Any]:
     def at(gamma: int) -> dict[str, float]:
-        return {
-            "gamma": gamma,
-            "expected_tokens": theory.expected_tokens(alpha, gamma),
-            "speedup": theory.speedup(alpha, gamma, cost),
-        }
+        tokens, speedup = theory.expected_tokens(alpha, gamma), theory.speedup(alpha, gamma, cost)
+        return {"gamma": gamma, "expected_tokens": tokens, "speedup": speedup}
 
     best = theory.best_gamma(alpha, cost)
     return {"alpha": alpha, "drafts": [at(gamma) for gamma in gammas], "best": at(best)}
 
 
-def _workload(model: str | None, **flags: float | None) -> Workload | None:
-    given = {name: value for name, value in flags.items() if value is not None}
-    if model is None and "parameters" not in given:
-        if given:
-            flag = next(iter(given)).replace("_", "-")
-            raise ForerunError(f"--{flag} is for the memory estimate; add --model or --parameters")
-        return None
-    fields: dict[str, Any] = MACHINE | ({} if model is None else _sizes(model)) | given
-    return Workload(**fields)
-
-
-def _sizes(model: str) -> dict[str, float]:
-    from forerun.checkpoint.source import open_checkpoint
-    from forerun.models.spec import Attention
-
-    checkpoint = open_checkpoint(model, config_only=True)
-    try:
-        spec = checkpoint.spec
-    except UnsupportedError as error:
-        raise ForerunError(
-            f"cannot count the weights of {model} from its config ({error.feature}); in place of "
-            "--model, give --parameters, --layers and --kv-width"
-        ) from None
-    mixers = (layer.mixer for layer in spec.layers)
-    kv_values = sum(m.num_kv_heads * m.head_dim for m in mixers if isinstance(m, Attention))
-    return {
-        "parameters": spec.active_parameters,
-        "layers": len(spec.layers),
-        "kv_width": max(1, kv_values // len(spec.layers)),
-        "bytes_per_weight": checkpoint.bytes_per_weight(),
-    }
-
-
 def _print_rates(rates: Sequence[dict[str, Any]], gammas: Sequence[int], cost: float) -> None:
-    def cells(rate: dict[str, Any], key: str) -> list[str]:
-        return [f"{rate['alpha']:g}", *(f"{draft[key]:.2f}" for draft in rate["drafts"])]
-
-    columns = ["α", *(f"γ = {gamma}" for gamma in gammas)]
+    cell, best = "{expected_tokens:.2f}, {speedup:.2f}x", "{speedup:.2f}x at γ = {gamma}"
     console.print_table(
-        "Tokens from one target pass", columns, (cells(rate, "expected_tokens") for rate in rates)
-    )
-    console.print_table(
-        f"Speed-up at c = {cost:g}",
-        [*columns, "best γ", "its speed-up"],
-        (
-            [*cells(rate, "speedup"), rate["best"]["gamma"], f"{rate['best']['speedup']:.2f}"]
-            for rate in rates
-        ),
+        f"Tokens from one target pass, and the speed-up at c = {cost:g}",
+        ["α", *(f"γ = {gamma}" for gamma in gammas), "best"],
+        ([r["alpha"], *map(cell.format_map, r["drafts"]), best.format(**r["best"])] for r in rates),
     )
 
 
 def _print_estimate(work: Workload, limit: Estimate) -> None:
-    rows = [("weights", _scaled(limit.weight_bytes, "B"))]
+    rows = [("weights", decimal(round(limit.weight_bytes)))]
     if limit.cache_bytes_per_token:
-        rows.append(("KV cache for one token", _scaled(limit.cache_bytes_per_token, "B")))
+        rows.append(("KV cache for one token", decimal(limit.cache_bytes_per_token)))
     if work.context:
         cache = f"KV cache for {work.batch:,} × {work.context:,} tokens"
-        rows.append((cache, _scaled(limit.cache_bytes, "B")))
-        rows.append(("reading the cache", _milliseconds(limit.read_cache_s)))
+        rows.append((cache, decimal(limit.cache_bytes)))
+        rows.append(("reading the cache", f"{limit.read_cache_s * 1e3:,.4g} ms"))
     rows += [
-        ("reading the weights", _milliseconds(limit.read_weights_s)),
-        ("arithmetic", _milliseconds(limit.arithmetic_s)),
-        ("time per token", _milliseconds(limit.token_s)),
-        ("tokens/s", _rounded(limit.tokens_per_s)),
-        ("arithmetic used", f"{_rounded(100 * limit.arithmetic_share, 2)}%"),
-        ("compute-bound from", f"{_rounded(limit.compute_bound_rows)} rows a pass"),
+        ("reading the weights", f"{limit.read_weights_s * 1e3:,.4g} ms"),
+        ("arithmetic", f"{limit.arithmetic_s * 1e3:,.4g} ms"),
+        ("time per token", f"{limit.token_s * 1e3:,.4g} ms"),
+        ("tokens/s", f"{limit.tokens_per_s:,.1f}"),
+        ("arithmetic used", f"{limit.arithmetic_share:.2%}"),
+        ("compute-bound from", f"{limit.compute_bound_rows:,.4g} rows a pass"),
     ]
-    machine = f"{_scaled(work.bandwidth, 'B/s')} and {_scaled(work.flops, 'FLOP/s')}"
-    console.print_table(
-        f"Plain decoding of {work.parameters:,.0f} weights at {machine}",
-        [f"batch of {work.batch:,}", "at best"],
-        rows,
-    )
-
-
-def _rounded(value: float, digits: int = 3) -> str:
-    return f"{value:,.0f}" if value >= 10 ** (digits - 1) else f"{value:.{digits}g}"
-
-
-def _milliseconds(seconds: float) -> str:
-    return f"{_rounded(1000 * seconds)} ms"
-
-
-def _scaled(value: float, unit: str) -> str:
-    power = sum(value >= 1000**power for power in range(1, 6))
-    return f"{_rounded(value / 1000**power)} {' kMGTP'[power].strip()}{unit}"
+    machine = f"{work.bandwidth / 1e9:,g} GB/s and {work.flops / 1e12:,g} TFLOP/s"
+    title = f"Plain decoding of {work.parameters:,.0f} weights at {machine}"
+    console.print_table(title, [f"batch of {work.batch:,}", "at best"], rows)

@@ -1,13 +1,17 @@
 """Turns the runs of a race into figures. One that the runs cannot give is None."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from functools import reduce
+from typing import TypeVar
 
 from forerun import theory
 from forerun.analysis.bench.race import Run
+from forerun.engine.results import Stats, Tally
+
+_Record = TypeVar("_Record", Stats, Tally)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,38 +54,42 @@ class Comparison:
 
 def compare(plain: Sequence[Run], runs: Sequence[Run]) -> Comparison:
     """`plain` and `runs` are of the same cases in the same order."""
-    tested = sum((run.tally.tested_at for run in runs), Counter[int]())
-    accepted = sum((run.tally.accepted_at for run in runs), Counter[int]())
+    tally = _total(run.tally for run in runs)
+    tested, accepted = tally.tested_at, tally.accepted_at
+    tasks = {
+        task: _figures(*([run for run in side if run.case.task == task] for side in (plain, runs)))
+        for task in dict.fromkeys(run.case.task for run in runs)
+    }
     return Comparison(
         overall=_figures(plain, runs),
-        tasks={
-            task: _figures(_of_task(plain, task), _of_task(runs, task))
-            for task in dict.fromkeys(run.case.task for run in runs)
-        },
+        tasks=tasks,
         differing_prompts=_differing(plain, runs) or [],
         acceptance_by_position=[accepted[depth] / tested[depth] for depth in sorted(tested)],
-        formula=_formula(plain, runs, _ratio(accepted.total(), tested.total())),
+        formula=_formula(plain, runs, tally),
     )
 
 
-def _of_task(runs: Sequence[Run], task: str) -> list[Run]:
-    return [run for run in runs if run.case.task == task]
-
-
 def _figures(plain: Sequence[Run], runs: Sequence[Run]) -> Figures:
-    stats = [run.reply.stats for run in runs]
-    differing = _differing(plain, runs)
+    alone, drafting = (_total(run.reply.stats for run in side) for side in (plain, runs))
+    count, differing = len(runs), _differing(plain, runs)
+
+    def decode_rate(stats: Stats) -> float | None:
+        return _ratio(stats.completion_tokens - count or None, stats.decode_s)
+
+    def request_rate(stats: Stats) -> float | None:
+        return _ratio(stats.completion_tokens, stats.first_token_s + stats.decode_s)
+
     return Figures(
-        prompts=len(runs),
-        plain_tokens_per_s=_decode_rate(plain),
-        tokens_per_s=_decode_rate(runs),
-        speedup=_ratio(_decode_rate(runs), _decode_rate(plain)),
-        request_speedup=_ratio(_request_rate(runs), _request_rate(plain)),
-        acceptance=_ratio(sum(s.accepted for s in stats), sum(s.drafted for s in stats)),
-        tokens_per_pass=_ratio(_decoded(runs), _passes(runs)),
-        plain_first_token_s=fmean(run.reply.stats.first_token_s for run in plain),
-        first_token_s=fmean(s.first_token_s for s in stats),
-        same_text=None if differing is None else len(runs) - len(differing),
+        prompts=count,
+        plain_tokens_per_s=decode_rate(alone),
+        tokens_per_s=decode_rate(drafting),
+        speedup=_ratio(decode_rate(drafting), decode_rate(alone)),
+        request_speedup=_ratio(request_rate(drafting), request_rate(alone)),
+        acceptance=_ratio(drafting.accepted, drafting.drafted),
+        tokens_per_pass=_ratio(drafting.completion_tokens - count, drafting.target_passes),
+        plain_first_token_s=alone.first_token_s / count,
+        first_token_s=drafting.first_token_s / count,
+        same_text=None if differing is None else count - len(differing),
     )
 
 
@@ -93,15 +101,16 @@ def _differing(plain: Sequence[Run], runs: Sequence[Run]) -> list[int] | None:
     return [a.case.number for a, b in pairs if a.reply.token_ids != b.reply.token_ids]
 
 
-def _formula(plain: Sequence[Run], runs: Sequence[Run], alpha: float | None) -> Formula | None:
-    step_s = _ratio(sum(run.tally.target_s for run in plain), _passes(plain))
+def _formula(plain: Sequence[Run], runs: Sequence[Run], tally: Tally) -> Formula | None:
+    plain_passes, passes = (sum(r.reply.stats.target_passes for r in s) for s in (plain, runs))
+    step_s = _ratio(sum(run.tally.target_s for run in plain), plain_passes)
+    alpha = _ratio(tally.accepted_at.total(), tally.tested_at.total())
     # A tree holds several guesses at one depth, but a pass reaches that depth only once.
     depth = sum(min(n, run.tally.drafts) for run in runs for n in run.tally.drafted_at.values())
-    if alpha is None or not step_s or not depth or not _passes(runs):
+    if alpha is None or not step_s or not depth or not passes:
         return None
-    gamma = depth / _passes(runs)
-    cost_ratio = sum(run.tally.draft_s for run in runs) / depth / step_s
-    pass_cost = sum(run.tally.target_s for run in runs) / _passes(runs) / step_s
+    gamma = depth / passes
+    cost_ratio, pass_cost = tally.draft_s / depth / step_s, tally.target_s / passes / step_s
     # A fractional γ is a mix of the whole lengths on either side of it.
     low, high = (float(theory.expected_tokens(alpha, f(gamma))) for f in (math.floor, math.ceil))
     tokens = low + (high - low) * (gamma % 1)
@@ -116,22 +125,11 @@ def _formula(plain: Sequence[Run], runs: Sequence[Run], alpha: float | None) -> 
     )
 
 
-def _decoded(runs: Sequence[Run]) -> int:
-    return sum(run.reply.stats.completion_tokens - 1 for run in runs)
-
-
-def _passes(runs: Sequence[Run]) -> int:
-    return sum(run.reply.stats.target_passes for run in runs)
-
-
-def _decode_rate(runs: Sequence[Run]) -> float | None:
-    return _ratio(_decoded(runs) or None, sum(run.reply.stats.decode_s for run in runs))
-
-
-def _request_rate(runs: Sequence[Run]) -> float | None:
-    stats = [run.reply.stats for run in runs]
-    seconds = sum(s.first_token_s + s.decode_s for s in stats)
-    return _ratio(sum(s.completion_tokens for s in stats), seconds)
+def _total(records: Iterable[_Record]) -> _Record:
+    """Field by field."""
+    every = list(records)
+    sums = {name: reduce(operator.add, (vars(r)[name] for r in every)) for name in vars(every[0])}
+    return type(every[0])(**sums)
 
 
 def _ratio(top: float | None, bottom: float | None) -> float | None:

@@ -12,6 +12,7 @@ from forerun.errors import ForerunError
 
 MAX_ROWS = 16
 ROUNDS = 20
+_BANDWIDTH_ROUNDS = 0, ROUNDS // 2, ROUNDS - 1  # the best of these counts, as for passes
 _CACHED_TOKENS = 64  # a short prompt, so that attention has something to read
 
 
@@ -46,11 +47,7 @@ def measure_passes(
     bandwidths = []
     seconds: dict[int, list[float]] = {rows: [] for rows in range(1, max_rows + 1)}
     for index in range(ROUNDS):
-        if info.on_cpu and index in (
-            0,
-            ROUNDS // 2,
-            ROUNDS - 1,
-        ):  # the best of these, as for passes
+        if info.on_cpu and index in _BANDWIDTH_ROUNDS:
             bandwidths.append(memory_bandwidth(threads))
         for rows, samples in seconds.items():
             segment = chain(cache, tokens[cached : cached + rows], range(rows))

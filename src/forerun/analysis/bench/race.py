@@ -1,6 +1,7 @@
 """Races ways of decoding against each other on one runtime."""
 
 import logging
+import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -29,13 +30,13 @@ class Run:
 
 
 def prepare_cases(runtime: Runtime, prompts: Sequence[TaskPrompt], options: Options) -> list[Case]:
-    """Check every prompt before any is timed. Those too long for the model are left out."""
-    cases = []
+    """Check every prompt before any is run. Those too long for the model are left out."""
+    cases, too_long = [], []
     for number, item in enumerate(prompts, 1):
         try:
             cases.append(Case(number, item.task, runtime.prepare(item.prompt, options)))
-        except ContextError as error:
-            logging.getLogger("forerun").warning("prompt %d is left out: %s", number, error)
+        except ContextError:
+            too_long.append(number)
         except RequestError as error:
             if error.field not in (None, "prompt", "messages"):
                 raise  # an option is at fault, whatever the prompt
@@ -43,6 +44,11 @@ def prepare_cases(runtime: Runtime, prompts: Sequence[TaskPrompt], options: Opti
     if not cases:
         raise ForerunError(
             f"no prompt fits the context of {runtime.context} tokens; give shorter ones"
+        )
+    if too_long:
+        message = "left out the prompts that fill the context of %d tokens, %d in all: %s"
+        logging.getLogger("forerun").warning(
+            message, runtime.context, len(too_long), reprlib.repr(too_long)
         )
     return cases
 

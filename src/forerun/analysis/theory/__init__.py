@@ -1,1 +1,0 @@
-"""`forerun theory` and `forerun simulate`: what can be worked out without running a model."""

@@ -1,1 +1,0 @@
-"""`forerun verify`: whether drafting leaves a model's output unchanged."""
