@@ -1,4 +1,3 @@
-import logging
 import math
 
 import numpy as np
@@ -6,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from forerun.training import distill, progress
+from forerun.training import distill
 from forerun.training.distill import Student, coarsen, kl_divergence, total_variation
 from forerun.training.heads import Heads, sample_vocabulary
 from forerun.training.optimise import make_batches, rate_share
@@ -100,13 +99,3 @@ def test_the_rate_rises_then_falls_to_zero():
 )
 def test_training_gets_the_rest_of_the_budget_or_its_least_share(budget, spent, done, seconds):
     assert training_seconds(budget, spent, done) == pytest.approx(seconds)
-
-
-def test_time_left_counts_only_the_work_since_resuming(monkeypatch, caplog):
-    times = iter([0, 1, 60])
-    monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: next(times)}))
-    with caplog.at_level(logging.INFO, "forerun"):
-        meter = progress.Progress("training", done=0.5)
-        meter.update(0.51, "too soon")
-        meter.update(0.625, "step 5")
-    assert caplog.messages == ["training: 62%, step 5, 0:03:00 left"]

@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from forerun.checkpoint import interface
@@ -43,7 +44,7 @@ def test_newer_formats_are_refused(tmp_path):
     folder.checkpoint.parent.mkdir()
     shutil.copy(tmp_path / f"{KEY}.safetensors", folder.checkpoint)
     with pytest.raises(ForerunError, match=r"checkpoint.safetensors has format 2"):
-        folder.unfinished({})
+        folder.earlier_run({}, None)
     (tmp_path / MANIFEST).write_text('{"format_version": 3}')
     with pytest.raises(ForerunError, match="format 3"):
         OutputFolder(tmp_path)
@@ -66,12 +67,18 @@ def test_prompts_keep_their_side_when_more_are_added():
     assert [len(side) for side in split(keys[:10], 0.001)] == [6, 4]
 
 
-def test_a_failed_write_leaves_the_old_file(tmp_path):
+@pytest.mark.parametrize(
+    ("failure", "raised"), [(KeyboardInterrupt, KeyboardInterrupt), (SafetensorError, ForerunError)]
+)
+def test_a_failed_write_leaves_the_old_file(tmp_path, failure, raised):
+    def save_half(tensors, partial, metadata):
+        partial.write_text("ne")
+        raise failure
+
     path = tmp_path / "file"
     path.write_text("old")
-    with pytest.raises(KeyboardInterrupt), storage.replacing(path) as partial:
-        partial.write_text("ne")
-        raise KeyboardInterrupt
+    with pytest.raises(raised):
+        storage.save_tensors(save_half, {}, path, {})
     assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("file", "old")]
 
 
@@ -88,7 +95,7 @@ def test_a_new_result_replaces_only_the_files_of_the_last(tmp_path):
         publish("third", "no/such/folder")
     names = {path.name for path in tmp_path.glob("[!.]*")}
     assert names == {"config.json", "second", "notes.txt", MANIFEST}
-    assert OutputFolder(tmp_path).finished() == run
+    assert OutputFolder(tmp_path).earlier_run(run.recipe, None) == run
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):

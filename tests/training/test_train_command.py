@@ -20,13 +20,9 @@ from forerun.cli.main import run
 from forerun.drafters.tapped.medusa import HEADS_FILE
 from forerun.loading.start import load_runtime
 from forerun.models.spec import FINAL
-from forerun.requests.options import Options
 from forerun.settings import Settings
 from forerun.training import optimise, pipeline
 from forerun.training.destination import MANIFEST
-from forerun.training.distill import Distillation
-from forerun.training.heads import HeadTraining
-from forerun.training.recipe import TrainingConfig
 from forerun.training.replies import Replies, split
 from tests.tiny import make_checkpoint
 
@@ -158,7 +154,7 @@ def test_replies_are_reused(shop, reports, tmp_path, capsys):
     report = shop.train("distill", tmp_path, "--loss", "tv", "--epochs", 3)
     assert len(before) == NUM_PROMPTS
     assert stored() == before
-    assert f"reusing {NUM_PROMPTS} replies" in capsys.readouterr().err
+    assert f"has {NUM_PROMPTS} of the {NUM_PROMPTS} replies" in capsys.readouterr().err
     assert report["acceptance"]["low"] > 0
 
 
@@ -168,6 +164,7 @@ def test_a_spent_budget_cuts_answering_and_training_short(shop, tmp_path):
     assert (tmp_path / "out" / HEADS_FILE).exists()
 
 
+@pytest.mark.slow
 def test_the_torch_back_end_a_padded_draft_and_early_ends_work(shop, tmp_path):
     # Many ids end a reply, so some replies have one token. The prompts outgrow the draft's context.
     eos = {"eos_token_id": list(range(40, 60))}
@@ -183,25 +180,6 @@ def test_the_torch_back_end_a_padded_draft_and_early_ends_work(shop, tmp_path):
         assert 0 < report["held_out_tokens"] < report["held_out_prompts"] * (MAX_TOKENS - 1)
 
 
-def train_saving_each_step(method, target, draft, prompts, data, out):
-    """What `Workshop.command` runs, with a checkpoint after every step."""
-    settings = Settings(model=str(target), threads=1, device="cpu")
-    config = TrainingConfig(
-        prompts=Path(prompts),
-        out=Path(out),
-        data=Path(data),
-        epochs=8,
-        learning_rate=RATES[method],
-        holdout=0.25,
-        save_every_s=0,
-    )
-    if method == "distill":
-        trainer = Distillation(settings, str(draft), "kl")
-    else:
-        trainer = HeadTraining(settings, 3)
-    pipeline.train(trainer, settings, Options(max_tokens=MAX_TOKENS), config)
-
-
 def stop_during_fourth_save(stop, patch):
     save_file, calls = optimise.save_file, []
 
@@ -213,6 +191,7 @@ def stop_during_fourth_save(stop, patch):
         save_file(tensors, path, metadata)
 
     patch(optimise, "save_file", save)
+    patch(optimise, "_SAVE_EVERY_S", 0)
 
 
 def assert_resumes(shop, method, out, weights, capsys):
@@ -225,8 +204,9 @@ def assert_resumes(shop, method, out, weights, capsys):
     assert not (out / "unfinished").exists()
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(shop, reports, tmp_path, capsys):
-    arguments = "distill", shop.target, shop.draft, shop.prompts, shop.data, tmp_path
+    arguments = shop.command("distill", tmp_path)
     killed = subprocess.run([sys.executable, __file__, *arguments], env=with_tests_importable())
     assert killed.returncode == -signal.SIGKILL
     assert_resumes(shop, "distill", tmp_path, "model.safetensors", capsys)
@@ -235,9 +215,9 @@ def test_a_killed_run_resumes_to_the_same_weights(shop, reports, tmp_path, capsy
 def test_an_interrupted_run_resumes_even_without_its_replies(
     shop, reports, tmp_path, capsys, monkeypatch
 ):
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch:
         stop_during_fourth_save(lambda: signal.default_int_handler(2, None), patch.setattr)
-        train_saving_each_step("medusa", shop.target, None, shop.prompts, shop.data, tmp_path)
+        assert run(shop.command("medusa", tmp_path)) == 130
     shutil.rmtree(shop.data)
     assert_resumes(shop, "medusa", tmp_path, HEADS_FILE, capsys)
 
@@ -258,16 +238,16 @@ def test_a_folder_of_someone_elses_is_left_alone(shop, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("method", "flags", "message"),
     [
-        ("medusa", ["--heads", 0], "--heads must be from 1 to 10"),
-        ("medusa", ["--minutes", "nan"], "--minutes must be"),
-        ("medusa", ["--holdout", 1], "--holdout must be"),
-        ("medusa", ["--epochs", 0], "--epochs must be"),
+        ("medusa", ["--heads", 0], "heads must be a whole number from 1 to 10"),
+        ("medusa", ["--minutes", "nan"], "minutes must be"),
+        ("medusa", ["--holdout", 1], "holdout must be"),
+        ("medusa", ["--epochs", 0], "epochs must be"),
         ("medusa", ["--gamma", 0], "--gamma 0 drafts nothing"),
-        ("medusa", ["--device", "abacus"], "cannot use the device 'abacus'"),
+        ("medusa", ["--device", "abacus"], "cannot use --device abacus"),
         ("medusa", ["--prompts", "few.txt"], "at least 10 distinct prompts"),
         ("medusa", ["--max-tokens", 1, "--data", "data"], "nothing to learn"),
-        ("distill", ["--learning-rate", -1], "--learning-rate must be"),
-        ("distill", ["--loss", "mse"], "--loss must be one of kl, tv"),
+        ("distill", ["--learning-rate", -1], "learning_rate must be"),
+        ("distill", ["--loss", "mse"], "loss must be one of kl, tv"),
         ("distill", ["--draft", "auto"], "no small sibling"),
         ("distill", ["--draft", "letters"], "tokenizer|vocabulary"),
         ("distill", ["--draft", "letters", "--out", "letters"], "a model that this run reads"),
@@ -298,4 +278,4 @@ def test_the_example_prints_distinct_prompts():
 
 if __name__ == "__main__":  # the process that gets killed
     stop_during_fourth_save(lambda: os.kill(os.getpid(), signal.SIGKILL), setattr)
-    train_saving_each_step(*sys.argv[1:])
+    run(sys.argv[1:])

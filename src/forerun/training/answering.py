@@ -2,21 +2,25 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 
 import numpy as np
 
+from forerun.analysis.bench.race import prepare_cases
 from forerun.engine.results import Event
-from forerun.errors import ContextError, ForerunError, RequestError
+from forerun.errors import ForerunError
 from forerun.requests.options import Options
 from forerun.requests.prompt_file import TaskPrompt
 from forerun.requests.request import Request
 from forerun.runtime import Runtime
-from forerun.training.progress import Progress
-from forerun.training.replies import MIN_PROMPTS, Example, Replies, prompt_key
+from forerun.training.replies import Example, Replies, prompt_key
 
+# The command's reporter. Given a label and a number of steps, it yields what to call after each.
+Progress = Callable[..., AbstractContextManager[Callable[..., None]]]
+
+MIN_PROMPTS = 10
 TOP_K = 20
 _F16_MAX = float(np.finfo(np.float16).max)
 
@@ -42,19 +46,8 @@ def prepare(
 ) -> dict[str, Request]:
     """The distinct prompts that fit the context, by key, as requests for greedy replies."""
     options = replace(options, temperature=0.0, repetition_penalty=1.0, logprobs=TOP_K)
-    requests = {}
-    num_long = 0
-    for number, item in enumerate(prompts, start=1):
-        try:
-            request = runtime.prepare(item.prompt, options)
-        except ContextError:
-            num_long += 1
-        except RequestError as error:
-            raise ForerunError(f"prompt {number}: {error}") from None
-        else:
-            requests[prompt_key(request.prompt_ids)] = request
-    if num_long:
-        _log.warning("left out %d prompts that fill the context of %d", num_long, runtime.context)
+    cases = prepare_cases(runtime, prompts, options)
+    requests = {prompt_key(case.request.prompt_ids): case.request for case in cases}
     if len(requests) < MIN_PROMPTS:
         raise ForerunError(
             f"training needs at least {MIN_PROMPTS} distinct prompts that fit the context, and "
@@ -64,32 +57,32 @@ def prepare(
 
 
 def answer(
-    runtime: Runtime, requests: Mapping[str, Request], replies: Replies, deadline: float
-) -> list[str]:
-    """Store the replies that are missing, starting none after `deadline`. Returns the keys held."""
+    runtime: Runtime,
+    requests: Mapping[str, Request],
+    replies: Replies,
+    deadline: float,
+    progress: Progress,
+) -> None:
+    """Store the replies that are missing, starting none after `deadline`."""
     # In an order that follows neither the file nor the split, so that any part is a fair sample.
     missing = sorted((key for key in requests if key not in replies), key=lambda key: key[::-1])
     num_stored = len(requests) - len(missing)
-    if num_stored:
-        _log.info("reusing %d replies from %s", num_stored, replies.folder)
+    _log.info("%s has %d of the %d replies", replies.folder, num_stored, len(requests))
 
     def in_time() -> Iterator[Request]:
         for count, key in enumerate(missing, start=num_stored):
             if count >= MIN_PROMPTS and time.monotonic() > deadline:
+                _log.info("the time budget allows only %d replies", count)
                 return
             yield requests[key]
 
-    if missing:
-        _log.info("answering %d prompts into %s", len(missing), replies.folder)
-        progress, start = Progress("answering"), time.monotonic()
-        with closing(runtime.run_many(in_time(), hidden_states=True)) as results:
-            for count, (index, event) in enumerate(results, start=1):
-                if isinstance(event, ForerunError):
-                    raise event
-                replies.add(missing[index], _example(event))
-                spent = (time.monotonic() - start) / max(deadline - start, 1e-9)
-                progress.update(max(count / len(missing), min(spent, 0.99)), f"{count} replies")
-    keys = [key for key in requests if key in replies]
-    if len(keys) < len(requests):
-        _log.info("the time budget allowed replies to %d of %d prompts", len(keys), len(requests))
-    return keys
+    seconds = deadline - time.monotonic()
+    with (
+        progress("replies", len(requests), done=num_stored, logged=True, seconds=seconds) as step,
+        closing(runtime.run_many(in_time(), hidden_states=True)) as results,
+    ):
+        for index, event in results:
+            if isinstance(event, ForerunError):
+                raise event
+            replies.add(missing[index], _example(event))
+            step()

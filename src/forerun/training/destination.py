@@ -1,9 +1,10 @@
 """The output folder: who wrote it, the checkpoint of an unfinished run, and the result."""
 
+import logging
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from forerun.training import storage
 MANIFEST = "forerun-training.json"
 _LOCK = ".forerun.lock"
 _CONFIG = "config.json"
+
+_log = logging.getLogger("forerun")
 
 
 @dataclass(frozen=True)
@@ -76,22 +79,25 @@ class OutputFolder:
                     (self.path / MANIFEST).unlink(missing_ok=True)
             lock.release()
 
-    def unfinished(self, recipe: dict[str, Any]) -> Run | None:
-        """The run to resume. One with another recipe is refused, never thrown away."""
-        if not self.checkpoint.exists():
-            return None
-        with storage.open_tensors(self.checkpoint, "np") as (_, record):
-            run = Run.from_record(record, self.checkpoint)
-        if changed := [name for name in recipe if recipe[name] != run.recipe.get(name)]:
-            raise ForerunError(
-                f"{self.path} holds an unfinished run that differs in {', '.join(changed)}; repeat "
-                f"its command to resume it, or delete {self._scratch} to start again"
-            )
-        return run
-
-    def finished(self) -> Run | None:
-        record = self._read_manifest().get("run")
-        return None if record is None else Run.from_record(record, self.path / MANIFEST)
+    def earlier_run(self, recipe: dict[str, Any], minutes: float | None) -> Run | None:
+        """The run to resume, or to report on again. An unfinished one is never thrown away."""
+        if self.checkpoint.exists():
+            with storage.open_tensors(self.checkpoint, "np") as (_, record):
+                run = Run.from_record(record, self.checkpoint)
+            if changed := [name for name in recipe if recipe[name] != run.recipe.get(name)]:
+                raise ForerunError(
+                    f"{self.path} holds an unfinished run that differs in {', '.join(changed)}; "
+                    f"repeat its command to resume it, or delete {self._scratch} to start again"
+                )
+            _log.info("resuming after step %d", run.step)
+            return replace(run, minutes=minutes)
+        if (finished := self._read_manifest().get("run")) is not None:
+            run = Run.from_record(finished, self.path / MANIFEST)
+            if (run.recipe, run.minutes) == (recipe, minutes):
+                _log.info("%s already holds the result of this command", self.path)
+                return run
+            _log.info("the drafter in %s will be replaced when this run ends", self.path)
+        return None
 
     def publish(self, run: Run, write: Callable[[Path], None]) -> None:
         """Swap in what `write` saves. No folder opens without config.json, so that moves last."""
@@ -128,6 +134,6 @@ class OutputFolder:
         return record
 
     def _write_manifest(self, files: list[str], run: Run | None) -> None:
-        with storage.replacing(self.path / MANIFEST) as partial:
+        with atomic.replacing(self.path / MANIFEST) as partial:
             record = {"files": files, "run": run and asdict(run)}
             partial.write_text(storage.dump_record(record), encoding="utf-8")

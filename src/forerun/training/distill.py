@@ -1,7 +1,8 @@
 """Fit a small model to the target's distributions, and save it as a Hugging Face folder."""
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,33 +14,21 @@ from torch import Tensor
 from forerun.backends.interface import Model
 from forerun.backends.prefill import prefill_logits
 from forerun.backends.select import QUANTIZED, choose_backend, load_model
-from forerun.checkpoint.folder import FolderCheckpoint
-from forerun.checkpoint.interface import Checkpoint, fingerprint
+from forerun.checkpoint.filenames import SMALL_FILES
+from forerun.checkpoint.interface import fingerprint
 from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.siblings import sibling
 from forerun.errors import ForerunError
 from forerun.runtime import Runtime
 from forerun.sampling.guess import Guess
-from forerun.settings import Settings
-from forerun.training.evaluation import Drafts
-from forerun.training.method import Replayer
+from forerun.training.evaluation import Drafts, Replayer
+from forerun.training.recipe import DistillRecipe
 from forerun.training.replies import Example
 
 BATCH_TOKENS = 768
 _RECOMPUTE_ABOVE = 2048  # tokens in a batch, past which activations are recomputed, not kept
 # Copied as they are. transformers would respell them in ways that older readers misread.
-_COPIED = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-)
+_COPIED = (*SMALL_FILES, "added_tokens.json", "tokenizer.model", "vocab.json", "merges.txt")
 
 
 def kl_divergence(p: Tensor, log_q: Tensor) -> Tensor:
@@ -101,39 +90,28 @@ class Student(torch.nn.Module):
 
 
 class Distillation:
-    def __init__(self, settings: Settings, draft: str | None, loss: str) -> None:
-        if loss not in LOSSES:
-            raise ForerunError(f"--loss must be one of {', '.join(LOSSES)}, not {loss!r}")
-        self._settings = settings
-        self._loss = loss
-        source = open_checkpoint(draft or _small_sibling(settings.model))
-        if not isinstance(source, FolderCheckpoint):
+    def __init__(self, recipe: DistillRecipe, target: str) -> None:
+        self._recipe = recipe
+        name = _small_sibling(target) if recipe.draft == "auto" else recipe.draft
+        self._source = source = open_checkpoint(name)
+        if source.is_gguf:
             raise ForerunError(
                 f"{source.name} is a GGUF file, which can be the target but cannot be trained; "
                 "give --draft the safetensors model that it was made from"
             )
-        self._source = source
-        config = self._source.config
+        config = source.config
         if "model_type" not in config or "quantization_config" in config:
-            raise ForerunError(
-                f"{self._source.name} is not an unquantised language model; give --draft one"
-            )
-        # How the report will run the draft. A mistake there should not wait until the end.
-        self._device = None if settings.draft_dtype in QUANTIZED else settings.device
-        choose_backend(
-            self._source, dtype=settings.draft_dtype, backend="auto", device=self._device
-        )
+            raise ForerunError(f"{name} is not an unquantised language model; give --draft one")
         self._context = config.get("max_position_embeddings") or config.get("n_positions") or 2**30
 
-    @property
-    def recipe(self) -> dict[str, Any]:
-        draft = fingerprint(self._source)
-        return {"method": "distill", "draft": draft, "loss": self._loss}
-
     def start(self, runtime: Runtime) -> Student:
-        source = self._source
+        source, loss = self._source, self._recipe.loss
+        # How the report will run the draft. A mistake there should not wait until the end.
+        self._device = None if self._recipe.draft_dtype in QUANTIZED else runtime.settings.device
+        choose_backend(source, dtype=self._recipe.draft_dtype, backend="auto", device=self._device)
         runtime.codec.check_draft(source.codec())
         source.weights()  # fetches the files, and names a missing or damaged one
+        self.identity = {"method": "distill", "draft": fingerprint(source), "loss": loss}
         self._copied = [source.fetch(name) for name in _COPIED if source.has(name)]
         transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         try:
@@ -146,7 +124,7 @@ class Distillation:
                 f"transformers cannot load {source.name} ({cause}); give --draft another model"
             ) from None
         self._dtype = model.dtype
-        return Student(model.float(), LOSSES[self._loss], self._context)
+        return Student(model.float(), LOSSES[loss], self._context)
 
     def batch_size(self, num_prompt: int, num_reply: int) -> float:
         return (num_prompt + num_reply) / BATCH_TOKENS if num_prompt <= self._context else 0
@@ -157,13 +135,11 @@ class Distillation:
         for path in self._copied:
             shutil.copyfile(path, folder / path.name)
 
-    def replayers(self, folder: Path, gamma: int) -> tuple[Replayer, Replayer]:
-        def replayer(checkpoint: Checkpoint) -> Replayer:
-            dtype, threads = self._settings.draft_dtype, self._settings.threads
+    def replayers(self, runtime: Runtime, folder: Path, gamma: int) -> Iterator[Replayer]:
+        dtype, threads = self._recipe.draft_dtype, runtime.settings.threads
+        for checkpoint in self._source, open_checkpoint(folder):
             model = load_model(checkpoint, dtype=dtype, device=self._device, threads=threads)
-            return lambda examples: chain_drafts(model, examples, gamma)
-
-        return replayer(self._source), replayer(open_checkpoint(folder))
+            yield partial(chain_drafts, model, gamma=gamma)
 
 
 def chain_drafts(model: Model, examples: Sequence[Example], gamma: int) -> Drafts:

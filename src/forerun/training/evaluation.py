@@ -1,26 +1,34 @@
-"""What a drafter gains on held-out replies, without running the target again.
+"""What a drafter gains on held-out replies.
 
 Greedy text does not depend on the drafter. So replaying the drafts against the stored reply gives
-the passes that decoding would take.
+the passes that decoding would take. A short race then shows what such a pass costs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.analysis.bench import figures
+from forerun.analysis.bench.race import Case, race
+from forerun.requests.options import Options
+from forerun.runtime import Runtime
 from forerun.sampling.guess import Guess
 from forerun.training.replies import Example
 
 RESAMPLES = 10_000
+_TIMED_PROMPTS, _TIMED_TOKENS = 4, 32
+_SHORTEST = 4  # tokens of a timed reply. The first is not timed, and the last is not drafted
 
 # For each (example, place in its reply): the guesses at what follows the token at that place.
 Drafts = Callable[[Sequence[tuple[int, int]]], Sequence[Sequence[Guess]]]
+Replayer = Callable[[Sequence[Example]], Drafts]
 
 
 @dataclass
-class Counts:
+class Decoding:
     """The decoding of one reply, from its first token on."""
 
     tokens: int = 0
@@ -37,9 +45,9 @@ class Change:
     high: float
 
 
-def replay(examples: Sequence[Example], drafts: Drafts) -> list[Counts]:
+def replay(examples: Sequence[Example], drafts: Drafts) -> list[Decoding]:
     """Decode all the examples in step, so that the drafter can work in batches."""
-    counts = [Counts() for _ in examples]
+    counts = [Decoding() for _ in examples]
     while places := [
         (index, count.tokens)
         for index, count in enumerate(counts)
@@ -59,7 +67,7 @@ def replay(examples: Sequence[Example], drafts: Drafts) -> list[Counts]:
     return counts
 
 
-def compare(before: Sequence[Counts], after: Sequence[Counts]) -> tuple[Change, Change]:
+def compare(before: Sequence[Decoding], after: Sequence[Decoding]) -> tuple[Change, Change]:
     """The change in acceptance and in tokens per pass, by a paired bootstrap over prompts."""
     table = np.array(  # (prompts, before or after, measure, numerator or denominator)
         [
@@ -77,3 +85,16 @@ def compare(before: Sequence[Counts], after: Sequence[Counts]) -> tuple[Change, 
     intervals = np.quantile(samples[:, 1] - samples[:, 0], [0.025, 0.975], axis=0)
     acceptance, tokens_per_pass = np.concatenate([ratios(table), intervals]).T.tolist()
     return Change(*acceptance), Change(*tokens_per_pass)
+
+
+def round_cost(runtime: Runtime, examples: Iterable[Example], gamma: int) -> float | None:
+    """The time of a round, in plain passes: drafting, checking and all else."""
+    long_enough = (example for example in examples if len(example.reply) >= _SHORTEST)
+    cases = []
+    for number, example in enumerate(islice(long_enough, _TIMED_PROMPTS), 1):
+        options = Options(max_tokens=min(_TIMED_TOKENS, len(example.reply)), temperature=0)
+        cases.append(Case(number, "", runtime.prepare(example.prompt.tolist(), options)))
+    if not cases:
+        return None
+    timed = figures.compare(*race(runtime, cases, [0, gamma]).values()).overall
+    return timed.speedup and timed.tokens_per_pass and timed.tokens_per_pass / timed.speedup

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,8 @@ from torch.nn import functional
 from forerun.arrays import Floats
 from forerun.backends.interface import Model
 from forerun.backends.native.machine import default_threads
-from forerun.backends.select import load_model
 from forerun.checkpoint.filenames import HEADS_FILE
 from forerun.checkpoint.folder import FolderCheckpoint
-from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.interface import Context
 from forerun.drafters.tapped.medusa import (
     Head,
@@ -28,17 +27,13 @@ from forerun.drafters.tapped.medusa import (
     load_medusa,
     shortlist_dtype,
 )
-from forerun.errors import ForerunError
 from forerun.runtime import Runtime
 from forerun.sampling.guess import Guess
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler
-from forerun.settings import Settings
-from forerun.training.evaluation import Drafts
-from forerun.training.method import Replayer
+from forerun.training.evaluation import Drafts, Replayer
 from forerun.training.replies import Example
 
-MAX_HEADS = 10
 BATCH_TOKENS = 512
 _DECAY = 0.8  # of the loss's weight from each head to the next, as in the paper
 _NUM_LIKELY = 8  # tokens of each row that are always scored
@@ -113,15 +108,9 @@ class Heads(torch.nn.Module):
 
 
 class HeadTraining:
-    def __init__(self, settings: Settings, num_heads: int) -> None:
-        if not 1 <= num_heads <= MAX_HEADS:
-            raise ForerunError(f"--heads must be from 1 to {MAX_HEADS}, not {num_heads}")
-        self._settings = settings
+    def __init__(self, num_heads: int) -> None:
         self._num_heads = num_heads
-
-    @property
-    def recipe(self) -> dict[str, Any]:
-        return {"method": "medusa", "heads": self._num_heads}
+        self.identity: dict[str, Any] = {"method": "medusa", "heads": num_heads}
 
     def start(self, runtime: Runtime) -> Heads:
         self._config = {
@@ -144,26 +133,14 @@ class HeadTraining:
         save_file(tensors, folder / HEADS_FILE, {"format": "pt"})
         (folder / "config.json").write_text(json.dumps(self._config, indent=1) + "\n")
 
-    def replayers(self, folder: Path, gamma: int) -> tuple[Replayer, Replayer]:
-        settings = self._settings
-        threads = settings.threads or default_threads()
-        target = load_model(
-            open_checkpoint(settings.model),
-            dtype=settings.dtype,
-            backend=settings.backend,
-            device=settings.device,
-            threads=threads,
-            trust_remote_code=settings.trust_remote_code,
-        )
+    def replayers(self, runtime: Runtime, folder: Path, gamma: int) -> Iterator[Replayer]:
+        target, threads = runtime.target, runtime.settings.threads or default_threads()
         width = gamma if target.info.trees else 1
-        before = Medusa(
-            [Head()] * self._num_heads, target, threads, shortlist_dtype("auto", target)
-        )
-        after = load_medusa(FolderCheckpoint(str(folder), folder), target, threads)
-        return (
-            lambda examples: tree_drafts(before, examples, width, gamma),
-            lambda examples: tree_drafts(after, examples, width, gamma),
-        )
+        for medusa in (
+            Medusa([Head()] * self._num_heads, target, threads, shortlist_dtype("auto", target)),
+            load_medusa(FolderCheckpoint(str(folder), folder), target, threads),
+        ):
+            yield partial(tree_drafts, medusa, width=width, gamma=gamma)
 
 
 def tree_drafts(medusa: Medusa, examples: Sequence[Example], width: int, gamma: int) -> Drafts:

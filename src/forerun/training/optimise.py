@@ -1,8 +1,9 @@
 """The optimiser's loop, with its schedule, time budget and checkpoints."""
 
+import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -13,10 +14,9 @@ from forerun.digest import digest
 from forerun.errors import ForerunError
 from forerun.training import storage
 from forerun.training.destination import Run
-from forerun.training.progress import Progress
-from forerun.training.recipe import TrainingConfig
 from forerun.training.replies import Replies
 
+_SAVE_EVERY_S = 60.0
 _WARM_UP = 0.05  # of the schedule
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
@@ -53,11 +53,12 @@ def fit(
     replies: Replies,
     batches: list[list[str]],
     run: Run,
-    config: TrainingConfig,
     *,
+    learning_rate: float,
     device: torch.device,
     checkpoint: Path,
     seconds: float,
+    on_step: Callable[[str], None],
 ) -> Run:
     """Carry `run` on for at most `seconds`. The schedule ends with the batches or with the time."""
     module.to(device)
@@ -67,9 +68,9 @@ def fit(
     )
     if run.step:
         _restore(checkpoint, parameters, optimizer)
-    first, progress, bf16 = run, Progress("training", run.done), has_bf16(device)
-    start = time.monotonic()
-    save_at = start + config.save_every_s
+    first, bf16, start = run, has_bf16(device), time.monotonic()
+    logging.getLogger("forerun").info("training on %s in %s", device, "bf16" if bf16 else "f32")
+    save_at = start + _SAVE_EVERY_S
     mean_loss = None
     while run.done < 1:
         examples = [replies.read(key) for key in batches[run.step]]
@@ -78,7 +79,7 @@ def fit(
         loss.backward()
         if not math.isfinite(torch.nn.utils.clip_grad_norm_(parameters.values(), 1.0)):
             raise ForerunError(f"training diverged at step {run.step + 1}; lower --learning-rate")
-        optimizer.param_groups[0]["lr"] = config.learning_rate * rate_share(run.done)
+        optimizer.param_groups[0]["lr"] = learning_rate * rate_share(run.done)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -87,14 +88,12 @@ def fit(
         done = min(1.0, max((run.step + 1) / len(batches), by_time))
         run = replace(run, step=run.step + 1, done=done, seconds=first.seconds + now - start)
         mean_loss = loss.item() if mean_loss is None else 0.9 * mean_loss + 0.1 * loss.item()
-        progress.update(done, f"step {run.step}, loss {mean_loss:.3f}")
+        on_step(f"loss {mean_loss:.3f}")
         if now >= save_at and done < 1:
             _save(checkpoint, parameters, optimizer, run)
             saved = time.monotonic()
             # A slow disk gets fewer checkpoints: about a twentieth of the time, within limits.
-            save_at = saved + min(
-                max(config.save_every_s, 20 * (saved - now)), 10 * config.save_every_s
-            )
+            save_at = saved + min(max(_SAVE_EVERY_S, 20 * (saved - now)), 10 * _SAVE_EVERY_S)
     return run
 
 
@@ -109,8 +108,7 @@ def _save(
         tensors[f"weight/{name}"] = parameter.detach().contiguous()
         if state := optimizer.state.get(parameter):  # none until it has had a gradient
             tensors |= {f"{moment}/{name}": state[moment].contiguous() for moment in _MOMENTS}
-    with storage.replacing(path) as partial:
-        save_file(tensors, partial, storage.metadata(asdict(run)))
+    storage.save_tensors(save_file, tensors, path, asdict(run))
 
 
 def _restore(

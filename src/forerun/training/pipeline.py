@@ -3,16 +3,17 @@
 import gc
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 
 from forerun.backends.native.machine import default_threads
 from forerun.backends.select import QUANTIZED
 from forerun.backends.torch.attention import safe_attention
-from forerun.checkpoint.folder import FolderCheckpoint
 from forerun.checkpoint.interface import fingerprint
 from forerun.checkpoint.source import open_checkpoint
 from forerun.digest import digest
@@ -22,15 +23,12 @@ from forerun.requests.options import Options
 from forerun.requests.prompt_file import read_prompts
 from forerun.runtime import Runtime
 from forerun.settings import Settings
-from forerun.training.answering import answer, prepare
+from forerun.training.answering import Progress, answer, prepare
 from forerun.training.destination import OutputFolder, Run
-from forerun.training.evaluation import Change, Counts, compare, replay
-from forerun.training.method import Method
-from forerun.training.optimise import fit, has_bf16, make_batches
-from forerun.training.progress import Progress
-from forerun.training.recipe import TrainingConfig
+from forerun.training.evaluation import Change, Decoding, Replayer, compare, replay, round_cost
+from forerun.training.optimise import fit, make_batches
+from forerun.training.recipe import Recipe
 from forerun.training.replies import Replies, split
-from forerun.training.timing import round_cost
 
 DEFAULT_GAMMA = 5
 # The shares of the time budget by which these must end. The rest is for saving and measuring.
@@ -40,6 +38,28 @@ _TRAINING_AT_LEAST = 0.25
 _REPLAYED_TOGETHER = 16
 
 _log = logging.getLogger("forerun")
+
+
+class Method(Protocol):
+    """A way to train a drafter."""
+
+    identity: dict[str, Any]  # its name and choices, as JSON data. Read after `start`
+
+    def start(self, runtime: Runtime) -> torch.nn.Module:
+        """The untrained module. Keeps nothing of `runtime`, whose memory training may need.
+
+        Called on (examples, step number), the module returns the loss. It takes any randomness
+        from the step number, so that a resumed run repeats an unbroken one.
+        """
+
+    def batch_size(self, num_prompt: int, num_reply: int) -> float:
+        """The share of a batch that such an example fills; 0 if it has nothing to teach."""
+
+    def save(self, module: Any, folder: Path) -> None:
+        """Write the trained module as a drafter."""
+
+    def replayers(self, runtime: Runtime, folder: Path, gamma: int) -> Iterator[Replayer]:
+        """The drafter before training, then the one saved in `folder`, as the engine runs them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,26 +77,20 @@ class Report:
     speedup: float | None  # to expect over plain decoding
 
 
-def training_device(name: str | None) -> torch.device:
-    """The device of that name, or else a GPU if there is one."""
-    if name is None:
-        gpu = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-        return gpu or torch.device("cpu")
-    try:
-        return torch.zeros(1, device=name).device
-    except (RuntimeError, AssertionError, ImportError):  # torch raises each for some device
-        raise ForerunError(f"torch cannot use the device {name!r}; leave --device out") from None
-
-
-def on_best_device(settings: Settings) -> Settings:
-    """Let the target answer on a GPU too, unless the settings ask for the native back end."""
-    device = training_device(settings.device)
+def _choose_devices(settings: Settings) -> tuple[torch.device, Settings]:
+    """Where to train, and the settings of the target. Both take a GPU unasked, if they can."""
+    if settings.device is not None:
+        try:
+            return torch.zeros(1, device=settings.device).device, settings
+        except (RuntimeError, AssertionError, ImportError):  # torch raises each for some device
+            raise ForerunError(f"torch cannot use --device {settings.device}; drop it") from None
+    gpu = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if gpu is None:
+        return torch.device("cpu"), settings
     native = settings.backend == "native" or settings.dtype in QUANTIZED
-    if settings.device is not None or device.type == "cpu" or native:
-        return settings
-    if not isinstance(open_checkpoint(settings.model), FolderCheckpoint):  # torch runs no other
-        return settings
-    return replace(settings, device=str(device))
+    if native or open_checkpoint(settings.model).is_gguf:
+        return gpu, settings
+    return gpu, replace(settings, device=str(gpu))
 
 
 def training_seconds(budget: float, spent: float, done: float) -> float:
@@ -84,75 +98,75 @@ def training_seconds(budget: float, spent: float, done: float) -> float:
     return max(_TRAINING_ENDS * budget - spent, _TRAINING_AT_LEAST * budget * (1 - done))
 
 
-def train(method: Method, settings: Settings, options: Options, config: TrainingConfig) -> Report:
+def train(
+    method: Method, recipe: Recipe, settings: Settings, options: Options, progress: Progress
+) -> Report:
     start = time.monotonic()
     gamma = settings.gamma if isinstance(settings.gamma, int) else DEFAULT_GAMMA
     if gamma == 0:
-        raise ForerunError(
-            "--gamma 0 drafts nothing, so it cannot measure a drafter; use 1 or more"
-        )
-    device = training_device(settings.device)
-    folder, prompts = OutputFolder(config.out), read_prompts(config.prompts)
+        raise ForerunError("--gamma 0 drafts nothing, so it cannot measure a drafter; raise it")
+    device, settings = _choose_devices(settings)
+    folder, prompts = OutputFolder(recipe.out), read_prompts(recipe.prompts)
     torch.set_num_threads(settings.threads or default_threads())
 
     with folder.claim():
         with load_runtime(replace(settings, draft=("none",), gamma="auto")) as runtime:
             if not runtime.target.info.rollback:
-                raise ForerunError(
-                    f"{settings.model} cannot be rolled back, so no drafter can serve it"
-                )
+                raise ForerunError(f"{settings.model} cannot be rolled back, as drafting needs")
             requests = prepare(runtime, prompts, options)
             module = method.start(runtime)
-            replies = Replies(config.data / _source_name(runtime, options))
-            recipe = method.recipe | {
+            replies = Replies(recipe.data / _source_name(runtime, options))
+            identity = method.identity | {
                 "target": replies.folder.name,
                 "prompts": digest(sorted(requests)),
-                "holdout": config.holdout,
-                "epochs": config.epochs,
-                "learning_rate": config.learning_rate,
+                "holdout": recipe.holdout,
+                "epochs": recipe.epochs,
+                "learning_rate": recipe.learning_rate,
             }
-            run = _earlier_run(folder, recipe, config)
+            run = folder.earlier_run(identity, recipe.minutes)
             replies.discard_damaged(requests)
             if run is None:
-                keys = answer(runtime, requests, replies, start + _ANSWERING_ENDS * config.seconds)
-                run = Run(recipe, keys, config.minutes)
-            elif lost := {key: requests[key] for key in run.keys if key not in replies}:
-                answer(runtime, lost, replies, float("inf"))
+                deadline = start + _ANSWERING_ENDS * recipe.seconds
+                answer(runtime, requests, replies, deadline, progress)
+                run = Run(identity, [key for key in requests if key in replies], recipe.minutes)
+            else:  # some of its replies may have been lost
+                answer(runtime, {key: requests[key] for key in run.keys}, replies, inf, progress)
         del runtime
         gc.collect()  # the target's memory
 
         start -= run.seconds
-        training, held_out = split(run.keys, config.holdout)
+        training, held_out = split(run.keys, recipe.holdout)
         if run.done < 1:
-            batches = _batches(method, replies, training, config.epochs)
-            _log.info(
-                "training on %d replies, with %d held out: up to %d steps on %s in %s",
-                *(len(training), len(held_out), len(batches), device),
-                "bf16" if has_bf16(device) else "f32",
-            )
-            spent = time.monotonic() - start
+            batches = _batches(method, replies, training, recipe.epochs)
+            run = replace(run, seconds=time.monotonic() - start)
+            seconds = training_seconds(recipe.seconds, run.seconds, run.done)
+            bar = progress("steps", len(batches), done=run.step, logged=True, seconds=seconds)
             try:
-                with safe_attention(device):
+                with safe_attention(device), bar as step:
                     run = fit(
-                        *(module, replies, batches, replace(run, seconds=spent), config),
+                        *(module, replies, batches, run),
+                        learning_rate=recipe.learning_rate,
                         device=device,
                         checkpoint=folder.checkpoint,
-                        seconds=training_seconds(config.seconds, spent, run.done),
+                        seconds=seconds,
+                        on_step=step,
                     )
             except torch.OutOfMemoryError:
                 raise ForerunError(
                     f"{device} ran out of memory; use shorter prompts, or --device cpu"
                 ) from None
             folder.publish(run, lambda staged: method.save(module, staged))
-            _log.info("saved %s", config.out)
+            _log.info("saved %s", recipe.out)
         module.to("meta")  # frees its memory
-        before, after = _measure(method, config.out, replies, held_out, gamma)
-        drafting = replace(settings, draft=(config.out,), gamma=gamma)
-        cost = round_cost(drafting, (replies.read(key) for key in held_out))
+
+        with load_runtime(replace(settings, draft=(recipe.out,), gamma=gamma)) as runtime:
+            replayers = method.replayers(runtime, recipe.out, gamma)
+            before, after = (_replay(each, replies, held_out, progress) for each in replayers)
+            cost = round_cost(runtime, map(replies.read, held_out), gamma)
 
     acceptance, tokens_per_pass = compare(before, after)
     return Report(
-        out=str(config.out),
+        out=str(recipe.out),
         training_prompts=len(training),
         held_out_prompts=len(held_out),
         held_out_tokens=sum(count.tokens for count in after),
@@ -174,21 +188,6 @@ def _source_name(runtime: Runtime, options: Options) -> str:
     return digest([weights, dtype, eos_ids, options.max_tokens, runtime.settings.context])
 
 
-def _earlier_run(
-    folder: OutputFolder, recipe: dict[str, object], config: TrainingConfig
-) -> Run | None:
-    if run := folder.unfinished(recipe):
-        _log.info("resuming after step %d", run.step)
-        return replace(run, minutes=config.minutes)
-    run = folder.finished()
-    if run is not None and (run.recipe, run.minutes) == (recipe, config.minutes):
-        _log.info("%s already holds the result of this command", config.out)
-        return run
-    if run is not None:
-        _log.info("the drafter in %s will be replaced when this run ends", config.out)
-    return None
-
-
 def _batches(method: Method, replies: Replies, keys: Sequence[str], epochs: int) -> list[list[str]]:
     sizes = {key: size for key in keys if (size := method.batch_size(*replies.lengths(key)))}
     if not sizes:
@@ -199,16 +198,14 @@ def _batches(method: Method, replies: Replies, keys: Sequence[str], epochs: int)
     return make_batches(sizes, epochs)
 
 
-def _measure(
-    method: Method, folder: Path, replies: Replies, keys: Sequence[str], gamma: int
-) -> tuple[list[Counts], list[Counts]]:
-    untrained, trained = method.replayers(folder, gamma)
-    before: list[Counts] = []
-    after: list[Counts] = []
-    progress = Progress("measuring")
-    for first in range(0, len(keys), _REPLAYED_TOGETHER):
-        examples = [replies.read(key) for key in keys[first : first + _REPLAYED_TOGETHER]]
-        before += replay(examples, untrained(examples))
-        after += replay(examples, trained(examples))
-        progress.update(len(after) / len(keys), f"{len(after)} replies")
-    return before, after
+def _replay(
+    replayer: Replayer, replies: Replies, keys: Sequence[str], progress: Progress
+) -> list[Decoding]:
+    counts: list[Decoding] = []
+    firsts = range(0, len(keys), _REPLAYED_TOGETHER)
+    with progress("batches of held-out replies", len(firsts), logged=True) as step:
+        for first in firsts:
+            examples = [replies.read(key) for key in keys[first : first + _REPLAYED_TOGETHER]]
+            counts += replay(examples, replayer(examples))
+            step()
+    return counts

@@ -1,37 +1,54 @@
-"""The choices that both trainers share."""
+"""The options of `forerun train`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
+from functools import partial
 from pathlib import Path
 
-from forerun.errors import ForerunError
+from forerun.declared import Bounds, Declared, one_of, option, whole
+from forerun.settings import DRAFT_DTYPES
 
-MAX_EPOCHS = 1000
+_DATA = Path("forerun-replies")
+
+
+def _positive(most: float) -> Bounds:
+    return Bounds(lambda value: 0 < value <= most, f"above 0 and at most {most:,}")
+
+
+_epochs = partial(option, "The most passes over the replies.", whole(1, 1000), "N")
+_learning_rate = partial(option, "The peak learning rate.", _positive(1), "RATE")
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingConfig:
-    prompts: Path
-    out: Path
-    data: Path  # where replies are kept
-    epochs: int
+class Recipe(Declared):
+    prompts: Path = option("A file of prompts like those to be served.", None, "FILE", MISSING)
+    out: Path = option("Where to write the drafter.", None, "FOLDER", MISSING)
+    data: Path = option("Where the target's replies are kept for reuse.", None, "FOLDER", _DATA)
+    minutes: float | None = option("A time budget for the whole command.", _positive(10**9), "M")
+    holdout: float = option("The share of prompts kept for the report.", _positive(0.5), "X", 0.1)
+    epochs: int  # each method has its own default for these two
     learning_rate: float
-    minutes: float | None = None
-    holdout: float = 0.1
-    save_every_s: float = 60.0
-
-    def __post_init__(self) -> None:
-        if not 1 <= self.epochs <= MAX_EPOCHS:
-            raise ForerunError(f"--epochs must be from 1 to {MAX_EPOCHS}, not {self.epochs}")
-        if not 0 < self.learning_rate <= 1:
-            raise ForerunError(
-                f"--learning-rate must be above 0 and at most 1, not {self.learning_rate}"
-            )
-        if self.minutes is not None and not 0 < self.minutes < math.inf:
-            raise ForerunError(f"--minutes must be a number above 0, not {self.minutes}")
-        if not 0 < self.holdout <= 0.5:
-            raise ForerunError(f"--holdout must be above 0 and at most 0.5, not {self.holdout}")
 
     @property
     def seconds(self) -> float:
         return math.inf if self.minutes is None else 60 * self.minutes
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillRecipe(Recipe):
+    epochs: int = _epochs(2)
+    learning_rate: float = _learning_rate(1e-4)
+    draft: str = option(
+        "The model to start from. auto is the target's small sibling.", None, "ID|FOLDER", "auto"
+    )
+    draft_dtype: str = option(
+        "The draft's dtype in the report. auto is its own.", one_of(*DRAFT_DTYPES), "DTYPE", "auto"
+    )
+    loss: str = option("KL divergence or total variation.", one_of("kl", "tv"), "kl|tv", "kl")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MedusaRecipe(Recipe):
+    epochs: int = _epochs(6)
+    learning_rate: float = _learning_rate(2e-3)
+    heads: int = option("How many tokens ahead to guess.", whole(1, 10), "N", 3)

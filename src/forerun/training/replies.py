@@ -16,7 +16,6 @@ from forerun.arrays import Floats
 from forerun.digest import digest
 from forerun.training import storage
 
-MIN_PROMPTS = 10
 MIN_HELD_OUT = 4
 _ABANDONED_S = 3600  # a newer partial file may be one that another run is writing
 
@@ -49,8 +48,7 @@ class Replies:
 
     def add(self, key: str, example: Example) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        with storage.replacing(self._path(key)) as partial:
-            save_file(vars(example), partial, storage.metadata({}))
+        storage.save_tensors(save_file, vars(example), self._path(key), {})
 
     def read(self, key: str) -> Example:
         with storage.open_tensors(self._path(key), "np") as (file, _):

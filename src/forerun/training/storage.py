@@ -1,7 +1,7 @@
 """Files that survive a kill and say which format they are in."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,16 +19,6 @@ class DamagedError(ForerunError):
 
     def __init__(self, path: Path) -> None:
         super().__init__(f"{path} is damaged; delete it and run the command again")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """`atomic.replacing`, with a failure of the safetensors package put in plain words."""
-    try:
-        with atomic.replacing(path) as partial:
-            yield partial
-    except SafetensorError as error:
-        raise ForerunError(f"cannot write {path} ({error}); is the disk full?") from None
 
 
 def dump_record(record: Mapping[str, Any]) -> str:
@@ -50,9 +40,15 @@ def load_record(text: str | bytes, path: Path) -> dict[str, Any]:
     return record
 
 
-def metadata(record: Mapping[str, Any]) -> dict[str, str]:
-    """The header of a safetensors file that `open_tensors` reads."""
-    return {"forerun": dump_record(record)}
+def save_tensors(
+    save_file: Callable[..., None], tensors: Mapping[str, Any], path: Path, record: Any
+) -> None:
+    """Replace `path` in one step, through safetensors' `save_file` for that kind of tensor."""
+    try:
+        with atomic.replacing(path) as partial:
+            save_file(tensors, partial, {"forerun": dump_record(record)})
+    except SafetensorError as error:
+        raise ForerunError(f"cannot write {path} ({error}); is the disk full?") from None
 
 
 @contextmanager
