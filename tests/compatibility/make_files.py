@@ -18,7 +18,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from forerun.cli.main import run
-from forerun.training import optimise, pipeline
+from forerun.training import loop, pipeline
 from tests.tiny import edit_json, make_checkpoint, write_json
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
@@ -37,12 +37,10 @@ def train(name, out):
 
 
 def fit_saving_every_step(module, replies, batches, progress, plan, **options):
-    return optimise.fit(
-        module, replies, batches, progress, replace(plan, save_every_s=0), **options
-    )
+    return loop.fit(module, replies, batches, progress, replace(plan, save_every_s=0), **options)
 
 
-def save_then_stop(path, parameters, optimizer, progress, save=optimise._save):
+def save_then_stop(path, parameters, optimizer, progress, save=loop._save):
     save(path, parameters, optimizer, progress)
     if progress.step == STOP_AFTER:
         raise KeyboardInterrupt
@@ -60,7 +58,7 @@ def main(folder):
         runs[name] = {"command": command, "stopped_after": STOP_AFTER, "report": report}
         with (
             patch.object(pipeline, "fit", fit_saving_every_step),
-            patch.object(optimise, "_save", save_then_stop),
+            patch.object(loop, "_save", save_then_stop),
         ):
             assert train(name, f"unfinished-{name}")[0] == 130
     write_json("runs.json", runs)

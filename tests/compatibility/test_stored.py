@@ -1,14 +1,32 @@
-"""The files that 0.1.0 wrote load, and its unfinished runs resume."""
+"""The files that 0.1.0 wrote load, and its unfinished runs resume. Never change those files."""
 
 import json
+import re
+import shutil
 from pathlib import Path
 
 import pytest
 from safetensors.numpy import load_file
 
 import forerun
+from tests.cli.terminal import call
 
 every_drafter = pytest.mark.parametrize("name", ["draft", "heads"])
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy_of_the_stored_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "0.1.0", tmp_path / "files"))
+
+
+@pytest.fixture
+def command(capsys):
+    def command(line, *words):
+        result = call(capsys, *line.split(), *words)
+        assert result.status == 0, result.err
+        return result
+
+    return command
 
 
 def contents(*folders):
@@ -23,24 +41,33 @@ def train_again(command, name, out):
     assert report.keys() >= released["report"].keys()
     for key in "training_prompts", "held_out_prompts", "held_out_tokens", "steps":
         assert report[key] == released["report"][key]
-    return released, printed.err
+    return released, report, printed.err
 
 
-@every_drafter
-def test_a_drafter_still_guesses_the_stored_replies(name):
+@pytest.mark.parametrize(
+    ("name", "origin", "least"), [("draft", "model", 50), ("heads", "medusa", 30)]
+)
+def test_a_drafter_still_guesses_the_stored_replies(command, name, origin, least):
     replies = [load_file(path) for path in contents("replies")]
     with forerun.load("target", draft=f"./{name}", gamma=2, threads=1) as engine:
         results = [engine.generate(reply["prompt"].tolist(), max_tokens=12) for reply in replies]
     assert [result.token_ids for result in results] == [r["reply"].tolist() for r in replies]
-    # In 0.1.0 it was 63 for the draft, 38 for the heads, and 11 for the draft before training.
-    assert sum(result.stats.accepted for result in results) > 28
+
+    # Lookup would get as many guesses accepted, so count only the stored drafter's own. In 0.1.0
+    # the draft had 63 and the heads 38. Untrained, either has about 11.
+    line = f"generate --model target --draft ./{name} --gamma 2 --max-tokens 12 --show-drafts"
+    prompts = Path("prompts.txt").read_text().splitlines()
+    legends = "".join(command(line, prompt).err for prompt in prompts)
+    assert sum(map(int, re.findall(rf"[:,] {origin} (\d+)", legends))) >= least
 
 
 @every_drafter
-def test_a_finished_run_and_its_replies_are_not_made_again(command, name):
+def test_a_finished_run_is_not_made_again_and_measures_as_it_did(command, name):
     before = contents(name, "replies")
-    train_again(command, name, name)
+    released, report, _ = train_again(command, name, name)
     assert contents(name, "replies") == before
+    for measure in "acceptance", "tokens_per_pass":
+        assert report[measure]["after"] == pytest.approx(released["report"][measure]["after"], 0.03)
 
 
 @every_drafter
@@ -49,7 +76,7 @@ def test_an_unfinished_run_resumes_and_ends_near_the_unbroken_one(command, name)
 
     out, replies = Path(f"unfinished-{name}"), contents("replies")
     stopped = load_bf16(out / "unfinished/checkpoint.safetensors")
-    released, notices = train_again(command, name, out)
+    released, _, notices = train_again(command, name, out)
     assert f"after step {released['stopped_after']}" in notices
     assert contents("replies") == replies
 
