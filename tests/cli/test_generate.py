@@ -134,6 +134,7 @@ def test_origins_are_coloured_on_a_terminal(flags, reply, tiny_draft):
     assert re.sub(r"\x1b\[[\d;]+m", "", line) == reply(*args)["text"]
 
 
+@pytest.mark.slow
 def test_a_models_escapes_reach_a_pipe_but_no_terminal(capsys, flags):
     args = [*flags, "Hi", "--logit-bias", "27=100", "--max-tokens", 2]
     assert call(capsys, *args).out == "\x1b\x1b\n"

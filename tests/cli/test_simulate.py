@@ -29,6 +29,7 @@ def test_tables_and_plot_repeat_for_a_seed(capsys, tmp_path):
     assert capsys.readouterr().out == text
 
 
+@pytest.mark.slow
 def test_only_plots_need_the_extra():
     script = (
         "import sys; sys.modules.update(matplotlib=None, scipy=None, torch=None)\n"

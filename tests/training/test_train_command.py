@@ -146,6 +146,7 @@ def test_repeating_a_command_repeats_only_the_report(shop, reports, capsys, monk
     assert re.search(r"Expect \d+\.\d\d times plain speed .* 5 guesses takes", out)
 
 
+@pytest.mark.slow
 def test_replies_are_reused(shop, reports, tmp_path, capsys):
     def stored():
         return {path: path.stat().st_mtime_ns for path in shop.data.rglob("*.safetensors")}
