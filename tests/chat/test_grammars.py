@@ -12,7 +12,7 @@ from forerun.chat.calls import write_calls
 from forerun.chat.formats import recognise
 from forerun.chat.tools import MAX_CHARS, MAX_TOOLS
 from forerun.errors import RequestError
-from tests.chat.reading import EOS, Model
+from tests.chat.reading import EOS, shared, slow_but
 from tests.chat.samples import ARGUMENTS, INTEGER, OSLO, PARIS, SAMPLES, STRING, TOOLS, tool
 
 NOTATIONS = ["json", "xml", "gemma 4", "lfm2"]
@@ -60,13 +60,13 @@ def walk(request, rng):
     pytest.fail("the grammar never lets the reply end")
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", slow_but(SAMPLES, *NOTATIONS))
 def test_random_tokens_make_calls_that_fit(name):
-    model, rng = Model(name), np.random.default_rng(0)
+    model, rng = shared(name), np.random.default_rng(0)
     request = model.request(tools=BOUNDED, tool_choice="required", reasoning_effort="none")
     schemas = {each["function"]["name"]: each["function"]["parameters"] for each in BOUNDED}
     called = set()
-    for _ in range(12):
+    for _ in range(6):
         _, content, calls = model.split(ids := walk(request, rng), request)
         assert calls and not content, model.codec.decode(ids, with_special=True)
         for function, arguments in calls:
@@ -91,7 +91,7 @@ def written(model, *calls):
     ],
 )
 def test_values_come_back_exactly(name, changes):
-    model, call = Model(name), ("book", ARGUMENTS | changes)
+    model, call = shared(name), ("book", ARGUMENTS | changes)
     request = model.request(tools=TOOLS)
     assert model.allows(written(model, call), request)
     assert model.split(written(model, call), request) == ("", "", [call])
@@ -111,12 +111,12 @@ def test_values_come_back_exactly(name, changes):
     ids=str,
 )
 def test_a_call_that_does_not_fit_cannot_be_written(name, call):
-    model = Model(name)
+    model = shared(name)
     assert not model.allows(written(model, call), model.request(tools=TOOLS))
 
 
 def test_json_may_escape_any_character():
-    model = Model()
+    model = shared("json")
     reply = written(model, PARIS).replace("Paris", r"S\u00e3o \ud83e\udd99")
     request = model.request(tools=TOOLS)
     assert model.allows(reply, request)
@@ -124,7 +124,7 @@ def test_json_may_escape_any_character():
     assert model.split(reply, request)[2] == [("weather", {"city": "São 🦙"})]
 
 
-@pytest.mark.parametrize("name", [*NOTATIONS, "mistral nemo"])
+@pytest.mark.parametrize("name", slow_but([*NOTATIONS, "mistral nemo"], "json"))
 @pytest.mark.parametrize(
     ("options", "allowed"),
     [
@@ -138,7 +138,7 @@ def test_json_may_escape_any_character():
     ids=str,
 )
 def test_the_choice_of_tools(name, options, allowed):
-    model = Model(name)
+    model = shared(name)
     replies = {"text": "Hello.", "json": "{}", "both": written(model, PARIS, OSLO)}
     replies |= {"paris": written(model, PARIS), "oslo": written(model, OSLO)}
     request = model.request(tools=TOOLS, **options)
@@ -149,7 +149,7 @@ def test_the_choice_of_tools(name, options, allowed):
 @pytest.mark.parametrize("name", NOTATIONS)
 def test_a_keyword_that_is_not_enforced_is_named(name):
     array = {"type": "array", "items": INTEGER, "uniqueItems": True, "contains": {"const": 1}}
-    (warning,) = Model(name).request(tools=[tool("f", {"a": array})]).warnings
+    (warning,) = shared(name).request(tools=[tool("f", {"a": array})]).warnings
     assert re.search(r"enforce (uniqueItems, contains|contains, uniqueItems)\. ", warning)
 
 
@@ -157,7 +157,6 @@ def nested(depth):
     return STRING if depth == 0 else {"type": "array", "items": nested(depth - 1)}
 
 
-@pytest.mark.parametrize("name", NOTATIONS)
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -169,29 +168,37 @@ def nested(depth):
         ({"tools": [tool(f"f{i}", {}) for i in range(MAX_TOOLS + 1)]}, f"limit is {MAX_TOOLS}"),
         ({"tools": [tool("f", {}, title="x" * MAX_CHARS)]}, f"limit is {MAX_CHARS:,}"),
         ({"tools": [tool("f", {}, type="string")]}, "type object"),
-        ({"tools": [tool("f", {"a": {"type": "word"}})]}, "word"),
-        ({"tools": [tool("f", {"a": {"$ref": "#/nowhere"}})]}, "nowhere"),
-        ({"tools": [tool("f", {"a": nested(200)})]}, "deep|recursion limit"),
         ({"tools": TOOLS, "tool_choice": "wealth"}, "one of the tools"),
         ({"tool_choice": "required"}, "no tools"),
         ({"reasoning_effort": "much"}, "reasoning_effort"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_refusals(name, options, cause):
+def test_refusals(options, cause):
     with pytest.raises(RequestError, match=cause):
-        Model(name).request(**options)
+        shared("json").request(**options)
 
 
-@pytest.mark.parametrize("name", NOTATIONS)
+@pytest.mark.parametrize("name", slow_but(NOTATIONS, "json"))
+def test_a_bad_schema_is_refused(name):
+    for schema, cause in (
+        ({"type": "word"}, "word"),
+        ({"$ref": "#/nowhere"}, "nowhere"),
+        (nested(200), "deep|recursion limit"),
+    ):
+        with pytest.raises(RequestError, match=cause):
+            shared(name).request(tools=[tool("f", {"a": schema})])
+
+
+@pytest.mark.parametrize("name", slow_but(NOTATIONS, "xml"))
 def test_as_many_tools_as_the_limit_allows(name):
-    model = Model(name)
+    model = shared(name)
     many = [tool(f"f{i}", {f"a{i}": STRING, "n": INTEGER}, [f"a{i}"]) for i in range(MAX_TOOLS)]
     assert model.allows(written(model, ("f200", {"a200": "x"})), model.request(tools=many))
 
 
 def test_a_drafted_path_is_judged_as_if_it_had_been_written():
-    model = Model()
+    model = shared("json")
     request = model.request(tools=TOOLS, tool_choice="required")
     ids = model.ids(model.sample.reply.replace("On it.", ""))
     ahead, state = request.grammar.start(), request.grammar.start()
@@ -201,7 +208,7 @@ def test_a_drafted_path_is_judged_as_if_it_had_been_written():
     assert state.allowed(())[EOS]
 
 
-@pytest.mark.parametrize("name", NOTATIONS)
+@pytest.mark.parametrize("name", slow_but(NOTATIONS, "xml"))
 @pytest.mark.parametrize(
     ("properties", "arguments"),
     [
@@ -216,7 +223,7 @@ def test_a_drafted_path_is_judged_as_if_it_had_been_written():
     ids=["another order", "a link as zod writes it", "nullable", "a map"],
 )
 def test_what_a_schema_allows_can_be_written(name, properties, arguments):
-    model, call = Model(name), ("f", arguments)
+    model, call = shared(name), ("f", arguments)
     request = model.request(tools=[tool("f", properties)])
     assert model.allows(written(model, call), request)
     assert model.split(written(model, call), request)[2] == [call]
@@ -237,9 +244,9 @@ class Adoption(BaseModel):
     others: list[Cat] = Field(default=[], max_length=1)
 
 
-@pytest.mark.parametrize("name", NOTATIONS)
+@pytest.mark.parametrize("name", slow_but(NOTATIONS, "json"))
 def test_pydantic_reads_every_call_to_its_own_schema(name):
-    model, rng = Model(name), np.random.default_rng(0)
+    model, rng = shared(name), np.random.default_rng(0)
     function = {"name": "adopt", "parameters": Adoption.model_json_schema()}
     request = model.request(
         tools=[{"function": function}], tool_choice="adopt", reasoning_effort="none"

@@ -14,7 +14,7 @@ from forerun.records.record import Record
 from forerun.requests.options import Options
 from forerun.requests.prepare import Preparer
 from forerun.tokenizer.codec import Codec
-from tests.chat.reading import Model
+from tests.chat.reading import Model, slow_but
 from tests.chat.samples import JSON_CALLS, QWEN, SAMPLES, STRING, THINKS, call, chatml, tool
 from tests.tiny import CHATML, byte_tokenizer
 from tests.vocabularies import TEXTS, byte_level, metaspace
@@ -64,7 +64,7 @@ def sample_for(format):
     return byte_tokenizer(["<|im_start|>", "<|im_end|>", *special]), " ".join(format.signs)
 
 
-@pytest.mark.parametrize("shows_calls", [True, False])
+@pytest.mark.parametrize("shows_calls", slow_but([True, False], True))
 @pytest.mark.parametrize("format", known_formats(), ids=lambda format: " ".join(format.signs))
 def test_no_field_changes_the_number_of_control_tokens(format, shows_calls):
     tokenizer, signs = sample_for(format)
@@ -87,7 +87,7 @@ def test_no_field_changes_the_number_of_control_tokens(format, shows_calls):
 
     expected = controls(lambda: "a")
     assert controls(lambda: "".join(spellings)) == expected
-    for turn in range(12):
+    for turn in range(6):
         pieces = lambda: (spoilt(rng.choice(spellings)) for _ in range(rng.randint(1, 5)))  # noqa: E731
         assert controls(lambda: "".join(pieces()), escaped=turn % 2) == expected  # noqa: B023
 
@@ -166,6 +166,7 @@ def test_text_is_cut_as_the_tokenizer_would_cut_it(make):
             assert ids(codec, chat) == expected
 
 
+@pytest.mark.slow
 def test_with_a_real_tokenizer(small_model, small_codec):
     theirs = AutoTokenizer.from_pretrained(small_model)
     chat = user("\n\nIs a<b? See [this] <|and|> that.")

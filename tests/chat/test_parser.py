@@ -9,17 +9,16 @@ from hypothesis import strategies as st
 
 from forerun.chat.formats import known_formats, recognise
 from forerun.chat.parser import Kind
-from tests.chat.reading import Model
+from tests.chat.reading import Model, shared, slow_but
 from tests.chat.samples import OPENS_THINKING, PARIS, QWEN, SAMPLES, TOOLS
 
-each_sample = pytest.mark.parametrize("name", SAMPLES)
 seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>'
 
 
 @cache
 def with_tools(name):
-    model = Model(name)
+    model = shared(name)
     return model, model.request(tools=TOOLS)
 
 
@@ -28,7 +27,7 @@ def test_the_samples_cover_every_way_to_write_a_call():
     assert found == {format.frames for format in known_formats()}
 
 
-@each_sample
+@pytest.mark.parametrize("name", SAMPLES)
 def test_each_format_is_read_and_allowed(name):
     model, request = with_tools(name)
     sample = model.sample
@@ -37,7 +36,7 @@ def test_each_format_is_read_and_allowed(name):
     assert not request.warnings
 
 
-@each_sample
+@pytest.mark.parametrize("name", slow_but(SAMPLES, "json, with tags in pieces", "gpt-oss"))
 @seeded
 @given(st.data())
 def test_any_chunking_gives_the_same_parts_and_loses_nothing(name, data):
@@ -64,7 +63,7 @@ def test_any_chunking_gives_the_same_parts_and_loses_nothing(name, data):
     assert parts(text[a:b] for a, b in pairwise(cuts)) == parts([text]) == parts(text)
 
 
-@each_sample
+@pytest.mark.parametrize("name", slow_but(SAMPLES, "json", "xml", "gpt-oss"))
 def test_a_reply_that_is_cut_anywhere_keeps_its_words(name):
     model, request = with_tools(name)
     ids = model.ids(model.sample.reply)

@@ -1,6 +1,7 @@
 """Granite 3.3 thinks by an instruction, in tags of several tokens, and tags its answer."""
 
 import json
+from functools import cache
 
 import pytest
 from tokenizers import AddedToken
@@ -20,6 +21,7 @@ THINKS = {"reasoning_effort": "high"}
 AS_OBJECT = {"response_format": {"type": "json_object"}}
 
 
+@cache
 def model(template=GRANITE):
     """With tokens that span the end of a tag."""
     subject, tokenizer = Model("granite 3", template), SAMPLES["granite 3"].tokenizer()

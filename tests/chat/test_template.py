@@ -1,18 +1,23 @@
 import pytest
 from transformers import AutoTokenizer
 
-from forerun.chat.template.renderer import ChatTemplate
+from forerun.chat.messages import clean_messages
 from forerun.errors import ForerunError, RequestError
+from forerun.requests.encoder import PromptEncoder
+from forerun.requests.options import Options
 from forerun.tokenizer.codec import Codec
 from tests.chats import encode_chat
-from tests.tiny import edit_json, make_checkpoint
+from tests.tiny import byte_tokenizer, edit_json, make_checkpoint
 
 CHAT = [{"role": "user", "content": "雨 <b> & 'ok' {{ 1 + 1 }}", "name": "ann"}]
 ECHO = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
 
 
 def render(source, messages=CHAT, arguments=None):
-    return ChatTemplate(source, {}, "my/model").render(messages, arguments)
+    encoder = PromptEncoder(Codec(byte_tokenizer(), "my/model", source, {}), 4096)
+    return encoder.encode(
+        messages, Options(template_args=arguments), None, lambda: None
+    ).rendered.text
 
 
 @pytest.mark.parametrize(
@@ -95,9 +100,6 @@ def test_a_role_of_the_models_own_is_allowed():
 @pytest.mark.parametrize(
     ("messages", "cause"),
     [
-        ([], "one or more"),
-        ("hello", "one or more"),
-        (CHAT[0], "one or more"),
         ([*CHAT, "hello"], r"messages\[1\] must be an object"),
         ([{"content": "x"}], "role None"),
         ([{"role": "usr", "content": "x"}], "role 'usr'"),
@@ -113,6 +115,12 @@ def test_bad_messages_are_refused(messages, cause):
     with pytest.raises(RequestError, match=cause) as caught:
         render(ECHO, messages)
     assert caught.value.field == "messages"
+
+
+@pytest.mark.parametrize("messages", [[], "hello", CHAT[0]])
+def test_messages_must_be_a_list(messages):
+    with pytest.raises(RequestError, match="one or more"):
+        clean_messages(messages)
 
 
 @pytest.mark.parametrize("arguments", [{"messages": []}, {"x": print}, ["x"]])

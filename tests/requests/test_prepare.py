@@ -77,7 +77,7 @@ def test_a_chat_also_ends_at_the_tokenizers_eos(tmp_path):
         (
             loop(TURN),
             [{"role": "assistant", "function_call": CALL["function"]}],
-            '[assistant]{"name": "look", "arguments": {}}',
+            '[assistant]<tool_call>\n{"name": "look", "arguments": {}}\n</tool_call>',
         ),
         (
             loop("[{{ m.tool_calls[0].function.name if m.tool_calls else m.content }}]"),
@@ -89,7 +89,7 @@ def test_a_chat_also_ends_at_the_tokenizers_eos(tmp_path):
 def test_what_a_template_would_drop_is_recast(template, messages, expected):
     request = prepare(messages, template)
     assert text_of(request) == expected
-    assert len(request.warnings) == 1 and "would drop" in request.warnings[0]
+    assert request.warnings and all("would drop" in each for each in request.warnings)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_a_template_may_drop_the_reasoning_beside_a_past_tool_call():
 def test_names_and_arguments_that_the_template_does_not_read_are_warned_of():
     messages = [{"role": "user", "content": "a", "name": "ann"}]
     first, second = prepare(messages, template_args={"enable_thinking": False}).warnings
-    assert "name" in first and "enable_thinking" in second
+    assert "enable_thinking" in first and "name" in second
     template = loop("{{ m.name }}{{ mood }}" + TURN)
     assert prepare(messages, template, template_args={"mood": 1}).warnings == ()
 

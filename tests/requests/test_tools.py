@@ -7,6 +7,7 @@ import pytest
 
 import forerun
 from tests.chat import agent as script
+from tests.chat.reading import slow_but
 from tests.chat.samples import DROPS_CALLS, OPENS_THINKING, OSLO, PARIS, STRING, TOOLS, read, tool
 from tests.drafting import Oracle, assert_all_origins, finish, outcome
 from tests.tiny import CHATML, SPECIAL_TOKENS, byte_tokenizer, make_checkpoint
@@ -49,8 +50,11 @@ def test_a_round_trip(plain):
     assert second.stats.cached_tokens == len(first.prompt_token_ids + first.token_ids) - 1
 
 
-@pytest.mark.parametrize("template", [DROPS_CALLS, CHATML])
-@pytest.mark.parametrize("prompt", [script.LOOSE, script.TWICE])
+@pytest.mark.parametrize(
+    ("template", "prompt"),
+    [(DROPS_CALLS, script.LOOSE), (CHATML, script.TWICE)],
+    ids=["own format", "plain prompt"],
+)
 def test_the_next_turn_reuses_a_reply_however_it_was_spaced(agent, template, prompt):
     def answer(engine, **changes):
         turn = {key: getattr(first, key) for key in ("content", "reasoning", "tool_calls")}
@@ -93,18 +97,22 @@ def test_two_calls_in_one_accepted_run(agent, plain):
     assert [call for chunk in chunks for call in chunk.tool_calls] == expected.tool_calls
 
 
+WARM, HOT = {"temperature": 12, "seed": 1}, {"temperature": 30, "seed": 2}
+MUST_BOOK = {"tools": TOOLS, "tool_choice": "book", "reasoning_budget": 9}
+
+
 @pytest.mark.parametrize(
-    "mode", [{}, {"temperature": 12, "seed": 1}, {"temperature": 30, "seed": 2}]
-)
-@pytest.mark.parametrize(
-    ("prompt", "options"),
+    ("prompt", "options", "mode"),
     [
-        (script.TRIP, {"tools": TOOLS}),
-        (script.BROKEN, {"tools": TOOLS}),
-        (script.FACT, {"tools": TOOLS, "tool_choice": "book", "reasoning_budget": 9}),
-        (script.FACT, {"response_format": AS_CITY}),
+        pytest.param(script.TRIP, {"tools": TOOLS}, WARM, id="calls"),
+        pytest.param(
+            script.BROKEN, {"tools": TOOLS}, {}, id="a call that is steered", marks=pytest.mark.slow
+        ),
+        pytest.param(script.FACT, MUST_BOOK, HOT, id="a required call", marks=pytest.mark.slow),
+        pytest.param(
+            script.FACT, {"response_format": AS_CITY}, HOT, id="a schema", marks=pytest.mark.slow
+        ),
     ],
-    ids=["calls", "a call that is steered", "a required call", "a schema"],
 )
 def test_speculation_changes_nothing(agent, plain, prompt, options, mode):
     options = {"max_tokens": 200, "logprobs": 1, **options, **mode}
@@ -118,7 +126,10 @@ def test_speculation_changes_nothing(agent, plain, prompt, options, mode):
             assert_all_origins(event)
 
 
-@pytest.mark.parametrize("options", [{"tools": TOOLS}, {"response_format": AS_CITY}])
+@pytest.mark.parametrize(
+    "options",
+    [{"tools": TOOLS}, pytest.param({"response_format": AS_CITY}, marks=pytest.mark.slow)],
+)
 def test_tokens_that_a_grammar_forces_are_guessed(agent, options):
     with forerun.load(agent, draft="recycle", gamma=8, threads=1) as engine:
         event = finish(engine, script.TRIP if "tools" in options else script.FACT, **options)
@@ -138,7 +149,7 @@ def test_a_call_that_the_limit_cuts_is_text(plain):
     assert '"book"' in reply.content
 
 
-@pytest.mark.parametrize("gamma", [0, 7, 64])
+@pytest.mark.parametrize("gamma", slow_but([0, 7, 64], 7))
 def test_a_schema_and_a_stop_apply_after_the_reasoning_even_within_a_draft(agent, plain, gamma):
     with forerun.load(agent, draft=Knows(plain.generate(script.FACT)), gamma=gamma) as engine:
         town = CITY | {

@@ -1,11 +1,14 @@
 """Chat messages, checked and brought into the form that templates expect."""
 
-from collections.abc import Collection, Mapping, Sequence
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 from forerun.errors import RequestError, check_unicode
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+SPEAKERS = ("system", "user", "assistant")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # clients and templates differ
 Message = dict[str, Any]
 
 
@@ -52,12 +55,32 @@ def clean_messages(messages: object, extra_roles: Collection[str] = ()) -> list[
     return cleaned
 
 
-def count_characters(messages: Sequence[object]) -> int:
-    """The length of the contents, for refusing a huge chat before any other work on it."""
-    contents = [message.get("content") for message in messages if isinstance(message, Mapping)]
-    parts = (part for content in contents if isinstance(content, list | tuple) for part in content)
-    contents += [part.get("text", part.get("refusal")) for part in parts if isinstance(part, dict)]
-    return sum(len(content) for content in contents if isinstance(content, str))
+def as_json(value: object, field: str) -> Any:
+    """A copy made of JSON types. The sandbox would let a template call other objects' methods."""
+    try:
+        return json.loads(json.dumps(value))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{field} may hold only JSON values ({error!s:.100}).", field) from error
+
+
+def with_parts(messages: Iterable[Message], roles: Collection[str]) -> list[Message]:
+    return [
+        m | {"content": [{"type": "text", "text": m["content"]}]} if m["role"] in roles else m
+        for m in messages
+    ]
+
+
+def function_of(call: dict[str, Any]) -> dict[str, Any]:
+    """What holds the call's name and arguments."""
+    held = (call.get(key) for key in ("function", "custom"))
+    return next((each for each in held if isinstance(each, dict)), call)
+
+
+def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    function = function_of(call)
+    if function is call:
+        return call | changes
+    return {key: value | changes if value is function else value for key, value in call.items()}
 
 
 def _content_text(content: object, where: str) -> str:

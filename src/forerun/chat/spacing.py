@@ -1,12 +1,18 @@
 """Carries a reply's white space to the next turn, in the id of its last call.
 
 Where the template drops past calls, we write them, and a model such as SmolLM3 spaces its tags
-freely. One other space would make the next turn read the whole reply again. Clients send ids back,
-so the prompt stays a function of the request alone, as it would not if the server remembered.
+freely. When it thinks, one other space after <think> would make most of its next turns read the
+whole reply again. Clients send ids back, so the prompt stays a function of the request alone, as it
+would not if the server remembered.
 """
 
 import re
 import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from forerun.chat.calls import write_calls
+from forerun.chat.format import Format
 
 MAX_ID = 64  # characters, as at OpenAI
 _SIGNS = re.compile(r"(\s*)(\S)")
@@ -14,6 +20,18 @@ _TO_LETTERS, _TO_SPACE = str.maketrans(" \n\t", "snt"), str.maketrans("snt", " \
 # An edit is how many signs lie since the last one, and the white space before that sign.
 _EDIT = re.compile(r"([0-9]{1,6})([snt]*)x")
 _SUFFIX = re.compile(r"_((?:[0-9]{1,6}[snt]*x)+)[0-9a-f]{4}\Z")
+
+
+def usual_turn(
+    format: Format, reasoning: str, content: str, functions: Iterable[Mapping[str, Any]]
+) -> str:
+    """A reply with these parts, in the white space that the model usually gives it."""
+    if calls := [(str(each.get("name")), each["arguments"]) for each in functions]:
+        content = format.between.join(filter(None, (content, write_calls(format, calls))))
+    if not reasoning or (tags := format.reasoning) is None:
+        return content
+    answer = content.join(tags.answer) if tags.answer else content
+    return tags.around.join((tags.opens, reasoning, tags.closes, "", answer))
 
 
 def with_layout(call_id: str, usual: str, written: str) -> str:

@@ -1,14 +1,14 @@
 """From a reply's tokens to its text and its parts, with stop strings applied."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from forerun.chat.format import Format
 from forerun.chat.parser import Kind, Parser, Piece, Place
-from forerun.chat.spacing import with_layout
-from forerun.chat.template.history import usual_turn
-from forerun.parts import Content, Part, Released, Thought, ToolCall, joined
+from forerun.chat.spacing import usual_turn, with_layout
+from forerun.parts import Content, Part, Released, Thought, ToolCall, fields, joined
 from forerun.tokenizer.detokenizer import Stops, TextStream
 from forerun.tokenizer.specials import unmarked
 
@@ -111,9 +111,11 @@ class PartsFirst:
         return text, parts
 
     def _with_layout(self, parts: list[Part], format: Format) -> ToolCall:
-        call, written = parts[-1], self._parser.marks.spell("".join(self._texts))
-        assert isinstance(call, ToolCall)
-        return replace(call, id=with_layout(call.id, usual_turn(parts, format), written))
+        calls, reply = [part for part in parts if isinstance(part, ToolCall)], fields(parts)
+        functions = ({"name": each.name, "arguments": json.loads(each.arguments)} for each in calls)
+        usual = usual_turn(format, reply["reasoning"], reply["content"], functions)
+        written = self._parser.marks.spell("".join(self._texts))
+        return replace(calls[-1], id=with_layout(calls[-1].id, usual, written))
 
     def _next_id(self) -> str:
         self._written.update(repr(self._seed).encode())

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from forerun.chat.messages import Chat, count_characters
+from forerun.chat.messages import Chat, as_json, clean_messages
 from forerun.chat.template.prompter import Prompter, Rendered
 from forerun.chat.template.renderer import template_of
 from forerun.chat.tools import Tools
@@ -133,8 +133,9 @@ class PromptEncoder:
             if isinstance(first, Mapping) and first.get("role") in ("system", "developer"):
                 raise RequestError("The messages have a system prompt. Leave out system.", "system")
             messages = [{"role": "system", "content": options.system}, *messages]
-        self._check_characters(count_characters(messages))
-        return Chat(template_of(self._codec).clean(messages), bool(options.continue_final_message))
+        cleaned = clean_messages(messages, template_of(self._codec).own_roles)
+        self._check_characters(sum(len(message["content"]) for message in cleaned))
+        return Chat(as_json(cleaned, "messages"), bool(options.continue_final_message))
 
     def _tokenise(
         self,

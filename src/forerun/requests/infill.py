@@ -1,7 +1,5 @@
 """Fill in the middle: the prompt that asks a code model for the text between two others."""
 
-from typing import NamedTuple
-
 from forerun.errors import RequestError
 from forerun.tokenizer.codec import Codec
 
@@ -22,18 +20,14 @@ _ENDS = (
 )
 
 
-class Infill(NamedTuple):
-    text: str
-    end_ids: frozenset[int]
-
-
-def infill(codec: Codec, prefix: str, suffix: str) -> Infill:
+def infill(codec: Codec, prefix: str, suffix: str) -> tuple[str, frozenset[int]]:
+    """The prompt, and the tokens that end a reply to it."""
     for tokens in (*_TOKENS, _SUFFIX_FIRST):
         if all(codec.token_id(token) is not None for token in tokens):
             texts = (suffix, prefix) if tokens is _SUFFIX_FIRST else (prefix, suffix, "")
             ends = (codec.token_id(token) for token in (*_ENDS, *tokens))
             text = "".join(token + after for token, after in zip(tokens, texts, strict=True))
-            return Infill(text, frozenset(i for i in ends if i is not None))
+            return text, frozenset(i for i in ends if i is not None)
     raise RequestError(
         f"{codec.name} has no fill-in-the-middle tokens, so it cannot take a suffix. Use a code "
         "model that has them, such as Qwen2.5-Coder.",

@@ -14,10 +14,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from itertools import groupby
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tokenizers import AddedToken, Tokenizer
 
+from forerun.errors import RequestError
 from forerun.tokenizer.codec import Codec
 from forerun.tokenizer.spelling import shared_length
 
@@ -66,12 +67,27 @@ class Quoter:
         self._markup = markup
         self._every_start = every_start
 
-    def __call__(self, text: str, *, strict: bool = False) -> str:
-        """With `strict`, added tokens that are not special, such as <tool_call>, are quoted too."""
-        self.may_hold_part = self.may_hold_part or self._controls.may_start_in(text)
-        return (self._markup if strict else self._controls).quote(
-            text, every_start=self._every_start
-        )
+    def __call__(self, value: Any, *, strict: bool = False) -> Any:
+        """Every text in the value, keys included.
+
+        With `strict`, added tokens that are not special, such as <tool_call>, are quoted too.
+        """
+        spellings = self._markup if strict else self._controls
+
+        def walk(value: Any) -> Any:
+            if isinstance(value, str):
+                self.may_hold_part = self.may_hold_part or self._controls.may_start_in(value)
+                return spellings.quote(value, every_start=self._every_start)
+            if isinstance(value, dict):
+                return {walk(key): walk(item) for key, item in value.items()}
+            return list(map(walk, value)) if isinstance(value, list) else value
+
+        try:
+            return walk(value)
+        except RecursionError:
+            raise RequestError(
+                "The chat holds a value that nests too deeply.", "messages"
+            ) from None
 
 
 class Literals:

@@ -34,4 +34,6 @@ def recognise(codec: Codec) -> tuple[Format, bool]:
             r for r in _REASONINGS if r.closes in source or codec.token_id(r.closes) is not None
         )
         format = replace(format, reasoning=next(spelled, None))
+    if format.result_tags and format.result_tags[0] in source:
+        format = replace(format, result_tags=None)
     return format, found is not None

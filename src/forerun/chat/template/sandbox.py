@@ -9,27 +9,31 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from functools import wraps
 from operator import length_hint
-from typing import Any
+from typing import Any, NoReturn
 
-from jinja2 import Template, nodes
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from forerun.errors import RequestError
 
+SYNTAX_ERRORS = (TemplateError, SyntaxError, RecursionError)
 MAX_CPU_S = 3.0
-MAX_CHARACTERS = 100_000_000  # in one rendering
+MAX_CHARACTERS = 100_000_000
 _MAX_INTEGER_BITS = 10_000
 _TURN_S = 0.0005  # between offers of the GIL, which Python alone would keep for ten times as long
 _PADDERS = ("center", "ljust", "rjust", "zfill", "batch", "slice", "lipsum", "tojson")
 _INDENTERS = ("indent", "expandtabs")
 
 
-class Budget:
-    """What the renderings for one request may still spend."""
+class _Budget:
+    """What one rendering may still spend."""
 
     def __init__(self, check_cancelled: Callable[[], None]) -> None:
         self.characters = MAX_CHARACTERS
@@ -49,25 +53,32 @@ class Budget:
             self._turn_ends = time.monotonic() + _TURN_S
 
 
-class BoundedEnvironment(ImmutableSandboxedEnvironment):
+class Sandbox(ImmutableSandboxedEnvironment):
+    """Runs one template, with the settings, tags and functions that transformers gives it."""
+
     intercepted_binops = frozenset(("+", "*", "**", "%"))
 
-    def __init__(self, **options: Any) -> None:
-        # The optimiser would work out constant expressions while compiling, with no budget.
-        super().__init__(optimized=False, **options)
+    def __init__(self, source: str) -> None:
+        super().__init__(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[_GenerationTag, "jinja2.ext.loopcontrols"],
+            optimized=False,  # it would work out constants while compiling, with no budget
+        )
+        self.globals["raise_exception"] = _raise_exception
+        self.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
         self._thread = threading.local()
         self.filters["tojson"] = self._to_json
         counted = {name: self._counted(name, f) for name, f in self.filters.items()}
         self.filters = counted | {"_steps": self._steps, "_concatenated": self._concatenated}
+        tree = self.parse(source)
+        self.names = frozenset(node.name for node in tree.find_all(nodes.Name))
+        self._template = self.from_string(_Counting().visit(tree).set_environment(self))
 
-    def load(self, tree: nodes.Template) -> Template:
-        return self.from_string(_Counting().visit(tree).set_environment(self))
-
-    def render(self, template: Template, variables: Mapping[str, Any], budget: Budget) -> str:
-        self._thread.budget = budget
-        budget.characters = MAX_CHARACTERS
+    def render(self, variables: Mapping[str, Any], check_cancelled: Callable[[], None]) -> str:
+        self._thread.budget = _Budget(check_cancelled)
         try:
-            return template.render(variables)
+            return self._template.render(variables)
         finally:
             del self._thread.budget
 
@@ -109,12 +120,9 @@ class BoundedEnvironment(ImmutableSandboxedEnvironment):
         @wraps(function)
         def counted(*args: Any, **kwargs: Any) -> Any:
             subject, *rest = args[skipped:]
-            if name == "join":  # as `str.join` takes them
-                items = list(subject)
-                self._spend(_growth(name, [*rest, *kwargs.values(), ""][0], [items]))
-                return self._made(function(*args[:skipped], items, *rest, **kwargs))
+            subject = list(subject) if name == "join" else subject  # which may be a generator
             self._spend(_growth(name, subject, [*rest, *kwargs.values()]))
-            return self._made(function(*args, **kwargs))
+            return self._made(function(*args[:skipped], subject, *rest, **kwargs))
 
         return counted
 
@@ -156,6 +164,20 @@ class _Counting(NodeTransformer):
         return _filtered(nodes.List(node.nodes, lineno=node.lineno), "_concatenated")
 
 
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. It renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        parser.stream.skip()
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
 def _over_limit(problem: str) -> RequestError:
     return RequestError(
         f"The chat template {problem} for this request. Send fewer messages, or change the "
@@ -181,8 +203,9 @@ def _growth(name: str, subject: Any, args: Sequence[Any]) -> int:
         return width
     if name in _INDENTERS and (width := max([width, *map(length_hint, args)])):
         return width * sum(map(str(subject).count, "\n\t")) + width
-    if name == "join" and args:
-        return length_hint(subject) * length_hint(args[0]) + _size(args[0])
+    if name == "join":  # the filter takes the items first, and the method takes the separator
+        other = args[0] if args else ""
+        return length_hint(subject) * length_hint(other) + _size(subject) + _size(other)
     if name == "replace" and len(args) > 1:
         return str(subject).count(str(args[0])) * len(str(args[1]))
     if name == "format" and isinstance(subject, str):

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
+from forerun.chat.formats import GENERIC
 from forerun.chat.messages import Chat, Message
 from forerun.chat.template.renderer import template_of
+from forerun.chat.template.rewrites import Fit
+from forerun.chat.template.whole import render_whole
 from forerun.errors import ForerunError
 from forerun.tokenizer.codec import Codec
 
@@ -18,13 +21,9 @@ def render_chat(codec: Codec, chat: Chat | None, window: int) -> str | None:
     if chat is None or not codec.has_template:
         return None
     with suppress(ForerunError):
-        text, _ = template_of(codec).render_whole(
-            _recent_turns(chat.messages, _TOKEN_CHARS * window),
-            None,
-            continue_final=chat.continue_final,
-            check_cancelled=lambda: None,
-        )
-        return text
+        template = template_of(codec)
+        recent = chat._replace(messages=_recent_turns(chat.messages, _TOKEN_CHARS * window))
+        return render_whole(template, recent, Fit(template.shows, GENERIC), {}).text
     return None
 
 
