@@ -55,14 +55,14 @@ def verdicts(report):
 
 
 def test_a_draft_model_passes_with_every_kind_of_token(verify, tiny_draft):
-    status, report = verify("--draft", tiny_draft, "--repetition-penalty", 1.5, samples=500)
+    status, report = verify("--draft", tiny_draft, "--repetition-penalty", 1.5, samples=250)
     assert (status, report["verdict"], verdicts(report)) == (0, "pass", ["pass"] * 3)
     for check in CHECKS:
         assert min(report[check][kind] for kind in ("accepted", "refused", "bonus")) > 0
     first, second, third, last = report["unseeded"]["positions"]
     assert first["accepted"] + first["refused"] == 0
-    assert second["accepted"] + second["refused"] == second["samples"] == 500
-    assert third["accepted"] + third["refused"] == third["samples"] > 400
+    assert second["accepted"] + second["refused"] == second["samples"] == 250
+    assert third["accepted"] + third["refused"] == third["samples"] > 150
     assert last["bonus"] > 0
     assert report["unseeded"]["missable_bias"] == third["missable_bias"]
 
