@@ -10,8 +10,9 @@ from tokenizers import Tokenizer, decoders, models, processors
 from forerun.engine.results import TokenLogprob
 from forerun.requests.request import Request
 from forerun.sampling.params import SamplingParams
-from forerun.server.alignment import Alignment
-from forerun.server.encoding import json_blocks, to_json
+from forerun.server.apis.chat import Alignment
+from forerun.server.exchange import json_blocks
+from forerun.server.protocol import to_json
 from forerun.tokenizer.codec import Codec
 from forerun.tokenizer.detokenizer import TextStream
 from tests.server.harness import CHAT, ENDLESS, EOS, HELLO, serve

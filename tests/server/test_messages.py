@@ -140,6 +140,8 @@ def test_counting_agrees_with_a_reply_and_goes_past_the_context(agent_server):
         (user([{"type": "image", "source": {}}]), {}, "send only text"),
         (user("a"), {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "input_schema"),
         (user("a"), {"max_tokens": 0}, "max_tokens"),
+        (user("a"), {"stop_sequences": ["a"] * 65}, "stop_sequences is limited to 64"),
+        (user("a"), {"output_config": {"effort": "much"}}, "output_config.effort must be"),
         (user("a"), {"tools": INPUT_TOOLS, "tool_choice": {"type": "tool"}}, "one of the tools"),
         (user("a" * 9000), {}, "prompt is too long"),
         ([{"role": "tool", "content": "a"}], {}, "use user or assistant"),

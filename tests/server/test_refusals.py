@@ -49,6 +49,9 @@ def refusal(endpoint, body, path=CHAT, method="POST", headers=None):
         ("repeat_penalty", "high"),
         ("add_generation_prompt", False),
         ("add_special_tokens", "no"),
+        ("chat_template_kwargs", ["a"]),
+        ("response_format", "json"),
+        ("user", ["a"]),
         ("temperature", -1),
         ("temperature", "hot"),
         ("temperature", 10**400),
@@ -220,7 +223,7 @@ def test_a_foreign_host_name_is_refused_unless_there_is_a_key(server, plain, pat
 )
 def test_a_host_name_is_served_where_the_owner_has_chosen_that(settings, address, is_served):
     scope = {"path": "/metrics", "headers": [(b"host", b"box.example")], "server": (address, 80)}
-    assert (AccessCheck(None, Access(**settings))._refusal(scope) is None) == is_served
+    assert (AccessCheck(None, Access(**settings), (), None)._refusal(scope) is None) == is_served
 
 
 @pytest.mark.parametrize(
@@ -239,7 +242,8 @@ def test_without_a_key_named_origins_are_admitted(admitted, origin, status):
     async def send(message):
         sent.append(message)
 
-    check = AccessCheck(Response(), Access(cors_origins=[admitted]))
+    access = Access(cors_origins=[admitted])
+    check = AccessCheck(Response(), access, (), lambda _, error: Response("", error.status))
     scope = {"type": "http", "path": CHAT, "headers": [(b"origin", origin.encode())]}
     asyncio.run(check(scope, None, send))
     assert sent[0]["status"] == status

@@ -11,8 +11,7 @@ from forerun.loading.start import load_runtime
 from forerun.runtime import Runtime
 from forerun.server.access import Access
 from forerun.server.host import reserve, serve
-from forerun.server.limits import Limits
-from forerun.server.protocol import Service
+from forerun.server.service import Limits, Service
 from forerun.settings import Settings
 
 
@@ -28,9 +27,9 @@ def troubled(prepare):
     """A request with the stop string "hang" is prepared until it is cancelled."""
 
     def wrapper(runtime, prompt, options, cancelled=lambda: False):
-        if options.stop == ["no memory"]:
+        if options.stop == "no memory":
             raise MemoryError
-        if options.stop == ["hang"]:
+        if options.stop == "hang":
             logging.info("hanging")
             while not cancelled():
                 time.sleep(0.01)

@@ -10,7 +10,7 @@ from forerun.loading.start import load_runtime
 from forerun.requests.options import Options
 from forerun.server.access import KEY_VARIABLE, Access
 from forerun.server.host import reserve, serve
-from forerun.server.protocol import Service
+from forerun.server.service import Service
 from forerun.settings import Settings
 
 

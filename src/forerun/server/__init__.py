@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP application, on one machine or on Ray Serve."""
+"""The HTTP application, on one machine or on Ray Serve."""

@@ -4,7 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
@@ -13,11 +13,9 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from forerun.errors import ForerunError
-from forerun.server import static
-from forerun.server.failures import HttpError, error_response
+from forerun.server.protocol import HttpError
 
 KEY_VARIABLE = "FORERUN_API_KEY"
-Refuse = Callable[[Scope, ForerunError], ASGIApp]  # in the error form of the route
 
 
 @dataclass(frozen=True)
@@ -38,41 +36,39 @@ class Access:
                 )
 
 
+@dataclass(frozen=True)
 class AccessCheck:
-    """Middleware that guards every route but /health and the page, before any body is read.
+    """Middleware that guards the routes, before any body is read.
 
     CORS alone only hides the answer from a page, which can still send a POST and have it run. So a
     server without a key refuses pages by their `Origin`. A page whose name has been pointed at
     loopback sends none with a GET, and is refused by its `Host`. With a key, the key decides.
     """
 
-    def __init__(
-        self, app: ASGIApp, access: Access, refuse: Refuse = lambda _, error: error_response(error)
-    ) -> None:
-        self._refuse = refuse
-        self._app = app
-        self._access = access
+    app: ASGIApp
+    access: Access
+    unguarded: Collection[str]  # paths
+    refuse: Callable[[Scope, ForerunError], ASGIApp]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal(scope) if scope["type"] == "http" else None
-        await (self._refuse(scope, refusal) if refusal else self._app)(scope, receive, send)
+        is_guarded = scope["type"] == "http" and (route(scope) or "/") not in self.unguarded
+        refusal = self._refusal(scope) if is_guarded else None
+        await (self.refuse(scope, refusal) if refusal else self.app)(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> HttpError | None:
-        if (route(scope) or "/") in ("/health", *static.FILES):
-            return None
         headers = Headers(scope=scope)
-        if self._access.api_key is not None:
-            if _has_key(headers, self._access.api_key):
+        if self.access.api_key is not None:
+            if any(_is_same(key, self.access.api_key) for key in keys_of(headers)):
                 return None
             problem = (
                 "the API key is missing or wrong; send 'Authorization: Bearer KEY' or x-api-key"
             )
             return HttpError(401, problem, "invalid_api_key")
         origin, host = headers.get("origin"), headers.get("host", "")
-        admitted = {*self._access.cors_origins}
+        admitted = {*self.access.cors_origins}
         if {origin, "*"} & admitted:
             return None
-        is_own = _is_own_name(host, self._access.host)
+        is_own = _is_own_name(host, self.access.host)
         if origin is not None and not (is_own and origin in (f"http://{host}", f"https://{host}")):
             problem = (
                 f"pages from {origin[:100]!r} are not admitted; name the origin in --cors-origin"
@@ -90,7 +86,7 @@ class AccessCheck:
 
     def _is_private(self, scope: Scope) -> bool:
         address = _address((scope.get("server") or [""])[0])
-        return not self._access.is_exposed and address is not None and address.is_loopback
+        return not self.access.is_exposed and address is not None and address.is_loopback
 
 
 def route(scope: Scope) -> str:
@@ -105,10 +101,9 @@ def keys_of(headers: Headers) -> list[str]:
     return sorted({re.sub("(?i)^bearer ", "", key).strip() for key in given} - {""})
 
 
-def _has_key(headers: Headers, api_key: str) -> bool:
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    keys = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
-    return any(hmac.compare_digest(_digest(key.strip()), _digest(api_key)) for key in keys)
+def _is_same(key: str, api_key: str) -> bool:
+    """Digests have one length, so comparing them does not show even the key's length."""
+    return hmac.compare_digest(*(hashlib.sha256(each.encode()).digest() for each in (key, api_key)))
 
 
 def _is_own_name(host: str, listened: str) -> bool:
@@ -129,8 +124,3 @@ def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     with suppress(ValueError):
         return ipaddress.ip_address(name)
     return None
-
-
-def _digest(key: str) -> bytes:
-    """Digests have one length, so comparing them does not show even the key's length."""
-    return hashlib.sha256(key.encode()).digest()

@@ -1,81 +1,116 @@
 """A call's way through the server: its body, a place in the queue, preparation and the answer."""
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
+from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import Send
+from starlette.types import Receive, Scope, Send
 
 from forerun.errors import ForerunError
-from forerun.server.access import keys_of
-from forerun.server.body import read_body
+from forerun.server.access import keys_of, route
+from forerun.server.call import Call, NeedsCompiling, parse_body
 from forerun.server.exchange import Exchange
-from forerun.server.failures import HttpError, engine_down, error_response, error_status
-from forerun.server.interruption import Budget, while_connected
 from forerun.server.metrics import Metrics
 from forerun.server.notices import Notices
-from forerun.server.preparation import Preparation, Prepared
-from forerun.server.protocol import Api, Service
+from forerun.server.protocol import Api, HttpError, Writer, engine_down, error_status
+from forerun.server.service import Service
+
+_LARGE_BODY_BYTES = 64 * 2**10  # a smaller one is parsed and tokenised within milliseconds
+_Interrupt = Callable[[], None]
+_Result = TypeVar("_Result")
 
 
 class Admission:
-    def __init__(self, service: Service, metrics: Metrics) -> None:
-        self._runtime = service.runtime
+    """The ASGI application of the POST routes, whose status and form depend on how a call goes."""
+
+    def __init__(self, service: Service, metrics: Metrics, apis: Mapping[str, Api]) -> None:
+        self._apis = apis
+        self._service = service
         self._metrics = metrics
         self._limits = limits = service.limits
         self._taken = 0  # places in the queue
-        self._preparation = Preparation(service)
         self._notices = Notices()
-        self._bodies = Budget(
+        # Large bodies and schemas have threads of their own, so other calls never wait for them.
+        # The threads are few, since they compete with the kernels.
+        self._small = _Pool(2, "forerun-prepare")
+        self._large = _Pool(2, "forerun-prepare-large")
+        self._schemas = _Pool(4, "forerun-prepare-schema")
+        self._bodies = _Budget(
             limits.held_body_bytes,
             f"the bodies of all requests are over the limit of {limits.held_body_bytes} bytes, "
             "and this is the largest; try again soon",
         )
-        self._logprobs = Budget(
+        self._logprobs = _Budget(
             limits.held_logprobs,
             f"the replies under way hold over {limits.held_logprobs} log-probabilities, and this "
             "request holds most; lower n, max_tokens or the number of alternatives",
         )
 
-    async def answer(self, request: Request, send: Send, api: Api) -> None:
-        arrived = time.perf_counter()
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        api = self._apis[route(scope)]
+        exchange = Exchange(self._service, self._metrics, send)
         with suppress(ClientDisconnect):
             try:
-                prepared = await self._prepare(request, api)
-                with self._places(len(prepared.requests)):
-                    async with while_connected(request.receive):
-                        await self._run(prepared, send, arrived)
+                writer = await self._prepare(Request(scope, receive), api)
+                with self._places(len(writer.requests)):
+                    warnings = self._notices.report(writer.ignored, writer.requests)
+                    async with _while_connected(receive), self._logprobs.share() as count:
+                        return await exchange.run(writer, warnings, count)
             except ForerunError as error:
-                self._metrics.refusals.labels(error_status(error)).inc()
-                refusal = error_response(error, api.error_form)
-            else:
-                return
+                failure = api.error_form(error), error_status(error)
             # Sent once the error is gone, since its traceback holds the body.
-            await refusal(request.scope, request.receive, send)
+            await exchange.fail(*failure)
 
-    async def _prepare(self, request: Request, api: Api) -> Prepared:
+    async def _prepare(self, request: Request, api: Api) -> Writer:
+        def read(cancelled: Callable[[], bool], may_compile: bool = True) -> Writer:
+            fields, keys = parse_body(body, self._limits.nesting), keys_of(request.headers)
+            return api.read(Call(self._service, fields, keys, cancelled, may_compile))
+
+        def read_if_quick(cancelled: Callable[[], bool]) -> Writer | None:
+            with suppress(NeedsCompiling):  # on this thread, since its traceback holds the JSON
+                return read(cancelled, may_compile=False)
+            return None
+
         try:
             async with self._bodies.share() as count:
-                body = await read_body(request, self._limits, count)
+                body = await self._receive(request, count)
+                pool = self._large if len(body) > _LARGE_BODY_BYTES else self._small
                 with self._places(1):  # so that calls waiting to be prepared count too
-                    async with while_connected(request.receive):
-                        return await self._preparation.prepare(body, api, keys_of(request.headers))
+                    async with _while_connected(request.receive):
+                        # A schema's call is parsed anew, so it holds only its body while it waits.
+                        return await pool.run(read_if_quick) or await self._schemas.run(read)
         except MemoryError:
             problem = "the server has no memory left to read this request; try again soon"
             raise HttpError(429, problem, "server_full") from None
 
-    async def _run(self, prepared: Prepared, send: Send, arrived: float) -> None:
-        warnings = (warning for request in prepared.requests for warning in request.warnings)
-        headers = self._notices.report(prepared.ignored, warnings)
-        exchange = Exchange(self._runtime, self._metrics, prepared, send, headers, arrived)
-        with suppress(OSError):  # how some ASGI servers report that the client has gone
-            await exchange.run(self._logprobs, self._limits.keep_alive_s)
+    async def _receive(self, request: Request, count: Callable[[int], None]) -> bytearray:
+        """The body. `count` is told the size of each piece as it arrives."""
+        most, seconds = self._limits.body_bytes, self._limits.stall_s
+        too_large = f"the request body is over the limit of {most} bytes; send less"
+        declared = request.headers.get("content-length", "")
+        if declared.isdecimal() and int(declared) > most:
+            raise HttpError(413, too_large, "request_too_large")
+        body = bytearray()
+        try:
+            async with asyncio.timeout(seconds):
+                async for piece in request.stream():
+                    body += piece
+                    if len(body) > most:
+                        raise HttpError(413, too_large, "request_too_large")
+                    count(len(piece))
+        except (TimeoutError, ClientDisconnect):
+            raise HttpError(408, f"the body did not arrive within {seconds:g} s") from None
+        return body
 
     @contextmanager
     def _places(self, count: int) -> Iterator[None]:
-        if self._runtime.failure:
-            raise engine_down(self._runtime.failure)
+        if failure := self._service.runtime.failure:
+            raise engine_down(failure)
         if self._taken + count > self._limits.queue:
             problem = f"the queue is at its limit of {self._limits.queue} replies; try again soon"
             raise HttpError(429, problem, "queue_full")
@@ -84,3 +119,83 @@ class Admission:
             yield
         finally:
             self._taken -= count
+
+
+class _Pool:
+    """Threads for work that is told when its caller has been cancelled."""
+
+    def __init__(self, threads: int, name: str) -> None:
+        self._executor = ThreadPoolExecutor(threads, name)
+        # Callers wait here, since the executor's queue would keep the work of cancelled ones.
+        self._turns = asyncio.Semaphore(threads)
+
+    async def run(self, work: Callable[[Callable[[], bool]], _Result]) -> _Result:
+        unwanted = threading.Event()
+        async with self._turns:
+            try:
+                return await asyncio.wrap_future(self._executor.submit(work, unwanted.is_set))
+            finally:
+                unwanted.set()
+
+
+class _Budget:
+    """An amount that requests share. When they want more, the one that holds most gets a 429.
+
+    Refusing the latest instead would let a few large requests shut out every small one.
+    """
+
+    def __init__(self, limit: int, problem: str) -> None:
+        self._limit = limit
+        self._refusal = partial(HttpError, 429, problem, "server_full")
+        self._held: dict[_Interrupt, int] = {}
+        self._total = 0
+
+    @asynccontextmanager
+    async def share(self) -> AsyncIterator[Callable[[int], None]]:
+        """Yields a function that adds to the block's share, which is given back at its end."""
+        async with _interruptible(self._refusal) as interrupt:
+            self._held[interrupt] = 0
+            try:
+                yield partial(self._add, interrupt)
+            finally:
+                self._total -= self._held.pop(interrupt, 0)
+
+    def _add(self, holder: _Interrupt, amount: int) -> None:
+        if holder not in self._held:  # its block has ended, or is about to
+            return
+        self._held[holder] += amount
+        self._total += amount
+        while self._total > self._limit:
+            interrupt = max(self._held, key=self._held.__getitem__)
+            self._total -= self._held.pop(interrupt)
+            interrupt()
+
+
+@asynccontextmanager
+async def _while_connected(receive: Receive) -> AsyncIterator[None]:
+    """The block raises `ClientDisconnect` if the client leaves. The body must have been read."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        interrupt()
+
+    async with _interruptible(ClientDisconnect) as interrupt:
+        watcher = asyncio.create_task(watch())
+        try:
+            yield
+        finally:
+            watcher.cancel()
+
+
+@asynccontextmanager
+async def _interruptible(error: Callable[[], Exception]) -> AsyncIterator[_Interrupt]:
+    """Yields a function, to be called at most once, that ends the block with `error()`."""
+    timeout = asyncio.timeout(None)
+    try:
+        async with timeout:
+            yield partial(timeout.reschedule, 0)
+    except TimeoutError:
+        if not timeout.expired():
+            raise
+        raise error() from None

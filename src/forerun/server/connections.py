@@ -17,7 +17,7 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
-from forerun.server.limits import Limits
+from forerun.server.service import Limits
 
 _FILE_SHARE = 0.75  # of `ulimit -n`; the rest is for the model's files, pipes and imports
 _GRACE_S = 0.5  # for a client to speak, before its connection may be closed to make room

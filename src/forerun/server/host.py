@@ -12,12 +12,10 @@ from dataclasses import replace
 import uvicorn
 
 from forerun.errors import ForerunError
-from forerun.runtime import Runtime
 from forerun.server.access import Access
 from forerun.server.app import create_app
 from forerun.server.connections import Acceptor
-from forerun.server.limits import Limits
-from forerun.server.protocol import Service
+from forerun.server.service import Service
 
 
 def reserve(host: str, port: int) -> socket.socket:
@@ -53,7 +51,7 @@ def serve(service: Service, listener: socket.socket, access: Access) -> None:
         server_header=False,
         timeout_keep_alive=math.ceil(limits.next_request_s),
     )
-    server = _Server(config, runtime, listener, limits)
+    server = _Server(config, service, listener)
     # uvicorn raises the signal again once it has stopped, which would make a clean exit a failure.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
@@ -75,13 +73,10 @@ def serve(service: Service, listener: socket.socket, access: Access) -> None:
 class _Server(uvicorn.Server):
     """uvicorn with our way of accepting connections, and of closing them at the end."""
 
-    def __init__(
-        self, config: uvicorn.Config, runtime: Runtime, listener: socket.socket, limits: Limits
-    ) -> None:
+    def __init__(self, config: uvicorn.Config, service: Service, listener: socket.socket) -> None:
         super().__init__(config)
-        self._runtime = runtime
+        self._runtime, self._limits = service.runtime, service.limits
         self._listener = listener
-        self._limits = limits
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets=[])

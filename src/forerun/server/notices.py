@@ -1,7 +1,9 @@
 """Telling a client what in its request had no effect, without refusing the request."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+
+from forerun.requests.request import Request
 
 WARNING_HEADER = "X-Forerun-Warning"
 MAX_NAMED = 32  # fields named in one response, and in the whole log
@@ -15,11 +17,14 @@ class Notices:
     def __init__(self) -> None:
         self._logged: set[str] = set()
 
-    def report(self, ignored: Sequence[str], warnings: Iterable[str]) -> list[tuple[bytes, bytes]]:
-        """The response's warning headers. `warnings` are the engine's, which logs them itself."""
+    def report(
+        self, ignored: Sequence[str], requests: Sequence[Request]
+    ) -> list[tuple[bytes, bytes]]:
+        """The response's warning headers. The engine logs its requests' warnings itself."""
         names = [_printable(name, _NAME_CHARS) for name in ignored[:MAX_NAMED]]
         self._log(names)
-        lines = [_printable(warning, _WARNING_CHARS) for warning in dict.fromkeys(warnings)]
+        warnings = dict.fromkeys(warning for request in requests for warning in request.warnings)
+        lines = [_printable(warning, _WARNING_CHARS) for warning in warnings]
         if len(lines) > _MAX_WARNINGS:
             lines[_MAX_WARNINGS:] = [f"and {len(lines) - _MAX_WARNINGS} more warnings"]
         if names:

@@ -1,105 +1,109 @@
-"""What the transport needs of an API: a call to run, and a writer for its answer."""
+"""What an API gives the transport: a reader of calls, a writer of answers and its errors' form."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+import json
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+from typing import ClassVar, NamedTuple
+
+from starlette.responses import Response
 
 from forerun.engine.results import Ending, Event, Reply
-from forerun.errors import ForerunError
-from forerun.grammar.response_format import in_openai_form
-from forerun.requests.options import Options, Prompt
-from forerun.requests.request import Request
-from forerun.runtime import Runtime
-from forerun.server.encoding import to_json
-from forerun.server.failures import ErrorForm, openai_form
-from forerun.server.limits import Limits
+from forerun.errors import ContextError, ForerunError, RequestError
+from forerun.server.call import Call
+from forerun.server.fields import Json
 
-Json = dict[str, Any]
 Finished = tuple[Reply, Ending]
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-@dataclass(frozen=True)
-class Service:
-    """What is served."""
+class HttpError(ForerunError):
+    """A failure with a status of its own."""
 
-    runtime: Runtime
-    limits: Limits = field(default_factory=Limits)
-    alias: str | None = None
-    defaults: Options = field(default_factory=Options)
-
-    @property
-    def name(self) -> str:
-        return self.alias or self.runtime.target.info.name
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
 
 
-class Writer(ABC):
+def engine_down(failure: ForerunError) -> HttpError:
+    return HttpError(503, str(failure), "engine_stopped")
+
+
+def error_status(error: ForerunError) -> int:
+    if isinstance(error, HttpError):
+        return error.status
+    return 400 if isinstance(error, RequestError) else 500
+
+
+def openai_form(error: ForerunError) -> Json:
+    status = error_status(error)
+    code = error.code if isinstance(error, HttpError) else None
+    return {
+        "error": {
+            "message": str(error),
+            "type": _KINDS.get(status, "invalid_request_error" if status < 500 else "server_error"),
+            "param": error.field if isinstance(error, RequestError) else None,
+            "code": "context_length_exceeded" if isinstance(error, ContextError) else code,
+        }
+    }
+
+
+def json_response(answer: Json, status: int = 200) -> Response:
+    return Response(to_json(answer), status, _HEADERS.get(status), "application/json")
+
+
+def to_json(value: object) -> bytes:
+    """ASCII only, so no character can break the encoding or pass for the end of a line.
+
+    An iterator is written as a list, so that a long list need never exist whole.
+    """
+    return json.dumps(value, separators=(",", ":"), default=list).encode()
+
+
+class Writer:
     """Writes the answer to one call, whole or as the events of a stream."""
 
-    stream = False
+    stream_type: ClassVar[bytes] = b"text/event-stream; charset=utf-8"
     keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
     done: ClassVar[bytes] = b""  # after the last event of a stream that has not failed
 
-    @abstractmethod
-    def whole(self, replies: Sequence[Finished]) -> Json: ...
+    def __init__(self, call: Call, stream: bool = False, answer: Json | None = None) -> None:
+        """`answer` has the fields that are known before any reply. For some routes that is all."""
+        self.requests, self.ignored = call.requests, call.ignored
+        self.stream = stream
+        self._answer = answer or {}
 
-    def opening(self) -> list[Json]:
-        return []
+    def whole(self, replies: Sequence[Finished]) -> Json:
+        return self._answer
 
-    def events(self, index: int, event: Event) -> list[Json]:
+    def opening(self) -> Iterable[Json]:
+        return ()
+
+    def events(self, index: int, event: Event) -> Iterable[Json]:
         """What one pass adds to the reply of this index."""
-        return []
+        return ()
 
-    def closing(self, replies: Sequence[Finished]) -> list[Json]:
-        return []
+    def closing(self, replies: Sequence[Finished]) -> Iterable[Json]:
+        return ()
 
-    def failure(self, error: ForerunError) -> list[Json]:
-        """The end of a stream that has begun."""
-        return [openai_form(error)]
-
-    def frame(self, event: Json) -> bytes:
-        return b"data: " + to_json(event) + b"\n\n"
-
-
-class NamedEvents(Writer):
-    """For the APIs that name each event after its type."""
+    def failure(self, error: Json) -> Json:
+        """The last event of a stream that has begun. `error` is in the API's form."""
+        return error
 
     def frame(self, event: Json) -> bytes:
-        return f"event: {event['type']}\n".encode() + super().frame(event)
+        """Where an API's events have a type, its clients look for that as the event's name."""
+        name = f"event: {event['type']}\n" if "type" in event else ""
+        return b"%sdata: %s\n\n" % (name.encode(), to_json(event))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Call:
-    """One HTTP request: `n` replies to each of its prompts. Reply `p * n + i` answers prompt p."""
-
-    prompts: list[Prompt]
-    options: Options = field(default_factory=Options)
-    n: int = 1
-    # Fields of each `Request`, for what a route can ask and `Options` cannot.
-    overrides: Mapping[str, Any] = field(default_factory=dict)
-    writer: Callable[[Sequence[Request]], Writer]
-    ignored: list[str]  # the names of fields that have no effect
-
-    @property
-    def has_schema(self) -> bool:
-        wanted = in_openai_form(self.options.response_format) or {}
-        return bool(self.options.tools) or wanted.get("type") == "json_schema" or "schema" in wanted
-
-
-@dataclass(frozen=True)
-class Api:
+class Api(NamedTuple):
     """One POST route. It answers with and without /v1 before its path."""
 
     path: str
-    read: Callable[[Mapping[str, Any], Service], Call]
-    error_form: ErrorForm = openai_form
+    read: Callable[[Call], Writer]
+    error_form: Callable[[ForerunError], Json] = openai_form
 
 
-def answered(answer: Json, ignored: list[str]) -> Call:
-    """A call that needs no reply from the model."""
-
-    class Known(Writer):
-        def whole(self, replies: Sequence[Finished]) -> Json:
-            return answer
-
-    return Call(prompts=[], writer=lambda _: Known(), ignored=ignored)
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)

@@ -4,61 +4,41 @@ import logging
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import fields, replace
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 from starlette.applications import Starlette
 
+from forerun.declared import declarations
 from forerun.errors import ForerunError
 from forerun.loading.start import load_runtime
 from forerun.requests.options import Options
-from forerun.sampling.params import SAMPLING_OPTIONS
 from forerun.server.access import KEY_VARIABLE, Access
 from forerun.server.app import create_app
-from forerun.server.limits import Limits
-from forerun.server.protocol import Service
-from forerun.settings import DEFAULT_MODEL, Settings
+from forerun.server.service import Limits, Service
+from forerun.settings import Settings
 from forerun.textfile import read_text
 
 __all__ = ["build"]
 
 # Requests with one x-session-id header go to one replica, which has their prefix.
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+_SPELLINGS = {"template_args": "template_arg", "reasoning_format": "reasoning"}
+# Where a setting's own type takes more than a config can mean.
+_TYPES = {"model": str, "draft": str | list[str], "gamma": int | Literal["auto"]}
 
 
-class _Args(BaseModel):
-    """The flags of `forerun serve`, but for host, port and threads, which Ray decides."""
+class _OwnArgs(BaseModel):
+    """The flags that only `forerun serve` has, but for host and port, which Ray decides."""
 
     model_config = ConfigDict(extra="forbid")
 
-    model: str = DEFAULT_MODEL
-    draft: str | list[str] = "auto"
-    gamma: int | Literal["auto"] = "auto"
-    dtype: str = "auto"
-    draft_dtype: str = "auto"
-    backend: str = "auto"
-    device: str | None = None
-    context: int | None = None
-    memory: int | str | None = None
-    trust_remote_code: bool = False
     share_replies: bool = False
     share_prefixes: bool = True
     api_key: str | None = None
     cors_origin: str | list[str] = []
     alias: str | None = None
-    chat_template: str | None = None  # a file, where `build` runs
-    reasoning: Literal["separate", "inline"] | None = None
-    template_arg: dict[str, Any] | None = None
-
-
-# These are arguments too, and `Options` checks them.
-_DEFAULTS = (*SAMPLING_OPTIONS, "max_tokens", "stop", "system")
-_OF_THE_SERVER = {
-    *("draft", "api_key", "cors_origin", "alias"),
-    *("chat_template", "reasoning", "template_arg"),
-}
 
 
 class _Replica:
@@ -122,33 +102,35 @@ def build(args: Mapping[str, Any]) -> Any:
 def _read(args: Mapping[str, Any]) -> tuple[Settings, Access, str | None, Options]:
     if "threads" in args:
         raise ForerunError("a replica's threads are its CPUs; set ray_actor_options.num_cpus")
-    named = {name.replace("-", "_"): value for name, value in args.items()}
-    defaults = {name: named.pop(name) for name in _DEFAULTS if name in named}
-    if isinstance(biases := defaults.get("logit_bias"), Mapping):  # Ray passes its config as JSON
-        defaults["logit_bias"] = {int(k) if str(k).isdecimal() else k: v for k, v in biases.items()}
+    # `serve run` passes its arguments as strings, which pydantic turns into the declared types.
+    declared: dict[str, Any] = {
+        _SPELLINGS.get(field.name, field.name): (_TYPES.get(field.name, field.type), field.default)
+        for kind in (Settings, Options)
+        for field, declaration in declarations(kind)
+        if declaration.flag is not None and field.name not in ("threads", "raw")
+    }
+    model = create_model("Args", __base__=_OwnArgs, **declared)
     try:
-        given = _Args.model_validate(named)
+        given = model.model_validate({name.replace("-", "_"): v for name, v in args.items()})
     except ValidationError as error:
         first = error.errors()[0]
         raise ForerunError(
             f"argument {first['loc'][0]} is not valid: {first['msg']}; "
-            f"the arguments are {', '.join([*_Args.model_fields, *_DEFAULTS])}"
+            f"the arguments are {', '.join(model.model_fields)}"
         ) from None
-    flags = given.model_dump(exclude=_OF_THE_SERVER, exclude_none=True)
+
+    def values(kind: type[Settings | Options]) -> dict[str, Any]:
+        names = {field.name: _SPELLINGS.get(field.name, field.name) for field in fields(kind)}
+        return {name: getattr(given, flag) for name, flag in names.items() if hasattr(given, flag)}
+
+    settings = Settings(**values(Settings))
+    if settings.chat_template is not None:  # a file, where `build` runs
+        settings = replace(settings, chat_template=read_text(settings.chat_template))
     key = given.api_key if given.api_key is not None else os.environ.get(KEY_VARIABLE) or None
-    template = None if given.chat_template is None else read_text(Path(given.chat_template))
-    return (
-        Settings(draft=_many(given.draft), chat_template=template, **flags),
-        Access(key, _many(given.cors_origin)),
-        given.alias,
-        Options(**defaults, template_args=given.template_arg, reasoning_format=given.reasoning),
-    )
+    origins = [given.cors_origin] if isinstance(given.cors_origin, str) else given.cors_origin
+    return settings, Access(key, origins), given.alias, Options(**values(Options))
 
 
 def _wants_any_gpu(settings: Settings) -> bool:
     """Ray shows a replica the GPU reserved for it as cuda:0. Another index is the user's choice."""
     return settings.device in ("cuda", "cuda:0")
-
-
-def _many(value: str | list[str]) -> tuple[str, ...]:
-    return (value,) if isinstance(value, str) else tuple(value)

@@ -1,1 +1,1 @@
-"""One module for each protocol, with its `APIS`. Each only translates requests and parts."""
+"""A module for each protocol, with its `APIS`. `blocks` and `choices` have what two share."""

@@ -1,80 +1,66 @@
 """OpenAI's chat completions."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import starmap
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 
 from forerun.engine.results import Event, TokenLogprob
 from forerun.errors import RequestError
-from forerun.parts import Content, Part, ToolCall, fields
+from forerun.parts import Content, Part, fields
 from forerun.requests.request import Request
-from forerun.server.alignment import Alignment
-from forerun.server.apis import openai
-from forerun.server.apis.choices import LEAST_LOGPROB, ChoiceWriter, Delta
-from forerun.server.protocol import Api, Call, Json, Service
-from forerun.server.validation import validate
+from forerun.server.apis.choices import LEAST_LOGPROB, ChoicesBody, ChoiceWriter, Delta
+from forerun.server.call import Call
+from forerun.server.fields import TEMPLATE_ARGS, Json, Many, named_alike
+from forerun.server.protocol import Api, Writer
+from forerun.tokenizer.codec import Codec
 
 
-class _Chat(openai.Common):
-    messages: list[Any] = Field(min_length=1)
+class _Chat(ChoicesBody):
+    spellings: ClassVar = {
+        **ChoicesBody.spellings,
+        **TEMPLATE_ARGS,
+        **named_alike("tools", "tool_choice", "parallel_tool_calls", "continue_final_message"),
+        **named_alike("reasoning_effort", "reasoning_format"),
+    }
+
+    messages: Many[Json] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    chat_template_kwargs: dict[str, Any] | None = None
-    continue_final_message: bool = False
     add_generation_prompt: Any = None
-    # The engine checks these, which it takes in the same form.
-    tools: Any = None
-    tool_choice: Any = None
-    parallel_tool_calls: Any = None
-    reasoning_effort: Any = None
-    reasoning_format: Any = None
 
 
-def _read(body: Mapping[str, Any], service: Service) -> Call:
-    given = validate(_Chat, body, openai.LACKING)
-    if not all(isinstance(message, dict) for message in given.messages):
-        raise RequestError("messages must be a list of objects with role and content", "messages")
+def _read(call: Call) -> Writer:
+    given, options = call.read(_Chat)
     if given.top_logprobs and not given.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    if given.add_generation_prompt not in (None, not given.continue_final_message):
+    if given.add_generation_prompt not in (None, not options.continue_final_message):
         raise RequestError(
             "add_generation_prompt must be the opposite of continue_final_message; leave it out",
             "add_generation_prompt",
         )
-    return openai.call(
-        given,
-        [given.messages],
-        service.limits,
-        partial(_Writer, service, openai.framing(given)),
-        logprobs=given.top_logprobs if given.logprobs else None,
-        template_args=given.chat_template_kwargs,
-        continue_final_message=given.continue_final_message,
-        tools=given.tools,
-        tool_choice=given.tool_choice,
-        parallel_tool_calls=given.parallel_tool_calls,
-        reasoning_effort=given.reasoning_effort,
-        reasoning_format=given.reasoning_format,
-    )
+    logprobs = given.top_logprobs if given.logprobs else None
+    options = replace(options, logprobs=logprobs, prediction=given.predicted_text())
+    call.prepare([given.messages], options, given.n)
+    return _Writer(call, given)
 
 
 class _Writer(ChoiceWriter):
-    id_prefix = "chatcmpl"
+    id_prefix = "chatcmpl-"
     whole_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
 
-    def __init__(
-        self, service: Service, framing: openai.Framing, requests: Sequence[Request]
-    ) -> None:
-        super().__init__(service, framing)
-        first, codec = requests[0], service.runtime.codec
+    def __init__(self, call: Call, given: _Chat) -> None:
+        super().__init__(call, given)
+        requests, first, codec = call.requests, call.requests[0], call.service.runtime.codec
         self._apart = bool(first.reading and first.reading.apart)
         self._num_calls = [0] * len(requests)  # that each choice has streamed
         self._unopened = range(len(requests))
-        wanted = first.logprobs is not None
-        self._alignments = [Alignment(request, codec) for request in requests] if wanted else None
+        self._alignments = [Alignment(request, codec) for request in requests if given.logprobs]
 
     def events(self, index: int, event: Event) -> list[Json]:
         # The roles wait for a first token, since clients time the first chunk.
@@ -112,7 +98,7 @@ def _message(parts: Sequence[Part]) -> Json:
     message = {"role": "assistant", "content": split["content"], "refusal": None}
     if split["reasoning"]:
         message["reasoning_content"] = split["reasoning"]
-    if any(isinstance(part, ToolCall) for part in parts):
+    if split["tool_calls"]:
         message |= {"content": split["content"] or None, "tool_calls": split["tool_calls"]}
     return message
 
@@ -123,6 +109,51 @@ def _spelled(token: TokenLogprob, spelling: bytes) -> Json:
         "logprob": max(token.logprob, LEAST_LOGPROB),
         "bytes": list(spelling),
     }
+
+
+class Alignment:
+    """Holds each token back until its text is released, so that the tokens' bytes join to the text.
+
+    With the stop string "lo", the tokens "He", "llo" and EOS give the text "Hel". The first token
+    keeps its bytes, the second is cut to "l", and the last is left out.
+    """
+
+    def __init__(self, request: Request, codec: Codec) -> None:
+        self._codec = codec
+        context = request.prompt_ids if request.continues_text else ()
+        self._previous = codec.last_text(context)
+        self._held: deque[tuple[TokenLogprob, bytes]] = deque()
+        self._unreleased = bytearray()  # the end of the held tokens' bytes
+        self._released = 0  # how many of their bytes come before that
+
+    def advance(
+        self, tokens: Sequence[TokenLogprob], text: str, *, last: bool
+    ) -> list[tuple[TokenLogprob, bytes]]:
+        """Take new tokens and newly released text. Returns the tokens that are now settled."""
+        for token in tokens:
+            if self._codec.is_text(token.token_id):
+                piece = self._codec.piece(token.token_id, self._previous)
+                self._previous = token.token_id
+                self._held.append((token, piece))
+                self._unreleased += piece
+        count = _bytes_behind(text, self._unreleased)
+        del self._unreleased[:count]
+        self._released += count
+
+        settled = []
+        while self._held and len(self._held[0][1]) <= self._released:
+            settled.append(self._held.popleft())
+            self._released -= len(settled[-1][1])
+        if last and self._released:
+            token, piece = self._held.popleft()
+            settled.append((token, piece[: self._released]))
+        return settled
+
+
+def _bytes_behind(text: str, data: bytearray) -> int:
+    """How much of `data` decodes to `text`, in which a U+FFFD may stand for 1 to 3 bytes."""
+    lengths = range(1, len(data) + 1)
+    return bisect_right(lengths, len(text), key=lambda n: len(data[:n].decode(errors="replace")))
 
 
 APIS = [Api("/chat/completions", _read)]

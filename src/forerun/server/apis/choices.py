@@ -1,22 +1,55 @@
-"""The answers of OpenAI's chat and text completions, which are both lists of choices.
+"""What OpenAI's chat and text completions share: most fields, and answers that list choices.
 
-Lists of log-probabilities can be very long, so they are iterators that `encoding` writes as lists.
+Lists of log-probabilities can be very long, so they are iterators, which are written as lists.
 """
 
-import secrets
 import time
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
 from functools import cache
-from typing import NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from pydantic import Field
 
 from forerun.engine.results import Event, Reply, TokenLogprob
+from forerun.errors import check_unicode
 from forerun.parts import Part
-from forerun.server.apis.openai import Framing
-from forerun.server.protocol import Finished, Json, Service, Writer
+from forerun.server.apis.blocks import Item
+from forerun.server.call import Call
+from forerun.server.fields import LACKING, SAMPLING, Body, Fields, Json, named_alike
+from forerun.server.protocol import Finished, Writer, new_id
 
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
+
+
+class _StreamOptions(Fields):
+    include_usage: bool | None = None
+
+
+class _Prediction(Fields):
+    type: Literal["content"]
+    content: Any
+
+
+class ChoicesBody(Body):
+    spellings: ClassVar = {
+        **dict.fromkeys(("max_completion_tokens", "max_tokens", "n_predict"), "max_tokens"),
+        **SAMPLING,
+        **named_alike("stop", "add_special_tokens", "response_format"),
+    }
+    lacking: ClassVar = LACKING
+
+    n: int = Field(1, ge=1)
+    stream: bool = False
+    stream_options: _StreamOptions | None = None
+    prediction: _Prediction | None = None
+
+    def predicted_text(self) -> str | None:
+        if self.prediction is None:
+            return None
+        text = Item(vars(self.prediction), "prediction").joined("content", between="")
+        check_unicode(text, "prediction")
+        return text
 
 
 class Delta(NamedTuple):
@@ -28,28 +61,29 @@ class Delta(NamedTuple):
     prompt_logprobs: Sequence[TokenLogprob] = ()
 
 
-class ChoiceWriter(Writer):
+class ChoiceWriter(Writer, ABC):
     id_prefix: str
     whole_kind: str
     chunk_kind: str
     done = b"data: [DONE]\n\n"
 
-    def __init__(self, service: Service, framing: Framing) -> None:
-        self._n, self.stream, self._include_usage = framing
-        self._token_bytes = cache(service.runtime.codec.token_bytes)
-        self._head = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+    def __init__(self, call: Call, given: ChoicesBody) -> None:
+        head = {
+            "id": new_id(self.id_prefix),
             "created": int(time.time()),
-            "model": service.name,
+            "model": call.service.name,
         }
+        super().__init__(call, given.stream, head)
+        self._n = given.n
+        self._include_usage = bool(given.stream_options and given.stream_options.include_usage)
+        self._token_bytes = cache(call.service.runtime.codec.token_bytes)
 
     def whole(self, replies: Sequence[Finished]) -> Json:
         choices = []
         for index, (reply, ending) in enumerate(replies):
             delta = Delta(reply.text, ending.parts, reply.logprobs or (), ending.prompt_logprobs)
             choices.append(self._choice(index, delta, reply))
-        usage = self._usage(replies)
-        return {**self._head, "object": self.whole_kind, "choices": choices, "usage": usage}
+        return self._object(self.whole_kind, choices, usage=self._usage(replies))
 
     def events(self, index: int, event: Event) -> list[Json]:
         """As at OpenAI, the finish has a chunk of its own."""
@@ -61,20 +95,21 @@ class ChoiceWriter(Writer):
         return self._chunks(choices)
 
     def closing(self, replies: Sequence[Finished]) -> list[Json]:
-        if not self._include_usage:
-            return []
-        usage = self._usage(replies)
-        return [{**self._head, "object": self.chunk_kind, "choices": [], "usage": usage}]
+        last = self._object(self.chunk_kind, [], usage=self._usage(replies))
+        return [last] if self._include_usage else []
 
     def _chunks(self, choices: Iterable[Json]) -> list[Json]:
-        tail = {"usage": None} if self._include_usage else {}
-        return [{**self._head, "object": self.chunk_kind, "choices": [c], **tail} for c in choices]
+        usage = {"usage": None} if self._include_usage else {}
+        return [self._object(self.chunk_kind, [choice], **usage) for choice in choices]
+
+    def _object(self, kind: str, choices: list[Json], **usage: Json | None) -> Json:
+        return {**self._answer, "object": kind, "choices": choices, **usage}
 
     def _choice(self, index: int, delta: Delta, reply: Reply | None) -> Json:
         content = self._content(index, delta, last=reply is not None)
         choice = {"index": index, **content, "finish_reason": None}
         if reply:
-            choice.update(finish_reason=reply.finish_reason, stats=asdict(reply.stats))
+            choice.update(finish_reason=reply.finish_reason, stats=vars(reply.stats))
         return choice
 
     @abstractmethod

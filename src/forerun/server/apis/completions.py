@@ -1,93 +1,65 @@
 """OpenAI's completions: text that continues a prompt, or fills the gap before a suffix."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 
+from forerun.declared import is_whole
 from forerun.engine.results import TokenLogprob
 from forerun.errors import RequestError
-from forerun.requests.options import Prompt
-from forerun.requests.request import Request
-from forerun.server.apis import openai
-from forerun.server.apis.choices import LEAST_LOGPROB, ChoiceWriter, Delta
-from forerun.server.protocol import Api, Call, Json, Service
-from forerun.server.validation import validate
+from forerun.server.apis.choices import LEAST_LOGPROB, ChoicesBody, ChoiceWriter, Delta
+from forerun.server.call import Call
+from forerun.server.fields import Json, Many, named_alike
+from forerun.server.protocol import Api, Writer
 
 _UNSPELLED = 16  # bytes of a prompt in a row that its tokenizer may have dropped or normalised
+_Prompt = str | Many[int]
 
 
-class _Completion(openai.Common):
-    prompt: Any
-    suffix: str | None = None
+class _Completion(ChoicesBody):
+    spellings: ClassVar = {**ChoicesBody.spellings, **named_alike("suffix")}
+
+    prompt: _Prompt | Many[_Prompt] = Field(description="a string, token ids, or a list of those")
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: bool = False
     best_of: int | None = None
 
 
-def _read(body: Mapping[str, Any], service: Service) -> Call:
+def _read(call: Call) -> Writer:
+    body, task = call.body, {}
     if body.get("logprobs") is False:  # clients that share one body between both endpoints
-        body = {**body, "logprobs": None}
-    given = validate(_Completion, body, openai.LACKING)
+        del body["logprobs"]
+    limit = None if "max_completion_tokens" in body else body.get("max_tokens")
+    if is_whole(limit) and limit == 0:
+        body["max_tokens"], task["max_tokens"] = 1, 0  # only the prompt is read
+    given, options = call.read(_Completion)
     if given.best_of not in (None, 1, given.n):
         raise RequestError("best_of is not supported; ask for n replies and pick one", "best_of")
-    overrides: Json = {"scores_prompt": given.echo and given.logprobs is not None}
-    if overrides["scores_prompt"] and given.suffix:
+    scores_prompt = given.echo and given.logprobs is not None
+    if scores_prompt and options.suffix:
         raise RequestError("suffix cannot go with both echo and logprobs; leave one out", "suffix")
-    if given.max_tokens == 0 and given.max_completion_tokens is None:  # only the prompt is read
-        given.max_tokens, overrides["max_tokens"] = 1, 0
-    prompts = _prompts(given.prompt)
-    writer = partial(_Writer, service, openai.framing(given), prompts, given.echo)
-    call = openai.call(
-        given,
-        prompts,
-        service.limits,
-        writer,
-        logprobs=given.logprobs,
-        raw=True,
-        suffix=given.suffix,
-    )
-    return replace(call, overrides=overrides)
-
-
-def _prompts(prompt: Any) -> list[Prompt]:
-    def is_one(value: object) -> bool:
-        if isinstance(value, list):
-            return all(type(token) is int for token in value)
-        return isinstance(value, str)
-
-    if is_one(prompt):
-        return [prompt]
-    if isinstance(prompt, list) and all(map(is_one, prompt)):
-        return prompt
-    raise RequestError("prompt must be a string, a list of token ids, or a list of those", "prompt")
+    options = replace(options, raw=True, logprobs=given.logprobs, prediction=given.predicted_text())
+    is_one = isinstance(given.prompt, str) or all(map(is_whole, given.prompt))
+    prompts: list[Any] = [given.prompt] if is_one else list(given.prompt)
+    call.prepare(prompts, options, given.n, scores_prompt=scores_prompt, **task)
+    return _Writer(call, given, prompts)
 
 
 class _Writer(ChoiceWriter):
-    id_prefix = "cmpl"
+    id_prefix = "cmpl-"
     whole_kind = chunk_kind = "text_completion"
 
-    def __init__(
-        self,
-        service: Service,
-        framing: openai.Framing,
-        prompts: Sequence[Prompt],
-        echo: bool,
-        requests: Sequence[Request],
-    ) -> None:
-        super().__init__(service, framing)
-        codec = service.runtime.codec
-        texts = [
-            prompt if isinstance(prompt, str) else codec.decode(prompt)  # type: ignore[arg-type]
-            for prompt in prompts
-        ]
-        by_choice = [text for text in texts for _ in range(framing.n)]
+    def __init__(self, call: Call, given: _Completion, prompts: list[_Prompt]) -> None:
+        super().__init__(call, given)
+        decode = call.service.runtime.codec.decode
+        texts = [prompt if isinstance(prompt, str) else decode(prompt) for prompt in prompts]
+        by_choice = [text for text in texts for _ in range(given.n)]
         # The prompts that are yet to be echoed, and the tokens of those that are scored.
-        self._echoes = dict(enumerate(by_choice)) if echo else {}
-        self._scored = {i: r.prompt_ids for i, r in enumerate(requests) if r.scores_prompt}
+        self._echoes = dict(enumerate(by_choice)) if given.echo else {}
+        self._scored = {i: r.prompt_ids for i, r in enumerate(call.requests) if r.scores_prompt}
         # Where each choice's next token starts, in characters from the start of its prompt.
         self._offsets = [len(text) for text in by_choice]
 

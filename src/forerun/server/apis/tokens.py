@@ -1,70 +1,62 @@
 """/tokenize and /detokenize, with the fields of llama.cpp's server and of vLLM's at once."""
 
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import ClassVar
 
 from forerun.errors import RequestError
-from forerun.requests.options import Options
-from forerun.server.defaults import with_defaults
-from forerun.server.protocol import Api, Call, Json, Service, answered
-from forerun.server.validation import Fields, unknown, validate
+from forerun.server.call import Call
+from forerun.server.fields import TEMPLATE_ARGS, Body, Json, Many, named_alike
+from forerun.server.protocol import Api, Writer
 from forerun.tokenizer.codec import Codec
 
-_LACKING = {"parse_special": (True,), "chat_template": (), "add_generation_prompt": (True,)}
 
+class _Tokenize(Body):
+    spellings: ClassVar = {
+        "add_special": "add_special_tokens",
+        **named_alike("add_special_tokens", "continue_final_message", "tools"),
+        **TEMPLATE_ARGS,
+    }
+    lacking: ClassVar = {
+        "parse_special": (True,),
+        "chat_template": (),
+        "add_generation_prompt": (True,),
+    }
 
-class _Tokenize(Fields):
-    model: Any = None
     # llama.cpp's
     content: str | None = None
-    add_special: bool | None = None
     with_pieces: bool = False
     # vLLM's
     prompt: str | None = None
-    messages: list[dict[str, Any]] | None = None
-    add_special_tokens: bool | None = None
+    messages: Many[Json] | None = None
     return_token_strs: bool = False
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
-    tools: Any = None
 
 
-class _Detokenize(Fields):
-    model: Any = None
-    tokens: list[int]
+class _Detokenize(Body):
+    tokens: Many[int]
 
 
-def _tokenize(body: Mapping[str, Any], service: Service) -> Call:
+def _tokenize(call: Call) -> Writer:
+    body, runtime = call.body, call.service.runtime
     if body.get("continue_final_message") is True and body.get("add_generation_prompt") is False:
-        body = {**body, "add_generation_prompt": True}  # which that implies
-    given = validate(_Tokenize, body, _LACKING)
+        del body["add_generation_prompt"]  # which that implies
+    # Each of the two servers has a default of its own.
+    body.setdefault("add_special_tokens", body.get("add_special", "prompt" in body))
+    given, options = call.read(_Tokenize)
     prompts = [p for p in (given.content, given.prompt, given.messages) if p is not None]
     if len(prompts) != 1:
         raise RequestError("send exactly one of content, prompt and messages", "content")
-    # Each of the two servers has a default of its own.
-    choices = given.add_special, given.add_special_tokens, given.prompt is not None
-    add_special = next(choice for choice in choices if choice is not None)
-    options = Options(
-        raw=given.messages is None,
-        add_special_tokens=add_special,
-        continue_final_message=given.continue_final_message,
-        template_args=given.chat_template_kwargs,
-        tools=given.tools,
-    )
-    (prompt,), runtime = prompts, service.runtime
-    if prompt == "":  # which is no prompt, but is a text
-        ids = runtime.codec.encode("", add_special=add_special)
+    if prompts[0] == "":  # which is no prompt, but is a text
+        ids = runtime.codec.encode("", add_special=bool(options.add_special_tokens))
     else:
-        ids = runtime.tokenize(prompt, with_defaults(options, service.defaults, prompt))
+        ids = call.tokenize(prompts[0], replace(options, raw=given.messages is None))
+    names = map(runtime.codec.tokenizer.id_to_token, ids)
     answer: Json = {
         "tokens": (_piece(runtime.codec, i) for i in ids) if given.with_pieces else iter(ids),
         "count": len(ids),
         "max_model_len": runtime.context,
-        "token_strs": map(runtime.codec.tokenizer.id_to_token, ids)
-        if given.return_token_strs
-        else None,
+        "token_strs": names if given.return_token_strs else None,
     }
-    return answered(answer, unknown(given, _LACKING))
+    return Writer(call, answer=answer)
 
 
 def _piece(codec: Codec, token: int) -> Json:
@@ -75,13 +67,13 @@ def _piece(codec: Codec, token: int) -> Json:
         return {"id": token, "piece": list(data)}
 
 
-def _detokenize(body: Mapping[str, Any], service: Service) -> Call:
-    given, runtime = validate(_Detokenize, body, {}), service.runtime
+def _detokenize(call: Call) -> Writer:
+    (given, _), runtime = call.read(_Detokenize), call.service.runtime
     size = runtime.target.info.vocab_size
     if not all(0 <= token < size for token in given.tokens):
         raise RequestError(f"tokens must be ids from 0 to {size - 1}", "tokens")
     text = runtime.codec.decode(given.tokens, with_special=True)
-    return answered({"content": text, "prompt": text}, unknown(given))
+    return Writer(call, answer={"content": text, "prompt": text})
 
 
 APIS = [Api("/tokenize", _tokenize), Api("/detokenize", _detokenize)]
