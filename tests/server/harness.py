@@ -7,6 +7,7 @@ import re
 import resource
 import select
 import socket
+import ssl
 import subprocess
 import sys
 import time
@@ -28,29 +29,35 @@ ENDLESS = {"logit_bias": {str(EOS): -100}}
 LONG = {"messages": HELLO, "max_tokens": 30_000, **ENDLESS}
 SLOW = {"draft": ["py:tests.server.tuned:Slow"], "gamma": 1}
 CHAT = "/v1/chat/completions"
+# Never through a proxy. There is no TLS, so the clients need not load certificates.
+_DIRECT = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
 
 
 class Endpoint:
     def __init__(self, port, key=None, headers=None):
         self.port = port
         self.headers = {**({"Authorization": f"Bearer {key}"} if key else {}), **(headers or {})}
-        self.client = openai.OpenAI(
-            base_url=f"http://127.0.0.1:{port}/v1",
-            api_key=key or "unused",
-            default_headers=headers,
+        self._key, self._own_headers = key or "unused", headers
+
+    @cached_property
+    def client(self):
+        return openai.OpenAI(
+            base_url=f"http://127.0.0.1:{self.port}/v1",
+            api_key=self._key,
+            default_headers=self._own_headers,
             max_retries=0,
             timeout=120,
-            http_client=openai.DefaultHttpxClient(trust_env=False),  # never through a proxy
+            http_client=openai.DefaultHttpxClient(**_DIRECT),
         )
 
     @cached_property
     def anthropic(self):
         return anthropic.Anthropic(
             base_url=f"http://127.0.0.1:{self.port}",
-            api_key=self.client.api_key,
+            api_key=self._key,
             max_retries=0,
             timeout=120,
-            http_client=anthropic.DefaultHttpxClient(trust_env=False),
+            http_client=anthropic.DefaultHttpxClient(**_DIRECT),
         )
 
     def chat(self, messages=HELLO, **fields):

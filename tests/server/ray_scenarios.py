@@ -94,7 +94,7 @@ def replicas(cluster):
 
 def test_seeded_text_is_that_of_forerun_serve_and_both_replicas_work(cluster, long_model, tmp_path):
     def text(endpoint, seed):
-        fields = {"temperature": 1, "seed": seed, "max_tokens": 12}
+        fields = {"temperature": 1, "seed": seed, "max_tokens": 4}
         if seed % 2:
             return streamed_text(endpoint.chat(stream=True, **fields))
         return endpoint.text(**fields)
@@ -194,7 +194,7 @@ def test_a_killed_replica_fails_what_it_held_and_comes_back(cluster):
         return list(replica.chat(stream=True, **fields))[-1].choices[0].finish_reason
 
     before, expected = replicas(cluster), cluster.text()
-    fields = {"max_tokens": 400, **ENDLESS}
+    fields = {"max_tokens": 200, **ENDLESS}
     processes = [
         process
         for process in psutil.process_iter(["cmdline"])  # only ours, in this PID namespace

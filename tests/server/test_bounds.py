@@ -8,6 +8,7 @@ import openai
 import psutil
 import pytest
 
+from tests.cases import slow_but
 from tests.server.harness import (
     CHAT,
     ENDLESS,
@@ -60,10 +61,9 @@ def hanging(server, count, **fields):
     wait_until(lambda: server.log.read_text().count("cancelled") == expected)
 
 
-@pytest.mark.parametrize(
-    "data", [b"", HEALTH[:20], unfinished_post(100)], ids=["nothing", "headers", "body"]
-)
-def test_more_silent_connections_than_files_lock_nobody_out(patient, data):
+@pytest.mark.parametrize("sent", slow_but(["body"], ["nothing", "headers", "body"]))
+def test_more_silent_connections_than_files_lock_nobody_out(patient, sent):
+    data = {"nothing": b"", "headers": HEALTH[:20], "body": unfinished_post(100)}[sent]
     expected = patient.text()
     with hanging(patient, 1), patient.connections(1100, data) as sockets:
         assert patient.fetch("GET", "/health")[0] == 200 and patient.text() == expected

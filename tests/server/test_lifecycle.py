@@ -4,9 +4,10 @@ import json
 import signal
 import subprocess
 import sys
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from importlib.metadata import requires, version
+from importlib.metadata import version
 
 import openai
 import pytest
@@ -15,7 +16,16 @@ from packaging.version import Version
 
 from forerun.engine.scheduler import MAX_RUNNING
 from tests.imports import SLOW_IMPORTS
-from tests.server.harness import CHAT, ENDLESS, LONG, SLOW, serve_tuned, streamed_text, wait_until
+from tests.server.harness import (
+    CHAT,
+    ENDLESS,
+    LONG,
+    ROOT,
+    SLOW,
+    serve_tuned,
+    streamed_text,
+    wait_until,
+)
 
 LIMITS = {"choices": MAX_RUNNING, "queue": MAX_RUNNING + 2, "keep_alive_s": 0.05, "stall_s": 0.5}
 
@@ -136,6 +146,7 @@ def test_a_start_imports_no_slow_library():
 
 
 def test_uvicorn_has_an_upper_bound_since_its_internals_are_used():
-    (needed,) = (each for each in map(Requirement, requires("forerun")) if each.name == "uvicorn")
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    (needed,) = (each for each in map(Requirement, listed) if each.name == "uvicorn")
     installed = Version(version("uvicorn"))
     assert installed in needed.specifier and "1.0" not in needed.specifier

@@ -1,4 +1,4 @@
-"""Tokens, infill, paths without /v1, and the defaults that flags set."""
+"""Tokens, infill, the chat page's routes, paths without /v1, and the defaults that flags set."""
 
 import json
 
@@ -67,6 +67,27 @@ def test_every_route_answers_without_v1_and_still_wants_the_key(plain):
         for prefix in ("", "/v1"):
             assert plain.fetch(method, prefix + path, body)[0] == 200
             assert plain.fetch(method, prefix + path, body, {"Authorization": "Bearer x"})[0] == 401
+
+
+def test_only_the_pages_own_files_need_no_key(plain):
+    anonymous = {"Authorization": ""}
+    status, headers, _ = plain.fetch("GET", "/page/main.js", headers=anonymous)
+    assert status == 200 and "default-src 'none'" in headers["content-security-policy"]
+    assert plain.fetch("POST", "/page/reply", {"messages": user("a")}, anonymous)[0] == 401
+    assert plain.fetch("GET", "/page/../metrics", headers=anonymous)[0] == 401
+    assert plain.fetch("GET", "/page/../app.py")[0] == 404
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_the_pages_reply_has_the_apis_text_and_each_tokens_origin(server, is_plain):
+    expected = server.text(max_tokens=None)  # which leaves a prefix that must not be used
+    ask = {"messages": HELLO, "plain": is_plain, "cold": True}
+    lines = server.fetch("POST", "/page/reply", ask)[2].splitlines()
+    events = [json.loads(line[6:]) for line in lines if line.startswith(b"data: ")]
+    tokens = [token for event in events for token in event["tokens"]]
+    assert "".join(token["content"] for token in tokens) == expected
+    assert ({token["origin"] for token in tokens} == {"plain"}) == is_plain
+    assert events[-1]["stats"]["cached_tokens"] == 0
 
 
 def test_a_suffix(tmp_path, plain):

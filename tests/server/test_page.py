@@ -5,7 +5,6 @@ import re
 import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from tests.chat import agent as script
 from tests.server.harness import SLOW, serve_tuned, user
@@ -16,14 +15,25 @@ NAMES = (
     "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome",
 )
 CHROMIUM = next(filter(None, map(shutil.which, NAMES)), None)
-pytestmark = pytest.mark.skipif(
-    not CHROMIUM and not os.environ.get("FORERUN_NO_SKIP"), reason="needs Chromium or Chrome"
-)
-expect.set_options(timeout=60_000)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not CHROMIUM and not os.environ.get("FORERUN_NO_SKIP"), reason="needs Chromium or Chrome"
+    ),
+]
+
+
+def expect(locator):
+    from playwright import sync_api  # slow to import, so not while tests are collected
+
+    sync_api.expect.set_options(timeout=60_000)
+    return sync_api.expect(locator)
 
 
 @pytest.fixture(scope="module")
 def browser():
+    from playwright.sync_api import sync_playwright
+
     assert CHROMIUM
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--no-proxy-server"])
@@ -164,12 +174,3 @@ def test_the_enter_that_picks_a_kanji_does_not_send_and_a_refusal_keeps_the_text
     type_in(page, "#message", "x" * 600)
     expect(page.get_by_role("alert")).to_contain_text("context of 512 tokens")
     expect(page.locator("#message")).to_have_value("x" * 600)
-
-
-def test_only_the_pages_own_files_need_no_key(plain):
-    anonymous = {"Authorization": ""}
-    status, headers, _ = plain.fetch("GET", "/page/main.js", headers=anonymous)
-    assert status == 200 and "default-src 'none'" in headers["content-security-policy"]
-    assert plain.fetch("POST", "/page/reply", {"messages": user("a")}, anonymous)[0] == 401
-    assert plain.fetch("GET", "/page/../metrics", headers=anonymous)[0] == 401
-    assert plain.fetch("GET", "/page/../app.py")[0] == 404

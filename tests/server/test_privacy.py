@@ -3,6 +3,7 @@
 import pytest
 
 import forerun
+from tests.cases import slow_but
 from tests.engine.test_forgetting import make_chat_model
 from tests.server.harness import CHAT, Endpoint, user
 
@@ -14,7 +15,7 @@ def cached(endpoint, messages, **fields):
 
 
 @pytest.mark.parametrize("raw", [False, True])
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "gpt_oss"])
+@pytest.mark.parametrize("family", slow_but(["llama"], ["llama", "qwen3_5_text", "gpt_oss"]))
 def test_a_right_digit_looks_like_a_wrong_one(tmp_path, family, raw):
     """Each guess is sent twice, since the first could leave a state that the second finds."""
     lead = "x" * 130

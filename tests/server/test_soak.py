@@ -29,6 +29,8 @@ from tests.server.harness import (
 )
 from tests.server.hostile import MANY_PATTERNS, Hostile
 
+pytestmark = pytest.mark.slow
+
 TOKEN_BYTES = 2 * 512  # the target's cache and the draft's, in f32
 BUDGET_TOKENS = 2000
 ROUNDS, MIXED, BURST = 4, 230, 20
