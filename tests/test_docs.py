@@ -10,6 +10,7 @@ comment on the line above a block changes what is done with it:
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ from typing import NamedTuple
 import pytest
 from markdown_it import MarkdownIt
 
+from tests.cases import slow_but
 from tests.tiny import DRAFT_NOISE, make_checkpoint, write_json
 
 ROOT = Path(__file__).parent.parent
@@ -92,7 +94,14 @@ def run_page(page, folder, environment):
     )
 
 
-@every_page
+NEED_TORCH = ("torch.md", "training.md")
+
+
+@pytest.mark.parametrize(
+    "page",
+    slow_but([page for page in PAGES if page.name not in NEED_TORCH], PAGES),
+    ids=lambda page: page.name,
+)
 def test_examples_run(page, tmp_path, environment):
     done = run_page(page, tmp_path, environment)
     assert done.returncode == 0, done.stderr
@@ -123,3 +132,9 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_reference_is_what_the_declarations_give():
+    page = runpy.run_path(str(ROOT / "docs/make_reference.py"))["page"]()
+    assert "`--top-k K`" in page
+    assert (ROOT / "docs/reference.md").read_text(encoding="utf-8") == f"{page}\n"
