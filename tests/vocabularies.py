@@ -6,8 +6,7 @@ from functools import cache
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from forerun.backends.interface import ModelInfo
-from forerun.backends.output import Output
+from forerun.backends.interface import ModelInfo, Output
 from forerun.backends.pending import PendingTree
 from forerun.tokenizer.codec import Codec
 from forerun.tokenizer.spelling import Speller

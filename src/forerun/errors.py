@@ -1,4 +1,8 @@
-"""The errors that Forerun raises on purpose."""
+"""The errors that Forerun raises on purpose, and the logger of its notices and warnings."""
+
+import logging
+
+log = logging.getLogger("forerun")
 
 
 class ForerunError(Exception):

@@ -45,7 +45,8 @@ class Settings(Declared):
     _: KW_ONLY
     draft: Any = option(
         "auto (the default), none, lookup, recycle, mtp, quantized, skip[:LAYERS], "
-        "py:module:factory, or a model or trained drafter named as for --model. Several combine.",
+        "py:module:factory, or a model or trained drafter named as for --model. A keyword wins "
+        "over a folder, so write ./lookup.",
         flag="DRAFTER",
         default="auto",
     )
@@ -56,10 +57,13 @@ class Settings(Declared):
         "auto",
     )
     dtype: str = option(
-        f"{', '.join(DTYPES)}. auto is the checkpoint's own.", one_of(*DTYPES), "DTYPE", "auto"
+        f"The weights' precision: {', '.join(DTYPES)}. auto is the checkpoint's own.",
+        one_of(*DTYPES),
+        "DTYPE",
+        "auto",
     )
     draft_dtype: str = option(
-        "The same for a draft model, or q5. auto is the fastest.",
+        "A draft model's dtype, which may also be q5. auto is the fastest.",
         one_of(*DRAFT_DTYPES),
         "DTYPE",
         "auto",
@@ -83,7 +87,9 @@ class Settings(Declared):
     trust_remote_code: bool = option(
         "Let the torch back end run a checkpoint's own code.", flag="", default=False
     )
-    chat_template: str | None = option("A Jinja template, in place of the model's.", flag="FILE")
+    chat_template: str | None = option(
+        "A Jinja template in place of the model's. In Python, its text.", flag="FILE"
+    )
 
     # These are for Forerun's own commands to set.
     share_replies: bool = True  # lookup and recycle may draft from the replies to other requests

@@ -8,7 +8,7 @@ from forerun import ForerunError, theory
 from forerun.analysis.simulation import Experiment, simulate
 from forerun.sampling import acceptance
 
-SETUP = {"vocab_size": 20, "draft_scale": 0.7, "gamma": 5, "samples": 5000, "seed": 0}
+SETUP = {"vocab_size": 20, "draft_scale": 0.7, "gamma": 5, "samples": 20_000, "seed": 0}
 
 
 def run(**changes):
@@ -43,8 +43,8 @@ def test_the_distributions_and_distances_are_as_described():
     logits = np.log(result.target)
     assert logits.std() == pytest.approx(2, abs=0.15)
     assert np.polyfit(logits, np.log(result.draft), 1)[0] == pytest.approx(0.7)
-    assert result.counts.sum() == 5000
-    assert result.output.largest_error == abs(result.counts / 5000 - result.target).max()
+    assert result.counts.sum() == 20_000
+    assert result.output.largest_error == abs(result.counts / 20_000 - result.target).max()
     assert result.output.kl_divergence == pytest.approx(stats.entropy(result.counts, result.target))
     assert result.output.fit.p_value > 0.001
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from forerun.checkpoint import store
-from forerun.loading import download, drafters
+from forerun.loading import drafters
 from tests.checkpoint.stand_in import NAME
 from tests.cli.terminal import call, refusal
 from tests.tiny import make_checkpoint
@@ -50,9 +50,8 @@ def typing(monkeypatch, text):
 
 
 def test_a_pulled_draft_serves_without_the_hub(capsys, monkeypatch, hub, tiny_target, listed):
-    for module in download, drafters:
-        monkeypatch.setattr(module, "GENERAL_DRAFT", NAME)
-        monkeypatch.setattr(module, "GENERAL_FROM_BYTES", 0)
+    monkeypatch.setattr(drafters, "GENERAL_DRAFT", NAME)
+    monkeypatch.setattr(drafters, "GENERAL_FROM_BYTES", 0)
     hub.gated = True
     assert call(capsys, "pull", tiny_target, "--draft", "lookup").status == 0
     assert call(capsys, "pull", tiny_target).status == 1  # where loading would go on without it

@@ -7,8 +7,7 @@ import pytest
 import forerun
 from forerun.analysis.reference import Reference
 from forerun.analysis.verify import check_equality
-from forerun.backends.interface import chain
-from forerun.backends.output import Output
+from forerun.backends.interface import Output, chain
 from forerun.cli.main import run
 from forerun.drafters.model import ModelDrafter
 from forerun.loading.start import load_runtime
@@ -55,14 +54,14 @@ def verdicts(report):
 
 
 def test_a_draft_model_passes_with_every_kind_of_token(verify, tiny_draft):
-    status, report = verify("--draft", tiny_draft, "--repetition-penalty", 1.5, samples=250)
+    status, report = verify("--draft", tiny_draft, "--repetition-penalty", 1.5, samples=500)
     assert (status, report["verdict"], verdicts(report)) == (0, "pass", ["pass"] * 3)
     for check in CHECKS:
         assert min(report[check][kind] for kind in ("accepted", "refused", "bonus")) > 0
     first, second, third, last = report["unseeded"]["positions"]
     assert first["accepted"] + first["refused"] == 0
-    assert second["accepted"] + second["refused"] == second["samples"] == 250
-    assert third["accepted"] + third["refused"] == third["samples"] > 150
+    assert second["accepted"] + second["refused"] == second["samples"] == 500
+    assert third["accepted"] + third["refused"] == third["samples"] > 400
     assert last["bonus"] > 0
     assert report["unseeded"]["missable_bias"] == third["missable_bias"]
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import forerun
-from forerun.backends.output import Output
+from forerun.backends.interface import Output
 from forerun.drafters import recycle
 from forerun.drafters.interface import Ask, Context
 from forerun.drafters.recycle import RecycleDrafter

@@ -11,7 +11,7 @@ import pytest
 
 import forerun
 from forerun.api import Engine
-from forerun.backends.output import Output
+from forerun.backends.interface import Output
 from forerun.engine.scheduler import MAX_RUNNING, Scheduler
 from forerun.requests.options import Options
 from tests.drafting import Wrapped, assemble, outcome

@@ -1,5 +1,8 @@
 """A reply that ends by itself fits its schema, even the parts that no grammar can enforce."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import forerun
@@ -40,3 +43,20 @@ def test_a_reply_that_does_not_fit_is_an_error(engine, caplog, schema, good, bad
 def test_checking_reads_no_file_that_a_schema_links_to(tmp_path):
     (path := tmp_path / "any.json").write_text("{}")
     assert "only to its own parts" in trial.misfit({"$ref": path.as_uri()}, "1")
+
+
+def test_other_replies_go_on_while_one_is_checked(engine, monkeypatch):
+    began, may_end = threading.Event(), threading.Event()
+
+    def misfit(schema, text):
+        began.set()
+        return None if may_end.wait(10) else "the other reply had to wait"
+
+    monkeypatch.setattr(trial, "misfit", misfit)
+    held = {"type": "json_schema", "json_schema": {"schema": UNIQUE}}
+    with ThreadPoolExecutor() as pool:
+        checked = pool.submit(engine.generate, "A", response_format=held)
+        assert began.wait(10)
+        assert engine.generate("C").text == REPLIES["C"]
+        may_end.set()
+        assert checked.result().text == REPLIES["A"]

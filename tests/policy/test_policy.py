@@ -7,16 +7,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from forerun.backends.interface import WeightShare
-from forerun.backends.output import Output
+from forerun.backends.interface import Output, WeightShare
 from forerun.drafters.lookup import LookupDrafter
-from forerun.models.drafts.traits import Traits
 from forerun.policy.draft import Draft
 from forerun.policy.plan import Plan
 from forerun.policy.planner import Policy
 from forerun.policy.rounds import Demand, Observation, Timing
 from forerun.requests.options import Options
 from forerun.sampling.guess import Guess
+from forerun.traits import Traits
 from tests.drafting import (
     Clock,
     Wrapped,

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 from typing import Literal
 
-import mypy.api
 import pydantic
 import pytest
 
@@ -30,10 +29,14 @@ def test_the_typed_keywords_are_the_options(engine):
             method(["a"], temprature=1)
 
 
+@pytest.mark.slow
 def test_a_type_checker_knows_the_keywords(tmp_path, monkeypatch):
+    import mypy.api
+
     monkeypatch.setenv("MYPYPATH", str(Path(__file__).parents[2] / "src"))
     calls = ['generate(prompt="a", top_k=1)', 'stream("a", top_c=1)', 'generate_many([], seed="1")']
     program = "import forerun\n" + "".join(f"forerun.load().{call}\n" for call in calls)
+    program += "forerun.load('a', dtype='q8', thread=1)"
     flags = [
         "--config-file=",
         "--follow-imports=silent",
@@ -42,11 +45,12 @@ def test_a_type_checker_knows_the_keywords(tmp_path, monkeypatch):
         f"--cache-dir={tmp_path}",
     ]
     report, _, _ = mypy.api.run([*flags, "-c", program])
-    assert re.findall(r":(\d): error: [^\n]*?\"(top_c|seed)\"", report) == [
+    assert re.findall(r":(\d): error: [^\n]*?\"(top_c|seed|thread)\"", report) == [
         ("3", "top_c"),
         ("4", "seed"),
+        ("5", "thread"),
     ]
-    assert "Found 2 errors" in report
+    assert "Found 3 errors" in report
 
 
 def test_a_bad_value_is_the_error_of_each_of_many_prompts(engine):

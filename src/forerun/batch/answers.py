@@ -6,7 +6,6 @@ later run resumes. Users keep these files, so the digests' recipe cannot change.
 
 import fcntl
 import json
-import logging
 import os
 import re
 import shutil
@@ -22,7 +21,7 @@ from forerun.batch.items import Item
 from forerun.batch.spool import Spool
 from forerun.digest import digest
 from forerun.engine.results import Reply
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 from forerun.textfile import MAX_FILE_BYTES
 
 _DIGITS = 12
@@ -76,7 +75,7 @@ class Results:
             self._spool.drop(number)
         self._catch_up()
         if self._without_options:
-            logging.getLogger("forerun").warning(
+            log.warning(
                 f"{self._without_options} lines of {self._path} were written without their "
                 "records' own options, and are kept. Delete a line to have it written again."
             )

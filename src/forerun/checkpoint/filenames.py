@@ -8,7 +8,7 @@ from typing import Any
 from forerun.checkpoint.gguf import files as gguf_files
 from forerun.checkpoint.hub import recorded_files
 from forerun.errors import ForerunError
-from forerun.models.drafts.recognise import drafter_kind
+from forerun.models.drafter_kinds import drafter_kind
 from forerun.textfile import damaged, read_json_object
 
 CONFIG = "config.json"

@@ -7,7 +7,6 @@ A cached model stays at its commit, so its answers do not change.
 
 import glob
 import json
-import logging
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -16,12 +15,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forerun.checkpoint.hub_errors import explained
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 
 HUB_ID = re.compile(r"(?!.*--)(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _LISTING_TIMEOUT_S = 10
-_log = logging.getLogger("forerun")
 
 
 @dataclass(frozen=True)
@@ -84,7 +82,7 @@ def find_snapshot(
     except ForerunError as error:
         if whole is None:
             raise
-        _log.warning(
+        log.warning(
             f"Using commit {whole.folder.name[:7]} of {hub_id}, with whichever of its files are in "
             f"the cache: {error}"
         )

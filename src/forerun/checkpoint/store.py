@@ -6,7 +6,6 @@ The files are disposable: whatever goes wrong here, the data is made again.
 
 import fcntl
 import hashlib
-import logging
 import mmap
 import os
 import shutil
@@ -23,9 +22,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from forerun import atomic
+from forerun.errors import log
 
 _told: set[Path] = set()
-_log = logging.getLogger("forerun")
 VARIABLE = "FORERUN_CACHE"
 VERSION = 4  # of these files, of the layouts in csrc/formats, and of the quantisers
 MIN_BYTES = 64 * 2**20  # less is packed in a few hundredths of a second
@@ -87,7 +86,7 @@ def read(path: Path, threads: int = 1) -> NDArray[np.uint8] | None:
             with suppress(OSError):
                 os.utime(path)  # the least recently used go first
             return data
-    _log.warning(f"The contents of {path} are damaged, so they are made again.")
+    log.warning(f"The contents of {path} are damaged, so they are made again.")
     _mappings.pop(path, None)
     with suppress(OSError):
         path.unlink()
@@ -108,7 +107,7 @@ def write(
         _evict(path.parent, MAX_BYTES - len(data))
         if notice and path.parent not in _told:  # a draft's copy comes straight after its target's
             _told.add(path.parent)
-            _log.info(notice)
+            log.info(notice)
         with (
             _locked(path.parent, fcntl.LOCK_SH),
             atomic.replacing(path) as partial,

@@ -1,7 +1,6 @@
 """`forerun generate`: one prompt in, from its argument, a file and stdin, and one reply out."""
 
 import fcntl
-import logging
 import os
 import sys
 import termios
@@ -16,7 +15,7 @@ from forerun.cli import console
 from forerun.cli.display import ReplyPrinter, ShowDrafts
 from forerun.cli.flags import AsJson, JsonSchema, with_flags, with_json_schema
 from forerun.engine.results import unfinished_json
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 from forerun.loading.start import load_runtime
 from forerun.requests.options import Options
 from forerun.settings import Settings
@@ -104,7 +103,7 @@ def _warn_of_unread_stdin(*files_read: Path | None) -> bool:
     except (OSError, ValueError):  # closed, or a device such as /dev/null
         return False
     if waiting and not read:
-        logging.getLogger("forerun").warning(
+        log.warning(
             'the text on stdin was not read; to send it too, write `forerun generate "PROMPT" -`, '
             "or silence this with `</dev/null`"
         )

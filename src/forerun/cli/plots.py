@@ -1,6 +1,5 @@
 """The figures of `--plot`. matplotlib is imported on first use, and never opens a window."""
 
-import logging
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +15,7 @@ from forerun import theory
 from forerun.analysis.fit import Cells
 from forerun.analysis.simulation import Simulation
 from forerun.atomic import naming
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 
 _STYLE: dict[str, Any] = {
     "axes.spines.top": False,
@@ -67,9 +66,7 @@ def _two_panels(file: Path, height: float = 3.6) -> Iterator[Any]:
             warnings.filterwarnings("always", "Glyph")
             figure.savefig(file, dpi=100)
     if file.suffix.lower() == ".png" and any("Glyph" in str(each.message) for each in caught):
-        logging.getLogger("forerun").warning(
-            "the plot's font lacks some characters; plot to an .svg file to keep them"
-        )
+        log.warning("the plot's font lacks some characters; plot to an .svg file to keep them")
 
 
 def plot_theory(file: Path, alphas: Sequence[float], gammas: Sequence[int], cost: float) -> None:

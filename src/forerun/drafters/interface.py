@@ -13,11 +13,10 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, Self, TypeVar
 
 from forerun.arrays import Floats
-from forerun.backends.interface import Cache, CacheBounds, ModelInfo
-from forerun.backends.output import Output
-from forerun.models.drafts.traits import Traits
+from forerun.backends.interface import Cache, CacheBounds, ModelInfo, Output
 from forerun.sampling.guess import Guess
 from forerun.sampling.sampler import Sampler
+from forerun.traits import Traits
 
 Path = tuple[int, ...]  # a place in a draft, as the guessed tokens that lead there; () is the root
 

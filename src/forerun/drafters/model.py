@@ -10,15 +10,14 @@ import numpy as np
 
 from forerun import _kernels
 from forerun.arrays import Floats
-from forerun.backends.interface import Cache, Model, ModelInfo, Segment
-from forerun.backends.output import Output
+from forerun.backends.interface import Cache, Model, ModelInfo, Output, Segment
 from forerun.backends.prefill import prefill
 from forerun.drafters.excerpt import OPENING, Excerpt
 from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState, Footprint, Path
 from forerun.errors import ForerunError
-from forerun.models.drafts.traits import Traits
 from forerun.sampling.guess import Guess
 from forerun.sampling.sampler import Sampler
+from forerun.traits import Traits
 
 _RIVALS = 4  # under shared noise, a guess's confidence is its share among this many leaders
 CACHED_PARAMETERS = 4e6  # a draft this small is read from the processor's cache in any dtype

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import pairwise
 
-from forerun.backends.output import Output
+from forerun.backends.interface import Output
 from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState, Path
 from forerun.drafters.trees import Ranking, best_tree
 from forerun.sampling.guess import Guess

@@ -1,6 +1,5 @@
 """How many tokens the memory can cache, and the context that this allows."""
 
-import logging
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,10 +8,9 @@ from forerun.backends.interface import CacheBounds, ModelInfo
 from forerun.backends.native import machine
 from forerun.drafters.interface import Footprint
 from forerun.engine.marks import MAX_SAVED
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 from forerun.settings import Settings
 
-_log = logging.getLogger("forerun")
 SLACK_TOKENS = 160  # beyond its tokens, a cache may hold a draft and the rest of a page
 _CACHE_SHARE = 0.8  # of the memory that is free once the weights are loaded
 # Left for threads, tokenising and schemas, up to half of that memory. The tokenizer and llguidance
@@ -75,7 +73,7 @@ def _max_saved(bounds: Sequence[CacheBounds], budget: float) -> int:
     """The first one's windows do not count, since they take no more than the whole past would."""
     room, state = _SAVED_SHARE * budget, sum(each.state_bytes for each in bounds)
     if state > room:
-        _log.info("Memory is too short to save states, so a chat may be read again each turn.")
+        log.info("Memory is too short to save states, so a chat may be read again each turn.")
         return 0
     windows = sum(each.sliding_bytes_per_token * each.sliding_tokens for each in bounds)
     return min(MAX_SAVED, max(1, int(room / (state + windows))))
@@ -97,5 +95,5 @@ def usable_context(settings: Settings, target: ModelInfo, capacity: Capacity) ->
             f"{memory} holds a context of {max(0, fits)} tokens, not {context}. Lower --context, "
             "use a smaller --dtype, or give a larger --memory."
         )
-    _log.info(f"{memory} limits the context to {fits} of the model's {context} tokens.")
+    log.info(f"{memory} limits the context to {fits} of the model's {context} tokens.")
     return fits

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from forerun.arrays import Floats
-from forerun.backends.interface import NEWEST_FINAL, NO_TAPS
-from forerun.backends.output import Output
+from forerun.backends.interface import NEWEST_FINAL, NO_TAPS, Output
 from forerun.drafters.interface import Drafter, DraftState
 from forerun.engine.marks import Marks
 from forerun.engine.meter import Meter

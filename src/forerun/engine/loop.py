@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from forerun.backends.interface import Model, Segment, Taps, split
-from forerun.backends.output import Output
+from forerun.backends.interface import Model, Output, Segment, Taps, split
 from forerun.engine.job import Job
 from forerun.engine.results import Event
 from forerun.engine.scheduler import Scheduler

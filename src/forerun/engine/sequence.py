@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from forerun.backends.interface import Cache, Segment
-from forerun.backends.output import Output
+from forerun.backends.interface import Cache, Output, Segment
 from forerun.drafters.interface import Context
 from forerun.engine.results import BONUS, CORRECTED, PLAIN
 from forerun.engine.task import Task

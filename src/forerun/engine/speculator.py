@@ -1,6 +1,5 @@
 """Runs the drafters in each round, as far as the policy's plan says."""
 
-import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -9,17 +8,16 @@ from typing import Any
 import numpy as np
 
 from forerun.arrays import Floats
-from forerun.backends.interface import ModelInfo, Taps
-from forerun.backends.output import Output
+from forerun.backends.interface import ModelInfo, Output, Taps
 from forerun.drafters.interface import Ask, Drafter
 from forerun.engine.job import DraftStates, Job
+from forerun.errors import log
 from forerun.policy.draft import Draft, Node
 from forerun.policy.plan import Plan
 from forerun.policy.planner import Policy
 from forerun.policy.rounds import Demand, Observation, Timing
 from forerun.settings import MAX_GAMMA
 
-_log = logging.getLogger("forerun")
 _PREFILL_WITH_STEP = 16  # more unread tokens than this get passes of their own
 
 
@@ -214,10 +212,10 @@ class Speculator:
                 with suppress(Exception):  # it may have left tokens pending in the target's cache
                     job.draft_states.pop(drafter).end_draft()
             if isinstance(error, MemoryError):  # which says nothing about later requests
-                _log.warning(f"The drafter {drafter.name} ran out of memory and skips a request.")
+                log.warning(f"The drafter {drafter.name} ran out of memory and skips a request.")
             elif self.drafters.pop(drafter.name, None):
-                _log.warning(f"The drafter {drafter.name} failed and is dropped: {error!r:.200}")
-                _log.debug("Where it failed:", exc_info=error)
+                log.warning(f"The drafter {drafter.name} failed and is dropped: {error!r:.200}")
+                log.debug("Where it failed:", exc_info=error)
 
 
 def _empty_draft(job: Job, plan: Plan) -> Draft:

@@ -1,7 +1,6 @@
 """The thread that runs the loop, and the only way in for other threads."""
 
 import atexit
-import logging
 import os
 import threading
 
@@ -9,9 +8,8 @@ from forerun.engine.job import Job
 from forerun.engine.loop import Loop
 from forerun.engine.scheduler import Scheduler
 from forerun.engine.speculator import Speculator
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 
-_log = logging.getLogger("forerun")
 CLOSED = "The engine is closed. Call forerun.load for a new one."
 
 
@@ -74,10 +72,10 @@ class Worker:
                 self._loop.step(self._schedule())
         except ForerunError as error:
             self.failure = ForerunError(f"The engine has stopped: {error}")
-            _log.error(str(self.failure))
+            log.error(str(self.failure))
         except BaseException as error:
             self.failure = ForerunError(f"The engine has stopped: {error!r:.300}")
-            _log.error(str(self.failure), exc_info=error)
+            log.error(str(self.failure), exc_info=error)
         with self._wake:
             self._closed = True
         jobs = dict.fromkeys([*scheduler.running, *scheduler.waiting])

@@ -8,7 +8,7 @@ from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.tapped.medusa import has_heads
 from forerun.loading.drafters import choose_drafts, names_files, obtain, open_draft
 from forerun.loading.target import Target, load_codec
-from forerun.models.drafts.recognise import drafter_kind
+from forerun.models.drafter_kinds import drafter_kind
 from forerun.settings import Settings
 
 

@@ -1,7 +1,6 @@
 """Loads the drafters that were chosen."""
 
 import filecmp
-import logging
 import os
 from collections import Counter
 from collections.abc import Hashable
@@ -27,14 +26,13 @@ from forerun.drafters.tapped.medusa import has_heads, load_medusa
 from forerun.drafters.tapped.mtp import Mtp, MtpLayer, find_mtp, is_only_mtp
 from forerun.drafters.tapped.published import Source, not_computed
 from forerun.engine.budget import memory_left
-from forerun.errors import ForerunError, UnsupportedError
+from forerun.errors import ForerunError, UnsupportedError, log
 from forerun.loading.drafters import choose_drafts, names_files, obtain, open_draft
 from forerun.loading.target import Target, load_codec
-from forerun.models.drafts.recognise import ASSISTANT, DFLASH, DSPARK, EAGLE3, drafter_kind
+from forerun.models.drafter_kinds import ASSISTANT, DFLASH, DSPARK, EAGLE3, drafter_kind
 from forerun.settings import Settings
 from forerun.tokenizer.codec import Codec
 
-_log = logging.getLogger("forerun")
 _PUBLISHED = {EAGLE3: Eagle3, DFLASH: DFlash, DSPARK: DFlash, ASSISTANT: Assistant}
 
 
@@ -44,7 +42,7 @@ def load_drafters(
     """`model` is the target, loaded."""
     choices = choose_drafts(settings.drafts, target)
     if choices and not model.info.rollback:
-        _log.warning(f"{target.name} cannot be rolled back, so it will decode plainly.")
+        log.warning(f"{target.name} cannot be rolled back, so it will decode plainly.")
         return []
     loader, seen = _Loader(settings, target, model, threads), Counter[str]()
     for choice in choices:
@@ -189,7 +187,7 @@ class _Loader:
         model = self.model
         if draft == "skip":
             layers = least_changing_layers(model, self.target.codec)
-            _log.info(f"--draft skip chose skip:{','.join(map(str, sorted(layers)))}.")
+            log.info(f"--draft skip chose skip:{','.join(map(str, sorted(layers)))}.")
         else:
             layers = named_layers(draft)
         return self_drafter("skip", model.without_layers(layers), model, shares_weights=True)

@@ -1,6 +1,5 @@
 """Which drafters the values of `--draft` stand for. Loading and `forerun pull` both follow this."""
 
-import logging
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -8,10 +7,9 @@ from typing import Any, TypeVar
 from forerun.checkpoint.interface import Checkpoint
 from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.siblings import assistant, sibling
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 from forerun.loading.target import Target
 
-_log = logging.getLogger("forerun")
 _T = TypeVar("_T")
 _KEYWORDS = ("auto", "none", "lookup", "recycle", "mtp", "quantized", "skip")
 GENERAL_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for a target without a sibling
@@ -47,7 +45,7 @@ def obtain(choice: Choice, get: Callable[[Any], _T]) -> list[_T]:
         try:
             return [get(draft) for draft in drafts]
         except ForerunError as error:
-            _log.warning(f"Going on without the draft {drafts[0]}: {error}")
+            log.warning(f"Going on without the draft {drafts[0]}: {error}")
     return [get(draft) for draft in last]
 
 

@@ -1,6 +1,5 @@
 """From settings to a running engine."""
 
-import logging
 import os
 from typing import Any
 
@@ -14,15 +13,14 @@ from forerun.backends.native.machine import (
 from forerun.chat.template.renderer import template_of
 from forerun.checkpoint.interface import Checkpoint
 from forerun.checkpoint.source import open_checkpoint
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 from forerun.loading.draft_loader import load_drafters
 from forerun.loading.target import Target, load_codec
-from forerun.models.drafts.recognise import refuse_drafter
+from forerun.models.drafter_kinds import refuse_drafter
 from forerun.runtime import Runtime
 from forerun.settings import Settings
 from forerun.tokenizer.codec import Codec
 
-_log = logging.getLogger("forerun")
 CUDA_DEVICE = "/dev/nvidia0"  # looking for it spares importing torch
 
 
@@ -52,11 +50,11 @@ def load_runtime(settings: Settings) -> Runtime:
         eos_ids=eos_ids,
     )
     info, drafts = model.info, " + ".join(drafter.describe() for drafter in drafters) or "none"
-    _log.info(
+    log.info(
         f"{info.name} ({info.dtype}): {info.backend} back end, {info.runs_on}; draft: {drafts}"
     )
     if target.checkpoint and settings.device is None and os.path.exists(CUDA_DEVICE):
-        _log.info("A CUDA device is unused. To run on it, add --device cuda (the torch extra).")
+        log.info("A CUDA device is unused. To run on it, add --device cuda (the torch extra).")
     return runtime
 
 
@@ -113,7 +111,7 @@ def _with_published(checkpoint: Checkpoint) -> dict[str, Any]:
     if not (settings := {k: v for k, v in checkpoint.usual_sampling.items() if k not in config}):
         return config
     listed = ", ".join(f"{name} {value:g}" for name, value in settings.items())
-    _log.info(
+    log.info(
         f"The file has no sampling settings, so its family's published ones apply: {listed}. "
         "Temperature 0 is greedy."
     )

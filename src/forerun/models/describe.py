@@ -8,7 +8,7 @@ from typing import Any
 
 from forerun.errors import ForerunError, UnsupportedError
 from forerun.models import families
-from forerun.models.drafts.recognise import refuse_drafter
+from forerun.models.drafter_kinds import refuse_drafter
 from forerun.models.fields import Fields
 from forerun.models.multimodal import text_config
 from forerun.models.spec import ModelSpec

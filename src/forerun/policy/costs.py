@@ -128,6 +128,3 @@ class PassCosts:
     def _attention_seconds(self, seen: Seen, rows: int | np.ndarray) -> np.ndarray:
         reading, by_row = self._attention * seen * math.exp(self._logs[0])
         return np.asarray(np.hypot(reading, by_row * rows))
-
-    def age(self) -> None:
-        pass

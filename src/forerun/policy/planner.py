@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 from forerun.backends.interface import ModelInfo
-from forerun.models.drafts.traits import Traits
 from forerun.policy.costs import Attention, PassCosts, Seen
 from forerun.policy.hit_rates import HitRates
 from forerun.policy.rounds import Observation
+from forerun.traits import Traits
 
 MAX_DRAFT_ROWS = 95  # added to one pass: with one request's own row, the kernels' block of 96
 _LONGEST_CHAIN = 16  # that a forecast tries; at an acceptance rate of 0.8, more adds under 3%
@@ -59,8 +59,6 @@ class Policy:
                 last = self.reading_seconds[drafter]
                 self.reading_seconds[drafter] = min(seconds / rows, 2 * last or seconds)
         for timing in observation.passes:
-            for costs in (self.target, *self.steps.values()):
-                costs.age()
             self.target.observe(*timing)
         for draft, emitted in observation.verified:
             for drafter, hit in draft.first_guess_outcomes(emitted):

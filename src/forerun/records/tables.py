@@ -5,18 +5,16 @@ where `csv.Sniffer` would guess from the punctuation of the prompts.
 """
 
 import csv
-import logging
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 from forerun.records.record import Record, plain
 from forerun.textfile import MAX_LINE_CHARS
 
-_log = logging.getLogger("forerun")
 HEADER_LINES = 200  # among which the header is looked for
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\0"  # which no text holds. A lone column's commas are part of its text
@@ -59,7 +57,7 @@ def find_header(
         if sum(plain(each) == plain(name) for each in header.names) > 1:
             raise ForerunError(f"{path} has several columns named {name!r}. Rename all but one.")
     if titles:
-        _log.warning(
+        log.warning(
             f"The header of {path} is on line {header.line}, so the text above it is left out."
         )
     return header

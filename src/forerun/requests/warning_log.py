@@ -1,9 +1,10 @@
 """Logging what requests are warned of, at a rate that no client can raise."""
 
-import logging
 import threading
 from collections.abc import Iterable
 from time import monotonic
+
+from forerun.errors import log
 
 MAX_LINES = 20  # in each period
 PERIOD_S = 60.0
@@ -20,7 +21,7 @@ class WarningLog:
     def write(self, warnings: Iterable[str]) -> None:
         for warning in warnings:
             if self._admit(warning):
-                logging.getLogger("forerun").warning("%s", warning)
+                log.warning("%s", warning)
 
     def _admit(self, warning: str) -> bool:
         with self._lock:

@@ -20,9 +20,7 @@ _BIASES = Bounds(
 class SamplingParams(Declared):
     """An option that is None was not given. With none given, decoding is greedy."""
 
-    temperature: float | None = option(
-        "0 is greedy: the default, unless the model samples.", number(0, 1e6), "T"
-    )
+    temperature: float | None = option("How freely to sample. 0 is greedy.", number(0, 1e6), "T")
     top_k: int | None = option("Sample from the K likeliest tokens. 0 is off.", whole(-1), "K")
     top_p: float | None = option(
         "Sample from the likeliest tokens that together hold P.", number(0, 1), "P"

@@ -1,6 +1,5 @@
 """The data step: the target answers the prompts through the batched engine."""
 
-import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
@@ -10,7 +9,7 @@ import numpy as np
 
 from forerun.analysis.bench.race import prepare_cases
 from forerun.engine.results import Event
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 from forerun.requests.options import Options
 from forerun.requests.prompt_file import TaskPrompt
 from forerun.requests.request import Request
@@ -23,8 +22,6 @@ Progress = Callable[..., AbstractContextManager[Callable[..., None]]]
 MIN_PROMPTS = 10
 TOP_K = 20
 _F16_MAX = float(np.finfo(np.float16).max)
-
-_log = logging.getLogger("forerun")
 
 
 def _example(event: Event) -> Example:
@@ -67,12 +64,12 @@ def answer(
     # In an order that follows neither the file nor the split, so that any part is a fair sample.
     missing = sorted((key for key in requests if key not in replies), key=lambda key: key[::-1])
     num_stored = len(requests) - len(missing)
-    _log.info("%s has %d of the %d replies", replies.folder, num_stored, len(requests))
+    log.info("%s has %d of the %d replies", replies.folder, num_stored, len(requests))
 
     def in_time() -> Iterator[Request]:
         for count, key in enumerate(missing, start=num_stored):
             if count >= MIN_PROMPTS and time.monotonic() > deadline:
-                _log.info("the time budget allows only %d replies", count)
+                log.info("the time budget allows only %d replies", count)
                 return
             yield requests[key]
 

@@ -1,6 +1,5 @@
 """The output folder: who wrote it, the checkpoint of an unfinished run, and the result."""
 
-import logging
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,14 +10,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from forerun import atomic
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 from forerun.training import storage
 
 MANIFEST = "forerun-training.json"
 _LOCK = ".forerun.lock"
 _CONFIG = "config.json"
-
-_log = logging.getLogger("forerun")
 
 
 @dataclass(frozen=True)
@@ -89,14 +86,14 @@ class OutputFolder:
                     f"{self.path} holds an unfinished run that differs in {', '.join(changed)}; "
                     f"repeat its command to resume it, or delete {self._scratch} to start again"
                 )
-            _log.info("resuming after step %d", run.step)
+            log.info("resuming after step %d", run.step)
             return replace(run, minutes=minutes)
         if (finished := self._read_manifest().get("run")) is not None:
             run = Run.from_record(finished, self.path / MANIFEST)
             if (run.recipe, run.minutes) == (recipe, minutes):
-                _log.info("%s already holds the result of this command", self.path)
+                log.info("%s already holds the result of this command", self.path)
                 return run
-            _log.info("the drafter in %s will be replaced when this run ends", self.path)
+            log.info("the drafter in %s will be replaced when this run ends", self.path)
         return None
 
     def publish(self, run: Run, write: Callable[[Path], None]) -> None:

@@ -17,7 +17,7 @@ from forerun.arrays import Floats
 from forerun.backends.interface import Model
 from forerun.backends.native.machine import default_threads
 from forerun.checkpoint.filenames import HEADS_FILE
-from forerun.checkpoint.source import open_checkpoint
+from forerun.checkpoint.folder import FolderCheckpoint
 from forerun.drafters.interface import Context
 from forerun.drafters.tapped.medusa import (
     Head,
@@ -138,7 +138,7 @@ class HeadTraining:
         width = gamma if target.info.trees else 1
         for medusa in (
             Medusa([Head()] * self._num_heads, target, threads, shortlist_dtype("auto", target)),
-            load_medusa(open_checkpoint(folder), target, threads),
+            load_medusa(FolderCheckpoint(str(folder), folder), target, threads),
         ):
             yield partial(tree_drafts, medusa, width=width, gamma=gamma)
 

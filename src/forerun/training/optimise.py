@@ -1,6 +1,5 @@
 """The optimiser's loop, with its schedule, time budget and checkpoints."""
 
-import logging
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -11,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from forerun.digest import digest
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 from forerun.training import storage
 from forerun.training.destination import Run
 from forerun.training.replies import Replies
@@ -69,7 +68,7 @@ def fit(
     if run.step:
         _restore(checkpoint, parameters, optimizer)
     first, bf16, start = run, has_bf16(device), time.monotonic()
-    logging.getLogger("forerun").info("training on %s in %s", device, "bf16" if bf16 else "f32")
+    log.info("training on %s in %s", device, "bf16" if bf16 else "f32")
     save_at = start + _SAVE_EVERY_S
     mean_loss = None
     while run.done < 1:

@@ -1,7 +1,6 @@
 """One training run: answer the prompts, fit, save, and measure on the held-out replies."""
 
 import gc
-import logging
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,11 +12,11 @@ import torch
 
 from forerun.backends.native.machine import default_threads
 from forerun.backends.select import QUANTIZED
-from forerun.backends.torch.attention import safe_attention
+from forerun.backends.torch.device import safe_attention
 from forerun.checkpoint.interface import fingerprint
 from forerun.checkpoint.source import open_checkpoint
 from forerun.digest import digest
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 from forerun.loading.start import load_runtime
 from forerun.requests.options import Options
 from forerun.requests.prompt_file import read_prompts
@@ -36,8 +35,6 @@ _ANSWERING_ENDS = 0.5
 _TRAINING_ENDS = 0.92
 _TRAINING_AT_LEAST = 0.25
 _REPLAYED_TOGETHER = 16
-
-_log = logging.getLogger("forerun")
 
 
 class Method(Protocol):
@@ -156,7 +153,7 @@ def train(
                     f"{device} ran out of memory; use shorter prompts, or --device cpu"
                 ) from None
             folder.publish(run, lambda staged: method.save(module, staged))
-            _log.info("saved %s", recipe.out)
+            log.info("saved %s", recipe.out)
         module.to("meta")  # frees its memory
 
         with load_runtime(replace(settings, draft=(recipe.out,), gamma=gamma)) as runtime:

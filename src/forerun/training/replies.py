@@ -1,6 +1,5 @@
 """The target's replies on disk, one file each, and their split into training and held-out."""
 
-import logging
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -14,12 +13,11 @@ from safetensors.numpy import save_file
 from forerun import atomic
 from forerun.arrays import Floats
 from forerun.digest import digest
+from forerun.errors import log
 from forerun.training import storage
 
 MIN_HELD_OUT = 4
 _ABANDONED_S = 3600  # a newer partial file may be one that another run is writing
-
-_log = logging.getLogger("forerun")
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,7 @@ class Replies:
             try:
                 self.read(key)
             except storage.DamagedError:
-                _log.warning("%s is damaged, and will be made again", self._path(key))
+                log.warning("%s is damaged, and will be made again", self._path(key))
                 self._path(key).unlink(missing_ok=True)
         for path in self.folder.glob(atomic.PARTIAL_FILES):
             with suppress(OSError):

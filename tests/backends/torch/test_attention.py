@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
 from forerun.backends.torch import network
-from forerun.backends.torch.attention import safe_attention
+from forerun.backends.torch.device import safe_attention
 from forerun.backends.torch.loading import wrap_model
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import forerun
-from forerun.backends.output import Output
+from forerun.backends.interface import Output
 from forerun.backends.torch import output
 from forerun.backends.torch.model import TorchModel
 from forerun.backends.torch.output import DeviceOutput

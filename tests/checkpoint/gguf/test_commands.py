@@ -65,7 +65,7 @@ def test_auto_takes_the_general_draft_across_tokenizers(target, tmp_path, monkey
         assert outcome(engine.generate(HELLO, max_tokens=20)) == outcome(
             reply(target, max_tokens=20)
         )
-    assert f"draft: {general} (f32, another tokenizer) + lookup + recycle" in caplog.text
+    assert f"draft: {general} (f32, another tokenizer) + lookup\n" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters import siblings
 from forerun.errors import ForerunError
 from forerun.loading import drafters as draft_sources
-from forerun.models.drafts.recognise import drafter_kind
+from forerun.models.drafter_kinds import drafter_kind
 from tests.drafters.tapped import published
 from tests.drafters.tapped.published import CASES, QWEN3
 from tests.drafters.test_auto import picked

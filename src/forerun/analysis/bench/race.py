@@ -1,12 +1,11 @@
 """Races ways of decoding against each other on one runtime."""
 
-import logging
 import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from forerun.engine.results import Reply, Tally
-from forerun.errors import ContextError, ForerunError, RequestError
+from forerun.errors import ContextError, ForerunError, RequestError, log
 from forerun.requests.options import Options
 from forerun.requests.prompt_file import TaskPrompt
 from forerun.requests.request import Request
@@ -47,9 +46,7 @@ def prepare_cases(runtime: Runtime, prompts: Sequence[TaskPrompt], options: Opti
         )
     if too_long:
         message = "left out the prompts that fill the context of %d tokens, %d in all: %s"
-        logging.getLogger("forerun").warning(
-            message, runtime.context, len(too_long), reprlib.repr(too_long)
-        )
+        log.warning(message, runtime.context, len(too_long), reprlib.repr(too_long))
     return cases
 
 

@@ -1,18 +1,15 @@
 """From a checkpoint to a native model."""
 
-import logging
-
 from forerun.backends.native import machine
 from forerun.backends.native.matrix import BYTES_PER_WEIGHT, repacked_bytes
 from forerun.backends.native.model import NativeModel
 from forerun.backends.native.tensors import ModelTensors
 from forerun.checkpoint.interface import Checkpoint
 from forerun.checkpoint.weights import FLOATS
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 from forerun.models.rope import for_context
 from forerun.models.spec import ModelSpec
 
-_log = logging.getLogger("forerun")
 _WORKING_BYTES = 128 * 2**20  # activations, logits and a short cache
 
 
@@ -28,7 +25,7 @@ def load_model(
     name, spec = checkpoint.name, for_context(checkpoint.spec, context)
     if checkpoint.quantized and dtype not in FLOATS:
         if dtype != "auto":
-            _log.warning(f"{name} is quantised already, so {dtype} is not applied to it.")
+            log.warning(f"{name} is quantised already, so {dtype} is not applied to it.")
         _check_quantized_memory(checkpoint, memory)
         tensors = ModelTensors(spec, checkpoint.weights(), "auto", threads)
     else:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from forerun._kernels import Epilogue, Program
 from forerun.arrays import Floats
 from forerun.backends.interface import WeightShare
-from forerun.backends.native.cache_layout import CacheLayout
+from forerun.backends.native.cache import CacheLayout
 from forerun.backends.native.feed_forward import feed_forward
 from forerun.backends.native.mixers import mix
 from forerun.backends.native.recorder import Recorder

@@ -4,7 +4,7 @@ import numpy as np
 
 from forerun import _kernels
 from forerun._kernels import Sight, Stores
-from forerun.backends.native.cache_layout import CacheLayout
+from forerun.backends.native.cache import CacheLayout
 from forerun.backends.native.recorder import Recorder
 from forerun.models.spec import (
     Attention,

@@ -6,13 +6,11 @@ import numpy as np
 
 from forerun import _kernels
 from forerun.arrays import Floats
-from forerun.backends.interface import NO_TAPS, ModelInfo, Segment, Taps
-from forerun.backends.native.cache import NativeCache
-from forerun.backends.native.cache_layout import CacheLayout
+from forerun.backends.interface import NO_TAPS, ModelInfo, Output, Segment, Taps
+from forerun.backends.native.cache import CacheLayout, NativeCache
 from forerun.backends.native.lowering import Lowered
 from forerun.backends.native.matrix import multiply, unpack
 from forerun.backends.native.tensors import ModelTensors
-from forerun.backends.output import Output
 from forerun.backends.pending import check_skipping, check_taps
 from forerun.backends.prefill import CPU_CHUNK
 from forerun.models.spec import Attention, ModelSpec

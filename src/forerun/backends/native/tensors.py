@@ -1,6 +1,5 @@
 """The tensors that a `ModelSpec` names: checked, fused into matrices, and each given a format."""
 
-import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -22,11 +21,9 @@ from forerun.backends.native.matrix import (
 from forerun.checkpoint.table import Table
 from forerun.checkpoint.transposed import transposed
 from forerun.checkpoint.weights import FLOATS, Tensor, Weights
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 from forerun.models.multimodal import Prefixes, find_prefixes
 from forerun.models.spec import Linear, ModelSpec, Norm, Values
-
-_log = logging.getLogger("forerun")
 
 
 class Product(NamedTuple):
@@ -212,7 +209,7 @@ class ModelTensors:
 
     def _report_unused(self) -> None:
         if self._prefixes != Prefixes():
-            _log.info("This checkpoint is multimodal. Only its text model is loaded.")
+            log.info("This checkpoint is multimodal. Only its text model is loaded.")
         if (unused := self.unused) and self._weights.exact:
             raise ForerunError(
                 f"Forerun has no place for the tensor {min(unused)!r:.80} of "
@@ -220,7 +217,7 @@ class ModelTensors:
                 "safetensors model that it was made from."
             )
         if unused:
-            _log.warning(
+            log.warning(
                 f"{self._weights.config} has no place for {len(unused)} of the stored tensors, "
                 f"such as {min(unused)!r:.80}. They are left out; check that it fits them."
             )

@@ -1,7 +1,6 @@
 """Load a model through transformers, or adopt one that the caller holds."""
 
 import importlib.util
-import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,12 +15,12 @@ from transformers.utils import logging as reporting
 from forerun.backends.torch.device import find_device, using_threads, within_memory
 from forerun.checkpoint.filenames import ADAPTER
 from forerun.checkpoint.interface import Checkpoint
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 
 if TYPE_CHECKING:
     from forerun.backends.torch.model import TorchModel
 
-logger = logging.getLogger("forerun")
+logger = log
 
 _DTYPES = {"auto": "auto", "f32": "float32", "bf16": "bfloat16", "f16": "float16"}
 _TOKENIZER_FILES = (

@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 from forerun.arrays import Floats
-from forerun.backends.interface import NO_TAPS, ModelInfo, Segment, Taps, chain
-from forerun.backends.output import Output
+from forerun.backends.interface import NO_TAPS, ModelInfo, Output, Segment, Taps, chain
 from forerun.backends.pending import check_skipping, check_taps
 from forerun.backends.torch.cache import FEWER_TOKENS, TorchCache
 from forerun.backends.torch.device import using_threads, within_memory

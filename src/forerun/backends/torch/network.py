@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from forerun.backends.interface import NO_TAPS, Taps
-from forerun.backends.torch.attention import safe_attention
+from forerun.backends.torch.device import safe_attention
 from forerun.models.fields import Fields
 from forerun.models.rope import context_limits
 from forerun.models.spec import FINAL

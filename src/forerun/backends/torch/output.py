@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from forerun.arrays import Floats
-from forerun.backends.output import Output, States
+from forerun.backends.interface import Output, States
 
 _LEADERS = 8  # the most that a drafter asks for
 

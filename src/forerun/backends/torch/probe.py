@@ -4,7 +4,6 @@ A list of architectures would be out of date with the next release of transforme
 of remote code. So each runner in turn scores a few tokens, and has to agree with a plain pass.
 """
 
-import logging
 from dataclasses import replace
 from functools import partial
 
@@ -21,10 +20,10 @@ from forerun.backends.torch.network import Network, Scores, weight_bytes
 from forerun.backends.torch.packed import PackedRunner
 from forerun.backends.torch.padded import PaddedRunner
 from forerun.backends.torch.recurrent import RecurrentRunner
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 from forerun.models.spec import FINAL
 
-logger = logging.getLogger("forerun")
+logger = log
 
 _DTYPE_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 _RUNNERS = (  # the fastest first

@@ -1,6 +1,5 @@
 """A model in one GGUF file, or in several splits."""
 
-import logging
 import re
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +13,7 @@ from forerun.checkpoint.gguf.tokenizer import tokenizer_json
 from forerun.checkpoint.interface import Checkpoint
 from forerun.checkpoint.weights import Tensor, Weights
 from forerun.checkpoint.zeros import refuse_zeros
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 from forerun.models.fields import Fields
 from forerun.models.gguf import config, conversion
 from forerun.models.gguf.sampling import published_sampling
@@ -24,7 +23,6 @@ from forerun.tokenizer.codec import Codec
 from forerun.tokenizer.ends import ENDS, TURN_ENDS
 from forerun.tokenizer.saved import is_jinja
 
-_log = logging.getLogger("forerun")
 _MAX_ROPE_FACTORS = 2**15
 _NOT_TEXT = ("v.", "a.", "mm.", "model.vision_tower.")  # Ollama stores these with the text model
 # Templates call tokens by the names on the left.
@@ -73,7 +71,7 @@ class GgufCheckpoint(Checkpoint):
         refuse_zeros(t for t in stored.values() if not t.name.startswith(_NOT_TEXT))
         factors = {n: _rope_factors(stored[n]) for n in config.ROPE_TENSORS if n in stored}
         if not_text := [name for name in stored if name.startswith(_NOT_TEXT)]:
-            _log.info("This file is multimodal. Only its text model is loaded.")
+            log.info("This file is multimodal. Only its text model is loaded.")
         self._weights = stored = stored.without([*factors, *not_text])
         self.quantized = any(tensor.quantized for tensor in stored.values())
         shapes = {name: tensor.shape for name, tensor in stored.items()}

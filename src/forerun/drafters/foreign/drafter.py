@@ -16,10 +16,10 @@ from forerun.drafters.foreign.tree import LOOKBACK, GuessTree
 from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState, Footprint, Path
 from forerun.drafters.model import race_guesses
 from forerun.errors import RequestError
-from forerun.models.drafts.traits import Traits
 from forerun.sampling.guess import Guess
 from forerun.tokenizer.codec import Codec
 from forerun.tokenizer.spelling import Speller, split_unfinished
+from forerun.traits import Traits
 
 # The draft's cache holds at most this many tokens for each of the target's, and this many more.
 _TOKENS_PER_TOKEN, _SPARE_TOKENS = 2, 256

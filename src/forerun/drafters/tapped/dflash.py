@@ -24,7 +24,7 @@ from forerun.drafters.tapped.shortlist import Scores, Shortlist
 from forerun.drafters.tapped.states import ReadingState
 from forerun.drafters.trees import MAX_NODES, Ranking, best_tree
 from forerun.models import blocks
-from forerun.models.drafts.recognise import DSPARK, drafter_kind
+from forerun.models.drafter_kinds import DSPARK, drafter_kind
 from forerun.models.fields import Fields
 from forerun.models.spec import Attention, Linear, ModelSpec
 from forerun.sampling.guess import Guess

@@ -8,8 +8,7 @@ import numpy as np
 from forerun import _kernels
 from forerun.arrays import Floats, Ids
 from forerun.backends.interface import Model, Taps, chain
-from forerun.backends.native.cache import NativeCache
-from forerun.backends.native.cache_layout import CacheLayout
+from forerun.backends.native.cache import CacheLayout, NativeCache
 from forerun.backends.native.loading import check_room
 from forerun.backends.native.lowering import after_mixing, scale_output
 from forerun.backends.native.matrix import BYTES_PER_WEIGHT

@@ -27,9 +27,9 @@ from forerun.drafters.tapped.shortlist import OutputLayer, PackedTable, Scores, 
 from forerun.drafters.tapped.states import NewestState
 from forerun.drafters.trees import MAX_NODES, best_tree
 from forerun.errors import ForerunError
-from forerun.models.drafts.traits import Traits
 from forerun.models.spec import FINAL
 from forerun.sampling.guess import Guess
+from forerun.traits import Traits
 
 FORMAT_VERSION = 1
 

@@ -8,8 +8,7 @@ import numpy as np
 from forerun import _kernels
 from forerun.arrays import Floats
 from forerun.backends.interface import Segment
-from forerun.backends.native.cache import NativeCache
-from forerun.backends.native.cache_layout import CacheLayout
+from forerun.backends.native.cache import CacheLayout, NativeCache
 from forerun.backends.native.recorder import Recorder
 from forerun.backends.native.tensors import ModelTensors
 

@@ -12,8 +12,8 @@ from forerun.drafters.interface import Answer, Ask, Context
 from forerun.drafters.tapped.drafter import TappedDrafter
 from forerun.drafters.tapped.stage import Stage
 from forerun.drafters.tapped.states import ReadingState, TappedState
-from forerun.models.drafts.traits import Traits
 from forerun.models.spec import Linear, Norm
+from forerun.traits import Traits
 
 _State = TypeVar("_State", bound=TappedState)
 

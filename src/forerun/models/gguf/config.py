@@ -1,18 +1,16 @@
 """From a GGUF file's metadata to the config.json that it was converted from."""
 
-import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
-from forerun.errors import ForerunError, UnsupportedError
+from forerun.errors import ForerunError, UnsupportedError, log
 from forerun.models.blocks import MAX_LAYERS
 from forerun.models.describe import FAMILIES, describe, import_family
 from forerun.models.fields import Fields
 from forerun.models.spec import Attention, ModelSpec
 
-_log = logging.getLogger("forerun")
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _DIVISORS, _SHORT_FACTORS, _LONG_FACTORS = ROPE_TENSORS
 _ORIGINAL = "Use the safetensors model that it was made from, which may run on torch."
@@ -108,7 +106,7 @@ def translate(
         raise ForerunError(f"Forerun cannot run {name}: {error.feature}. {_ORIGINAL}") from None
     if own.unread:
         unread = ", ".join(repr(prefix + key) for key in sorted(own.unread))
-        _log.warning(f"{name} sets {unread:.300}, which Forerun does not apply.")
+        log.warning(f"{name} sets {unread:.300}, which Forerun does not apply.")
     return config, spec
 
 
