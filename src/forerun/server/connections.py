@@ -5,7 +5,6 @@ at the next byte, and `limit_concurrency` accepts every connection and then answ
 """
 
 import asyncio
-import logging
 import resource
 import socket
 import time
@@ -17,6 +16,7 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
+from forerun.errors import log
 from forerun.server.service import Limits
 
 _FILE_SHARE = 0.75  # of `ulimit -n`; the rest is for the model's files, pipes and imports
@@ -93,7 +93,7 @@ class Connection(H11Protocol):
             self.transport.abort()  # `close` would wait for the client to read what is unsent
 
     def _drop_unread(self) -> None:
-        logging.getLogger("forerun").warning("dropped a client that had stopped reading")
+        log.warning("dropped a client that had stopped reading")
         self.transport.abort()
 
 

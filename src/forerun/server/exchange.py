@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from starlette.types import Send
 
 from forerun.engine.results import Event
-from forerun.errors import ForerunError, RequestError
+from forerun.errors import ForerunError, RequestError, log
 from forerun.server.fields import Json
 from forerun.server.metrics import Metrics
 from forerun.server.protocol import Finished, Writer, json_response, to_json
@@ -144,7 +143,7 @@ class Exchange:
             del self._cancels[index]
             self._metrics.replies.labels("error").inc()
             if not isinstance(event, RequestError):
-                logging.getLogger("forerun").warning("a reply failed: %s", event)
+                log.warning("a reply failed: %s", event)
             raise event
         if event.reply and event.ending and event.tally:
             del self._cancels[index]

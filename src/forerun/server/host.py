@@ -2,7 +2,6 @@
 
 import asyncio
 import ipaddress
-import logging
 import math
 import signal
 import socket
@@ -11,7 +10,7 @@ from dataclasses import replace
 
 import uvicorn
 
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 from forerun.server.access import Access
 from forerun.server.app import create_app
 from forerun.server.connections import Acceptor
@@ -59,7 +58,6 @@ def serve(service: Service, listener: socket.socket, access: Access) -> None:
         listener.listen(config.backlog)
     except OSError as error:
         raise _cannot_listen(host, port, error) from None
-    log = logging.getLogger("forerun")
     if access.api_key is None and is_exposed:
         log.warning("anyone who can reach this machine can use the server; set --api-key")
     log.info("listening on http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
@@ -89,7 +87,7 @@ class _Server(uvicorn.Server):
         await asyncio.wait([self._accepting])
         self._listener.close()
         if self._is_busy():
-            logging.getLogger("forerun").info("finishing the replies under way; Ctrl-C drops them")
+            log.info("finishing the replies under way; Ctrl-C drops them")
         closing = asyncio.create_task(super().shutdown(sockets))
         last_busy = time.monotonic()
         while not closing.done():

@@ -1,8 +1,8 @@
 """Telling a client what in its request had no effect, without refusing the request."""
 
-import logging
 from collections.abc import Sequence
 
+from forerun.errors import log
 from forerun.requests.request import Request
 
 WARNING_HEADER = "X-Forerun-Warning"
@@ -36,7 +36,7 @@ class Notices:
         new = [name for name in names if name not in self._logged][: MAX_NAMED - len(self._logged)]
         if new:
             self._logged.update(new)
-            logging.getLogger("forerun").warning("ignored request fields: %s", ", ".join(new))
+            log.warning("ignored request fields: %s", ", ".join(new))
 
 
 def _printable(text: str, limit: int) -> str:
