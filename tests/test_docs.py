@@ -67,7 +67,8 @@ def environment(tmp_path_factory):
     revision = "0" * 40
     for size, noise in ("1.7B", 0), ("360M", DRAFT_NOISE / 2), ("135M", DRAFT_NOISE):
         repository = hub / f"models--HuggingFaceTB--SmolLM2-{size}-Instruct"
-        make_checkpoint(repository / "snapshots" / revision, noise=noise)
+        ends = {"eos_token_id": 258}
+        make_checkpoint(repository / "snapshots" / revision, noise=noise, generation_config=ends)
         files = os.listdir(repository / "snapshots" / revision)
         (repository / "forerun").mkdir()
         write_json(repository / "forerun" / f"{revision}.json", {"files": files})

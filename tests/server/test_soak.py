@@ -1,6 +1,7 @@
 """Mixed requests, good and bad: against a small memory budget, and among hostile clients.
 
-With FORERUN_SOAK_ROUNDS=N, the hostile clients run N rounds at full size. Pass `-s` to watch.
+With FORERUN_SOAK_ROUNDS=N, the hostile clients run N rounds at full size. Pass `-m slow`, and `-s`
+to watch.
 """
 
 import json
