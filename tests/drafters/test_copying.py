@@ -56,6 +56,13 @@ def test_lookup_takes_what_usually_followed_and_of_equals_the_latest():
     assert guess(start(lookup, b"1-ab 2-x 3-"), 1) == b"x"
 
 
+def test_lookup_copies_a_long_run_from_its_start():
+    lookup, zeros = LookupDrafter(), b"0," * 100 + b"0]"
+    assert guess(start(lookup, b"x = [" + zeros + b" Repeat: ", b"0,0,0,"), 12) == b"0," * 6
+    start(lookup, b"?", zeros).close()
+    assert guess(start(lookup, b"?", b"0,0,0,"), 12) == b"0," * 6
+
+
 def test_lookup_remembers_replies_within_its_bound_but_never_prompts():
     lookup = LookupDrafter(history_tokens=20)
     start(lookup, b"PRIVATE", b"hello").close()

@@ -30,11 +30,16 @@ def longest_suffix(text: str, within: str) -> str:
 
 def _usual_end(match: str, text: str) -> int:
     """Where an occurrence of `match` ends: the latest of those with the commonest next token."""
-    ends = [len(text)]
-    while len(ends) <= _VOTERS and (start := text.rfind(match, 0, ends[-1] - 1)) >= 0:
-        ends.append(start + len(match))
-    following = [text[end] for end in ends[1:]]
-    return max(ends[1:], key=lambda end: following.count(text[end]))
+    # Backwards, since on repetitive text `rfind` takes the text's length times the match's.
+    backwards, wanted, at = text[::-1], match[::-1], 0
+    ends: list[int] = []
+    while len(ends) < _VOTERS and (at := backwards.find(wanted, at + 1)) > 0:
+        ends.append(len(text) - at)
+    if ends[1:] and ends[0] - ends[1] < len(match):
+        # They overlap, as in "0, 0, 0, 0". The first has most of that run still after it.
+        return text.find(match) + len(match)
+    following = [text[end] for end in ends]
+    return max(ends, key=lambda end: following.count(text[end]))
 
 
 class LookupState(DraftState):
