@@ -102,6 +102,13 @@ def test_files_with_unusual_names_need_no_network_either(hub):
     assert weight_files() == first and hub.requests == []
 
 
+def test_a_model_with_medusa_heads_beside_it_needs_no_network_without_them(hub):
+    (hub.folder / "medusa_lm_head.safetensors").touch()
+    first = weight_files()
+    hub.stop()
+    assert weight_files() == first
+
+
 def test_ctrl_c_does_not_wait_for_the_weights_to_arrive(hub):
     checkpoint, stopped, was_held = open_checkpoint(NAME), threading.Event(), []
 

@@ -73,7 +73,7 @@ def is_whole(folder: Path, files: Collection[str]) -> bool:
     """Whether a checkpoint made of `files` would load from `folder` with no download."""
     try:
         config = read_json_object(folder / CONFIG)
-        is_heads = HEADS_FILE in files
+        is_heads = (folder / HEADS_FILE).is_file()  # they may also lie unused beside a whole model
         # Drafters that read the target's states have no tokenizer. For any other model, only the
         # hub's listing can show that none is still to come.
         has_tokenizer = any(map(_VOCABULARY.fullmatch, files))
