@@ -14,7 +14,8 @@ import gguf
 import numpy as np
 
 from forerun.models.fields import Fields
-from forerun.models.gguf import config, conversion
+from forerun.models.gguf import config
+from forerun.models.gguf.conversion import Conversion, usual_names
 from forerun.models.spec import Linear, Norm, Values, parts_of
 from tests.tiny import edit_json, make_checkpoint
 from tests.tiny_gguf import Type, quantize, vocabulary
@@ -104,7 +105,7 @@ def write(name: str, path: Path) -> None:
     factors = {"rope_freqs.weight": [1.0] * 64 + [1e30] * 192} if architecture == "gemma4" else {}
     _, spec = config.translate(family, metadata, dict.fromkeys(tables, (vocab_size,)), factors)
     values = [f"blk.{i}.attn_v.weight" for i in range(len(spec.layers))]
-    spec = conversion.as_stored(spec, family.GGUF, values, len(spec.layers))
+    spec = Conversion(family.GGUF, usual_names(family.GGUF), values).model(spec, len(spec.layers))
     parts = {part.name: part for part in parts_of(spec) if part.name}
     if tied:
         del parts["output"]

@@ -5,6 +5,7 @@ import importlib.util
 from forerun.backends.interface import Model
 from forerun.backends.native import loading as native
 from forerun.backends.native.machine import choose_kernels, default_threads
+from forerun.checkpoint.filenames import ADAPTER
 from forerun.checkpoint.interface import Checkpoint
 from forerun.errors import ForerunError, UnsupportedError
 
@@ -87,8 +88,15 @@ def load_model(
     backend = choose_backend(
         checkpoint, dtype=dtype, backend=backend, device=device, trust_remote_code=trust_remote_code
     )
+    # transformers applies an adapter that lies in the model's folder, if peft is installed.
+    applies = backend == "torch" and importlib.util.find_spec("peft")
+    if checkpoint.has(ADAPTER) and not (applies and (checkpoint.folder / ADAPTER).exists()):
+        raise ForerunError(
+            f"{checkpoint.name} has a PEFT adapter beside its weights. To apply it, merge it with "
+            "merge_and_unload, or run a local folder with --backend torch and peft installed. To "
+            f"run the weights alone, give a folder without {ADAPTER}."
+        )
     if backend == "native":
-        checkpoint.refuse_adapter()
         return native.load_model(
             checkpoint, dtype=dtype, threads=threads, memory=memory, context=context
         )

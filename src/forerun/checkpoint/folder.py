@@ -2,20 +2,17 @@
 
 import os
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from forerun.checkpoint import filenames
-from forerun.checkpoint.filenames import ADAPTER, CONFIG, INDEX, WEIGHTS
+from forerun.checkpoint.filenames import CONFIG, INDEX, WEIGHTS
 from forerun.checkpoint.hub import Snapshot
 from forerun.checkpoint.interface import Checkpoint
 from forerun.checkpoint.safetensors import join_mxfp4, read_safetensors
 from forerun.checkpoint.weights import BLOCKS, FLOATS, Weights
 from forerun.checkpoint.zeros import refuse_zeros
 from forerun.errors import ForerunError
-from forerun.models.describe import describe
-from forerun.models.spec import ModelSpec
 from forerun.textfile import read_json_object, unreadable
 from forerun.tokenizer.codec import Codec
 
@@ -40,10 +37,6 @@ class FolderCheckpoint(Checkpoint):
         if self.has("generation_config.json"):
             self.generation_config = read_json_object(folder / "generation_config.json")
         self._eos_ids = self._read_eos_ids()
-
-    @cached_property
-    def spec(self) -> ModelSpec:
-        return describe(self.config, self.name)
 
     @property
     def eos_ids(self) -> frozenset[int]:
@@ -83,14 +76,6 @@ class FolderCheckpoint(Checkpoint):
         stored = read_safetensors([self.fetch(filename) for filename in self._weight_files()])
         refuse_zeros(stored.values())
         return join_mxfp4(stored)
-
-    def refuse_adapter(self) -> None:
-        if self.has(ADAPTER):
-            raise ForerunError(
-                f"{self.name} has a PEFT adapter beside its weights. To apply it, merge it with "
-                "merge_and_unload, or run a local folder with --backend torch and peft installed. "
-                f"To run the weights alone, give a folder without {ADAPTER}."
-            )
 
     def _weight_files(self) -> list[str]:
         """Those that transformers would read."""

@@ -3,13 +3,15 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 from forerun.checkpoint.weights import Weights
 from forerun.errors import ForerunError
-from forerun.models.spec import ModelSpec
+from forerun.models.describe import describe
+from forerun.models.spec import ModelSpec, Part
 from forerun.tokenizer.codec import Codec
 
 
@@ -22,10 +24,10 @@ class Checkpoint(ABC):
     quantized = False  # whether some weights are stored in one of GGUF's quantised types
     usual_sampling: Mapping[str, float] = MappingProxyType({})  # if the files have lost theirs
 
-    @property
-    @abstractmethod
+    @cached_property
     def spec(self) -> ModelSpec:
         """Raises `UnsupportedError` for a model that only torch might run."""
+        return describe(self.config, self.name)
 
     @property
     @abstractmethod
@@ -56,8 +58,9 @@ class Checkpoint(ABC):
         """The path of a file that the model `has`, after downloading the file if need be."""
         raise ForerunError(f"{self.name} has no {filename}.")
 
-    def refuse_adapter(self) -> None:  # noqa: B027
-        """For a loader that would leave out an adapter beside the weights."""
+    def as_stored(self, part: Part) -> Part:
+        """A part of a model that `spec` leaves out, with its tensors as this format stores them."""
+        return part
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:

@@ -24,13 +24,8 @@ _BLOCK = 32  # values of MXFP4, in half as many bytes
 
 def read_safetensors(paths: Sequence[Path]) -> Weights:
     """Every header is checked here; no data is read yet."""
-    paths = [Path(path) for path in paths]
-    return Weights(
-        (tensor for path in paths for tensor in _read_header(path)),
-        paths[0] if len(paths) == 1 else paths[0].parent,
-        "config.json",
-        "Use the config.json that was saved with these weights.",
-    )
+    tensors = (tensor for path in paths for tensor in _read_header(path))
+    return Weights(tensors, paths[0] if len(paths) == 1 else paths[0].parent)
 
 
 def _read_header(path: Path) -> list[Tensor]:

@@ -1,11 +1,12 @@
 """Tensors in a model's files, read in pieces into the caller's memory."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import os
+import weakref
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,7 +36,9 @@ class Tensor:
     first_row: int = 0
     runs: tuple[int, int] | None = None
     interleaved: int = 0  # reading puts the rows back in order
-    read_whole: ClassVar[bool] = False  # whether a few of its rows take as long to read as all
+    # If not 0, its rows are the columns of a stack of matrices, with so many in each. A read stays
+    # within one matrix, and takes as long for a few rows as for all.
+    transposed: int = 0
 
     @property
     def quantized(self) -> bool:
@@ -61,8 +64,7 @@ class Tensor:
         return (self.path,)
 
     def read(self) -> Floats:
-        rows = self.shape[0] if self.shape else 1
-        raw = self.read_rows(0, rows, np.empty(self.nbytes, np.uint8))
+        raw = self.read_rows(0, self.shape[0] if self.shape else 1)
         return self.as_floats(raw).reshape(self.shape)
 
     def as_floats(self, raw: NDArray[np.uint8]) -> Floats:
@@ -77,22 +79,23 @@ class Tensor:
             return bits.view(np.float32)
         return raw.view("<f2" if self.dtype == "f16" else "<f4").astype(np.float32, copy=False)
 
-    def read_rows(self, start: int, stop: int, buffer: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """Fill the front of the flat `buffer` with rows as stored, and return that part of it."""
+    def read_rows(
+        self, start: int, stop: int, buffer: NDArray[np.uint8] | None = None
+    ) -> NDArray[np.uint8]:
+        """These rows as stored, flat. They take the front of `buffer`, if one is given."""
         size = (stop - start) * self.row_bytes
-        if not 0 <= start <= stop <= (self.shape[0] if self.shape else 1):
-            raise ValueError(f"rows {start}:{stop} are outside the shape {self.shape}")
-        if buffer.dtype != np.uint8 or buffer.ndim != 1 or len(buffer) < size:
-            raise ValueError(f"the buffer must be flat and hold {size} bytes")
+        raw = np.empty(size, np.uint8) if buffer is None else buffer[:size]
+        if not 0 <= start <= stop <= (self.shape[0] if self.shape else 1) or raw.nbytes != size:
+            raise ValueError(f"rows {start}:{stop} do not fit the shape {self.shape} or the buffer")
         if not (self.interleaved or self.runs) or not size:
-            self._read_stored(self.first_row + start, buffer[:size])
-            return buffer[:size]
+            self._read_stored(self.first_row + start, raw)
+            return raw
         places = self._places(np.arange(start, stop))
         first = int(places.min())
         stored = np.empty((places.max() + 1 - first, self.row_bytes), np.uint8)
         self._read_stored(self.first_row + first, stored.ravel())
-        buffer[:size] = stored[places - first].ravel()
-        return buffer[:size]
+        raw[:] = stored[places - first].ravel()
+        return raw
 
     def _places(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         """Where these are stored, counted from the first."""
@@ -103,7 +106,14 @@ class Tensor:
         return np.asarray(rows - rows % self.interleaved + 2 * pair + half)
 
     def _read_stored(self, first_row: int, buffer: NDArray[np.uint8]) -> None:
-        self.read_bytes(first_row * self.row_bytes, buffer)
+        if not self.transposed:
+            self.read_bytes(first_row * self.row_bytes, buffer)
+            return
+        matrix, row = divmod(first_row, self.transposed)
+        stored = np.empty((self.shape[-1], self.transposed), f"u{FLOATS[self.dtype]}")
+        self.read_bytes(matrix * stored.nbytes, stored.ravel().view(np.uint8))
+        rows = buffer.view(stored.dtype).reshape(-1, self.shape[-1])
+        rows[:] = stored[:, row : row + len(rows)].T
 
     def read_bytes(self, start: int, buffer: NDArray[np.uint8]) -> None:
         try:
@@ -122,27 +132,49 @@ class Tensor:
         return math.prod(shape) // values * size
 
 
-class Weights(Mapping[str, Tensor]):
-    def __init__(
-        self,
-        tensors: Iterable[Tensor],
-        where: Path,
-        config: str,
-        remedy: str,
-        *,
-        exact: bool = False,
-    ) -> None:
-        """For messages, `config` is what gives the shapes, and `remedy` mends a mismatch.
+class Table:
+    """A large table that stays in its file, since a pass needs only a row for each token.
 
-        If `exact`, the format's own engine would use every tensor, where transformers skips some.
-        """
-        self.exact = exact
-        self.config = config
+    The file is held open, so it may be moved or deleted meanwhile.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        try:
+            self._handle = os.open(tensor.path, os.O_RDONLY)
+        except OSError as error:
+            raise unreadable(tensor.path, error) from error
+        weakref.finalize(self, os.close, self._handle)
+        self.look_up([0])  # so that the first reply does not wait for an import
+
+    def look_up(self, rows: Sequence[int]) -> Floats:
+        """(len(rows), width)."""
+        tensor, size = self._tensor, self._tensor.row_bytes
+        try:
+            data = bytearray().join(
+                os.pread(self._handle, size, tensor.offset + i * size) for i in rows
+            )
+        except OSError as error:
+            raise unreadable(tensor.path, error) from error
+        if len(data) != len(rows) * size:
+            raise damaged(tensor.path, f"ends inside {tensor.name}")
+        values = (
+            tensor.as_floats(np.frombuffer(data, np.uint8)) if rows else np.empty(0, np.float32)
+        )
+        return values.reshape(len(rows), tensor.shape[1])
+
+
+class Weights(dict[str, Tensor]):
+    """A model's tensors, by name. `where` is their file or folder, for messages."""
+
+    def __init__(self, tensors: Iterable[Tensor], where: Path, *, is_gguf: bool = False) -> None:
+        self.is_gguf = is_gguf
         self._where = where
-        self._remedy = remedy
-        self._tensors: dict[str, Tensor] = {}
+        self._remedy = "Use the config.json that was saved with these weights."
+        if is_gguf:
+            self._remedy = "Replace it with a good copy."
         for tensor in tensors:
-            first = self._tensors.setdefault(tensor.name, tensor)
+            first = self.setdefault(tensor.name, tensor)
             if first is not tensor and first.path == tensor.path:
                 raise damaged(first.path, f"holds {tensor.name!r:.80} twice")
             if first is not tensor:
@@ -151,31 +183,22 @@ class Weights(Mapping[str, Tensor]):
                     "come from different saves. Save or download the model into an empty folder."
                 )
 
-    def __getitem__(self, name: str) -> Tensor:
-        return self._tensors[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)
-
     def without(self, names: Collection[str], instead: Iterable[Tensor] = ()) -> "Weights":
         kept = (tensor for name, tensor in self.items() if name not in names)
-        return Weights([*kept, *instead], self._where, self.config, self._remedy, exact=self.exact)
+        return Weights([*kept, *instead], self._where, is_gguf=self.is_gguf)
 
     def require(self, name: str, shape: Sequence[int]) -> Tensor:
         """The readable tensor `name`, which the config says has this shape, axes of 1 aside."""
-        remedy = self._remedy
-        if name not in self._tensors:
-            if f"{name.removesuffix('.weight')}.qweight" in self._tensors:
+        config, remedy = "its header" if self.is_gguf else "config.json", self._remedy
+        if name not in self:
+            if f"{name.removesuffix('.weight')}.qweight" in self:
                 remedy = "They are quantised by AWQ or GPTQ: use the original, with --dtype q4."
             raise ForerunError(f"The weights in {self._where} have no tensor {name}. {remedy}")
-        tensor = self._tensors[name]
+        tensor = self[name]
         tensor.check_dtype()
         if [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1]:
             raise ForerunError(
-                f"{tensor.path} stores {name} with the shape {tensor.shape}, but {self.config} "
+                f"{tensor.path} stores {name} with the shape {tensor.shape}, but {config} "
                 f"implies {tuple(shape)}. {remedy}"
             )
         if tensor.quantized and len(shape) == 1:
@@ -184,7 +207,7 @@ class Weights(Mapping[str, Tensor]):
 
     def integers(self, name: str, count: int) -> Ids:
         """The values of a tensor that lists so many whole numbers."""
-        tensor = self._tensors.get(name)
+        tensor = self.get(name)
         if not tensor or tensor.dtype not in _INTEGERS or tensor.shape != (count,):
             raise ForerunError(
                 f"The weights in {self._where} have no tensor {name} of {count} integers. "

@@ -12,10 +12,11 @@ changes those to a GGUF file's. NAME stands for NAME.weight and NAME.bias, or NA
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, is_dataclass, replace
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, cast
 
 # A tap is a place where hidden states are read: the input of the layer of that number, or this one.
 FINAL = -1  # after the last norm: what the output layer reads
+Part = TypeVar("Part")  # of a spec, or a tuple of such parts
 
 
 class ClampedSilu(NamedTuple):
@@ -313,3 +314,13 @@ def parts_of(holder: object) -> Iterator[Linear | Values | Norm]:
     elif not isinstance(holder, Rope) and (is_dataclass(holder) or isinstance(holder, tuple)):
         for part in holder if isinstance(holder, tuple) else vars(holder).values():
             yield from parts_of(part)
+
+
+def map_parts(holder: Part, change: Callable[[Any], Any]) -> Part:
+    """With each dataclass in it changed, the innermost first."""
+    part: Any = holder
+    if type(part) is tuple:
+        part = tuple(map_parts(each, change) for each in part)
+    elif is_dataclass(part) and not isinstance(part, Rope | type):
+        part = change(replace(part, **{k: map_parts(v, change) for k, v in vars(part).items()}))
+    return cast(Part, part)

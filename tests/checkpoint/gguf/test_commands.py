@@ -140,6 +140,7 @@ def test_a_second_start_parses_nothing_and_says_nothing_of_the_disk(
     with caplog.at_level(logging.INFO, "forerun"):
         first = reply(target, max_tokens=9)
         monkeypatch.setattr(reader, "read", None)
+        monkeypatch.setitem(sys.modules, "gguf", None)  # which is slow to import
         assert outcome(reply(target, max_tokens=9)) == outcome(first)
     assert caplog.text.count("GB of disk; FORERUN_CACHE=off does without") == 1
 

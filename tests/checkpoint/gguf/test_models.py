@@ -14,7 +14,7 @@ from forerun.errors import ForerunError
 from forerun.models import describe
 from forerun.models.fields import Fields
 from forerun.models.gguf import config as gguf_config
-from forerun.models.gguf.conversion import as_stored
+from forerun.models.gguf.conversion import Conversion, usual_names
 from tests.native import assert_same_bits, instruction_set, open_model, random_tokens, score
 from tests.tiny import FAMILIES, byte_tokenizer
 from tests.tiny_gguf import QUANTS, WIDE, Type, convert, make_original
@@ -152,12 +152,13 @@ def test_no_value_in_a_header_ends_in_a_traceback(tmp_path, family):
     shapes = {name: tensor.shape for name, tensor in checkpoint.weights().items()}
     factors = {"rope_freqs.weight": [1.0] * 4 + [1e30] * 12} if "gemma" in family else {}
     module, refused = gguf_config.find_family(Fields(metadata, "m")), 0
+    conversion = Conversion(module.GGUF, usual_names(module.GGUF), shapes)
     for key in [key for key in metadata if key.startswith(module.GGUF.architecture)]:
         for value in [None, True, 0, -1, 1, 2**31 - 1, 0.5, float("nan"), "a", [], [0] * 4, [1]]:
             try:
                 header = Fields(metadata | {key: value}, "m")
                 _, spec = gguf_config.translate(module, header, shapes, factors)
-                as_stored(spec, module.GGUF, shapes, len(spec.layers))
+                conversion.model(spec, len(spec.layers))
             except ForerunError:
                 refused += 1
     assert refused > 50

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from forerun.backends.native.recorder import Recorder
 from forerun.checkpoint.source import open_checkpoint
-from forerun.drafters.tapped.stage import Stage
 from forerun.loading.draft_loader import load_drafters
 from forerun.loading.target import Target
 from forerun.requests.options import Options
@@ -34,12 +34,12 @@ def timed(monkeypatch):
         # It claims to read cheaply, whatever the truth.
         drafter.traits = replace(drafter.traits, step_bytes=step * size, prefill_share=0.02)
 
-        def run(stage, parts, *inputs, real=Stage.run, **options):
-            cost = step if stage is drafter.guessing else share
-            clock.now += cost * pass_cost(len(inputs[0]))
-            return real(stage, parts, *inputs, **options)
+        def run(ops, parts, *inputs, real=Recorder.run, **options):
+            if cost := {drafter.guessing: step, drafter.reading: share}.get(ops):
+                clock.now += cost * pass_cost(len(inputs[0]))
+            return real(ops, parts, *inputs, **options)
 
-        monkeypatch.setattr(Stage, "run", run)
+        monkeypatch.setattr(Recorder, "run", run)
         runtime = assemble(folder, costed(model, clock, pass_cost), None, [drafter], clock)
 
         def seconds(prompts, gamma=None, **options):

@@ -39,6 +39,10 @@ class CacheLayout:
                 heads = mixer.num_key_heads, mixer.num_heads
                 deltas.append(DeltaShape(*heads, mixer.key_dim, mixer.head_norm.size, mixer.tiled))
         self.shape = CacheShape(attention, convolutions, deltas, Dtype[dtype])
+        self._empty = _kernels.Cache(self.shape)
+
+    def new_cache(self, threads: int) -> "NativeCache":
+        return NativeCache(self._empty.empty(), threads, forgets=bool(self.bounds))
 
     @property
     def bytes_per_token(self) -> int:

@@ -36,7 +36,7 @@ def load_model(
             _check_memory(name, spec, tensors.dtype, dtype, memory)
     cache_dtype = cache_dtype or ("f32" if tensors.dtype == "f32" else "f16")
     try:
-        return NativeModel(name, spec, tensors, cache_dtype, threads)
+        return NativeModel(name, tensors, cache_dtype)
     except MemoryError:
         raise ForerunError(
             f"Memory ran out while loading {name} in {tensors.dtype}. Use a smaller "

@@ -3,26 +3,33 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from forerun._kernels import Epilogue, Program
+from forerun._kernels import Epilogue, Weighting
 from forerun.arrays import Floats
 from forerun.backends.interface import WeightShare
 from forerun.backends.native.cache import CacheLayout
-from forerun.backends.native.feed_forward import feed_forward
 from forerun.backends.native.mixers import mix
 from forerun.backends.native.recorder import Recorder
 from forerun.backends.native.tensors import ModelTensors, Product
-from forerun.models.spec import FINAL, Attention, Injection, Layer, LayerInputs, ModelSpec
+from forerun.models.spec import (
+    FINAL,
+    Attention,
+    Injection,
+    Layer,
+    LayerInputs,
+    Mlp,
+    Parallel,
+    Router,
+)
 
 
 class Lowered:
     """A pass through some of a spec's layers, over a cache with a place for all of them."""
 
-    def __init__(
-        self, spec: ModelSpec, layers: Collection[int], tensors: ModelTensors, cache: CacheLayout
-    ) -> None:
-        self.program = program = Program(cache.shape)
-        ops, x = Recorder(program, tensors), program.buffer(spec.hidden_size)  # the residual stream
-        embeddings, lm_head = tensors.tables(spec)
+    def __init__(self, tensors: ModelTensors, layers: Collection[int], cache: CacheLayout) -> None:
+        self.ops = ops = Recorder(cache, tensors)
+        spec, program = tensors.spec, ops.program
+        x = program.buffer(spec.hidden_size)  # the residual stream
+        embeddings, lm_head = tensors.tables()
         ops.embed(embeddings, x, spec.embedding_multiplier)
         self._inputs = inputs = spec.layer_inputs and _LayerInputs(spec.layer_inputs, ops, x)
         ops.add(program.tap, x)
@@ -41,12 +48,13 @@ class Lowered:
                 scale_output(layer, ops, x)
                 ops.add(program.tap, x)
 
-        self.logits = ops.buffer("logits", spec.vocab_size)
+        logits = ops.buffer("logits", spec.vocab_size)
+        ops.results.append((logits, spec.vocab_size))
         ops.add(program.normalize, x, x, tensors.norm(spec.norm))
         ops.add(program.tap, x)
         ops.add(program.select, x)  # if a tap has kept all rows so far
         scale, softcap = spec.logit_multiplier, spec.logit_softcap
-        ops.multiply(Product(lm_head), x, self.logits, Epilogue.store, scale=scale, softcap=softcap)
+        ops.multiply(Product(lm_head), x, logits, Epilogue.store, scale=scale, softcap=softcap)
 
         matrices, sizes = ops.finish(), Counter[float]()
         for layout, share in ops.read_shares.items():
@@ -58,9 +66,9 @@ class Lowered:
         # The program's number for each tap.
         self.taps = {tap: number for number, tap in enumerate([*range(len(layers) + 1), FINAL])}
 
-    def inputs(self, tokens: Sequence[int]) -> list[tuple[int, Floats]]:
-        """The buffers that the caller fills before a pass over these tokens."""
-        return [self._inputs.look_up(tokens)] if self._inputs else []
+    def inputs(self, tokens: Sequence[int]) -> list[Floats]:
+        """What `ops.run` must be given for a pass over these tokens."""
+        return [self._inputs.table.look_up(tokens)] if self._inputs else []
 
 
 def _cache_owner(layer: Layer, index: int) -> int:
@@ -73,7 +81,7 @@ def after_mixing(layer: Layer, ops: Recorder, x: int, mixed: int) -> None:
     if mixer.output_gate:
         ops.gate_buffer(mixer.output_gate, mixer.gate_activation, x, mixer.pre_norm, mixed)
     ops.add_projection(mixer.o_proj, mixed, x, mixer.post_norm, multiplier)
-    feed_forward(layer.mlp, ops, x, multiplier)
+    _feed_forward(layer.mlp, ops, x, multiplier)
 
 
 def scale_output(layer: Layer, ops: Recorder, x: int) -> None:
@@ -81,18 +89,57 @@ def scale_output(layer: Layer, ops: Recorder, x: int) -> None:
         ops.add(ops.program.copy, x, x, 0, ops.tensors.values(layer.output_scale).item())
 
 
+def _feed_forward(part: Mlp | Parallel, ops: Recorder, x: int, multiplier: float) -> None:
+    """x += multiplier * part(x)."""
+    if isinstance(part, Mlp):
+        _add_mlp(part, ops, x, x, multiplier)
+        return
+    total = ops.buffer("total", part.mlps[0].down_proj.outputs)
+    ops.add(ops.program.zeros, x, total)
+    for mlp in part.mlps:
+        _add_mlp(mlp, ops, x, total, 1 if part.post_norm else multiplier)
+    if part.post_norm:
+        ops.add_normalized(total, x, part.post_norm, multiplier)
+    else:
+        ops.add(ops.program.add, total, x)
+
+
+def _add_mlp(mlp: Mlp, ops: Recorder, x: int, out: int, multiplier: float) -> None:
+    if not mlp.router:
+        gated = ops.gate(mlp.gate_proj, mlp.up_proj, mlp.activation, x, mlp.pre_norm)
+        ops.add_projection(mlp.down_proj, gated, out, mlp.post_norm, multiplier)
+        return
+    answers = _ask_experts(mlp, mlp.router, ops, x)
+    if not mlp.post_norm:
+        ops.add(ops.program.mix, answers, out, multiplier)
+        return
+    update = ops.buffer("update", mlp.down_proj.outputs)
+    ops.add(ops.program.zeros, x, update)
+    ops.add(ops.program.mix, answers, update, 1.0)
+    ops.add_normalized(update, out, mlp.post_norm, multiplier)
+
+
+def _ask_experts(mlp: Mlp, router: Router, ops: Recorder, x: int) -> int:
+    """Returns a buffer with a row for each token and chosen expert."""
+    scores, top_k = ops.project("scores", x, router.pre_norm, router.proj), router.top_k
+    rows = ops.buffer("routed", mlp.down_proj.outputs, top_k)
+    scales = router.scales and ops.tensors.values(router.scales)
+    ops.add(ops.program.route, scores, x, rows, top_k, Weighting[router.weighting], scales)
+    gated = ops.gate(mlp.gate_proj, mlp.up_proj, mlp.activation, rows, mlp.pre_norm, top_k)
+    (down,) = ops.tensors.stacked(mlp.down_proj)
+    ops.multiply(down, gated, rows, Epilogue.store, top_k=top_k)
+    return rows
+
+
 class _LayerInputs:
     """Their two terms wait in buffers, for all layers side by side."""
 
     def __init__(self, spec: LayerInputs, ops: Recorder, embeddings: int) -> None:
         self._spec = spec
-        self._table = ops.tensors.table(spec.table)
-        self._looked_up = ops.program.buffer(spec.table.inputs)
+        self.table = ops.tensors.table(spec.table)
+        self._looked_up = ops.input(spec.table.inputs)
         self._projected = ops.project("layer inputs", embeddings, None, spec.projection)
         self.buffers = self._looked_up, self._projected
-
-    def look_up(self, tokens: Sequence[int]) -> tuple[int, Floats]:
-        return self._looked_up, self._table.look_up(tokens)
 
     def inject(self, injection: Injection, ops: Recorder, x: int, layer: int) -> None:
         spec, size = self._spec, self._spec.norm.size

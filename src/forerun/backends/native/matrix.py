@@ -142,7 +142,7 @@ def load_matrices(layouts: Sequence[Layout], threads: int) -> dict[Layout, Matri
 def _reads(tensor: Tensor) -> list[range]:
     """The first row of each read, grouped into tasks."""
     rows = PANEL * max(1, _READ_BYTES // (PANEL * tensor.row_bytes))
-    starts = range(0, tensor.shape[0], padded(tensor.shape[0]) if tensor.read_whole else rows)
+    starts = range(0, tensor.shape[0], padded(tensor.shape[0]) if tensor.transposed else rows)
     return [starts[i : i + _READS_PER_TASK] for i in range(0, len(starts), _READS_PER_TASK)]
 
 

@@ -13,7 +13,7 @@ from forerun.backends.native.matrix import multiply, unpack
 from forerun.backends.native.tensors import ModelTensors
 from forerun.backends.pending import check_skipping, check_taps
 from forerun.backends.prefill import CPU_CHUNK
-from forerun.models.spec import Attention, ModelSpec
+from forerun.models.spec import Attention
 
 MAX_CONTEXT = 2**23
 _RECORDS_SHARE = 0.04  # of the weights' memory, for the records of one chunk
@@ -21,27 +21,20 @@ _SHORTEST_CHUNK = 48
 
 
 class NativeModel:
-    """Models of one `spec` and `cache_dtype` can work on each other's caches."""
+    """Models of one spec and `cache_dtype` can work on each other's caches."""
 
     def __init__(
-        self,
-        name: str,
-        spec: ModelSpec,
-        tensors: ModelTensors,
-        cache_dtype: str,
-        threads: int,
-        layers: Sequence[int] | None = None,
+        self, name: str, tensors: ModelTensors, cache_dtype: str, layers: Sequence[int] = ()
     ) -> None:
-        """`layers` are those of `spec` that it runs; by default, all."""
+        """`layers` are those of the spec that it runs; by default, all."""
+        spec, threads = tensors.spec, tensors.threads
         self.cache_dtype = cache_dtype
-        self._spec = spec
         self._tensors = tensors
         self._threads = threads
         self._layers = layers or range(len(spec.layers))
         max_context = min(spec.max_context, MAX_CONTEXT)
         self.layout = CacheLayout(dict(enumerate(spec.layers)), cache_dtype, max_context)
-        self._empty = _kernels.Cache(self.layout.shape)
-        self._lowered = Lowered(spec, self._layers, tensors, self.layout)
+        self._lowered = Lowered(tensors, self._layers, self.layout)
         self.info = ModelInfo(
             name=name,
             backend="native",
@@ -68,30 +61,22 @@ class NativeModel:
         )
 
     def new_cache(self) -> NativeCache:
-        return NativeCache(self._empty.empty(), self._threads, forgets=bool(self.info.cache_bounds))
+        return self.layout.new_cache(self._threads)
 
     def forward(self, segments: Sequence[Segment], *, taps: Taps = NO_TAPS) -> Output:
         check_taps(taps, self.info)
-        grown: dict[NativeCache, list[int]] = {}
-        batch = []
+        caches = {id(segment.cache) for segment in segments}
         for segment in segments:
             cache = segment.cache
-            if not isinstance(cache, NativeCache) or cache in grown:
+            if not isinstance(cache, NativeCache) or len(caches) < len(segments):
                 raise ValueError("each segment needs a cache of its own, made by this model")
             cache.tree.positions(segment, self.info)
-            grown[cache] = [*cache.tree.parents, *segment.parents]
-            batch.append((cache.memory, grown[cache], segment.tokens, segment.logit_rows))
-        rows = sum(len(segment.logit_rows) for segment in segments)
-        logits = np.empty((rows, self.info.vocab_size), np.float32)
         tokens = [token for segment in segments for token in segment.tokens]
-        shape = len(tokens) if taps.every_row else rows, self.info.hidden_size
-        states = {tap: np.empty(shape, np.float32) for tap in taps.layers}
+        rows = len(tokens) if taps.every_row else sum(len(each.logit_rows) for each in segments)
+        states = {tap: np.empty((rows, self.info.hidden_size), np.float32) for tap in taps.layers}
         lowered = self._lowered
         tapped = [(lowered.taps[tap], array) for tap, array in states.items()]
-        results = [(lowered.logits, logits)]
-        lowered.program.run(batch, results, self._threads, lowered.inputs(tokens), tapped)
-        for cache, parents in grown.items():
-            cache.tree.parents = parents
+        (logits,) = lowered.ops.run(segments, *lowered.inputs(tokens), tapped=tapped)
         return Output(logits, states)
 
     def project(self, hidden: Floats) -> Floats:
@@ -106,8 +91,7 @@ class NativeModel:
     def without_layers(self, layers: Collection[int]) -> "NativeModel":
         check_skipping(layers, self.info)
         kept = [layer for index, layer in enumerate(self._layers) if index not in layers]
-        name = self.info.name
-        return NativeModel(name, self._spec, self._tensors, self.cache_dtype, self._threads, kept)
+        return NativeModel(self.info.name, self._tensors, self.cache_dtype, kept)
 
 
 def _chunk_tokens(weight_bytes: int, record_bytes: int) -> int:

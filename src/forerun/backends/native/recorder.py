@@ -1,11 +1,16 @@
-"""The ops of a pass, collected before their matrices exist."""
+"""The ops of a pass, collected before their matrices exist, and then run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from forerun import _kernels
 from forerun._kernels import Epilogue, Matrix, Program
+from forerun.arrays import Floats
+from forerun.backends.interface import Segment
+from forerun.backends.native.cache import CacheLayout, NativeCache
 from forerun.backends.native.matrix import Layout, padded
 from forerun.backends.native.tensors import ModelTensors, Product
 from forerun.models.spec import Activation, ClampedSilu, Linear, Norm
@@ -17,10 +22,12 @@ class Recorder:
     Buffers go by their numbers. `norm` is always that of a product's input.
     """
 
-    def __init__(self, program: Program, tensors: ModelTensors) -> None:
-        self.program = program
+    def __init__(self, cache: CacheLayout, tensors: ModelTensors) -> None:
+        self.program = Program(cache.shape)
         self.tensors = tensors
+        self.results: list[tuple[int, int]] = []  # each buffer that `run` returns, and its width
         self.read_shares: dict[Layout, float] = {}  # of each matrix, what one row reads
+        self._inputs: list[int] = []
         self._buffers: dict[tuple[str, int, int], int] = {}
         self._ops: list[Callable[[], object]] = []
         self._tables: list[Layout] = []
@@ -31,6 +38,11 @@ class Recorder:
         if (key := (use, width, rows_per_token)) not in self._buffers:
             self._buffers[key] = self.program.buffer(width, rows_per_token)
         return self._buffers[key]
+
+    def input(self, width: int) -> int:
+        """A buffer that the caller of `run` fills."""
+        self._inputs.append(self.program.buffer(width))
+        return self._inputs[-1]
 
     def add(self, op: Callable[..., object], *arguments: Any, **options: Any) -> None:
         """A method of the program that takes no matrix."""
@@ -114,16 +126,34 @@ class Recorder:
         self.read_shares[layout] = top_k / max(1, experts)
         self._ops.append(lambda: self.program.linear(self._matrices[layout], source, out, *options))
 
-    @property
-    def layouts(self) -> list[Layout]:
-        return [*self.read_shares, *self._tables]
-
     def finish(self) -> Mapping[Layout, Matrix]:
         """Pack the matrices, which are returned, and put the ops into the program."""
-        self._matrices = self.tensors.pack(self.layouts)
+        self._matrices = self.tensors.pack([*self.read_shares, *self._tables])
         while self._ops:
             self._ops.pop(0)()
         return self._matrices
+
+    def run(
+        self,
+        segments: Sequence[Segment],
+        *inputs: Floats,
+        tapped: Sequence[tuple[int, Floats]] = (),
+        keep: bool = True,
+    ) -> list[Floats]:
+        """The results of the logit rows. With `keep`, all rows stay pending in their caches."""
+        grown, batch = {}, []
+        for segment in segments:
+            cache = cast(NativeCache, segment.cache)
+            grown[cache] = [*cache.tree.parents, *segment.parents]
+            batch.append((cache.memory, grown[cache], segment.tokens, segment.logit_rows))
+        count = sum(len(segment.logit_rows) for segment in segments)
+        results = [(buffer, np.empty((count, width), np.float32)) for buffer, width in self.results]
+        given = list(zip(self._inputs, inputs, strict=True))
+        self.program.run(batch, results, self.tensors.threads, given, tapped)
+        if keep:
+            for cache, parents in grown.items():
+                cache.tree.parents = parents
+        return [array for _, array in results]
 
 
 def _gate(activation: Activation) -> _kernels.Gate:

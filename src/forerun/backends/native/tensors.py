@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, groupby
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,12 +18,11 @@ from forerun.backends.native.matrix import (
     load_matrices,
     padded,
 )
-from forerun.checkpoint.table import Table
-from forerun.checkpoint.transposed import transposed
-from forerun.checkpoint.weights import FLOATS, Tensor, Weights
+from forerun.checkpoint.weights import FLOATS, Table, Tensor, Weights
 from forerun.errors import ForerunError, log
 from forerun.models.multimodal import Prefixes, find_prefixes
 from forerun.models.spec import Linear, ModelSpec, Norm, Values
+from forerun.textfile import damaged
 
 
 class Product(NamedTuple):
@@ -35,23 +34,14 @@ class Product(NamedTuple):
     experts: int = 0  # if not 0, the matrix is theirs, one after another
 
 
-class Described(Protocol):
-    """A `ModelSpec`, or a drafter's."""
-
-    @property
-    def linears(self) -> Sequence[Linear]: ...
-    @property
-    def spare(self) -> tuple[str, ...]: ...
-
-
 class ModelTensors:
     """Matrices are first only described, as `Layout`s, so that `pack` can place them together."""
 
-    def __init__(self, spec: Described, weights: Weights, dtype: str, threads: int) -> None:
-        self._spec = spec
+    def __init__(self, spec: ModelSpec, weights: Weights, dtype: str, threads: int) -> None:
+        self.spec = spec
         self._weights = weights
         self._asked = dtype
-        self._threads = threads
+        self.threads = threads
         self._prefixes = find_prefixes(weights)
         self._used: set[str] = set()
         self._matrices: dict[Layout, _kernels.Matrix] = {}
@@ -106,10 +96,10 @@ class ModelTensors:
             return None
         return self._fuse([gate, up], dtype, 2 * padded(gate.outputs), [0, 1], 2)
 
-    def tables(self, spec: ModelSpec) -> tuple[Layout, Layout]:
+    def tables(self) -> tuple[Layout, Layout]:
         """The embeddings and the output matrix, which are one layout if they are one matrix."""
-        tables = [spec.embed_tokens, spec.lm_head]
-        if spec.tied:
+        tables = [self.spec.embed_tokens, self.spec.lm_head]
+        if self.spec.tied:
             stored = [t for t in tables if self.has(t.name)]
             tables = stored or tables[:1]
             if _same(self.weight(tables[0]), self.weight(tables[-1])):
@@ -126,7 +116,7 @@ class ModelTensors:
         """These matrices. The first call names all of the model's, in the order of their use."""
         if not self._matrices:
             self._report_unused()
-            self._matrices = load_matrices(list(dict.fromkeys(layouts)), self._threads)
+            self._matrices = load_matrices(list(dict.fromkeys(layouts)), self.threads)
         return {layout: self._matrices[layout] for layout in layouts}
 
     def _dtype(self, linear: Linear) -> str:
@@ -169,16 +159,18 @@ class ModelTensors:
         first, height = linear.within or (0, linear.outputs)
         name = linear.name.replace("{}", str(expert))
         stack = (linear.experts,) if linear.experts and name == linear.name else ()
-        if linear.transposed and row_shape:
-            whole = transposed(self._require(name, kind, (*stack, *row_shape, height)))
-        else:
-            whole = self._require(name, kind, (*stack, height, *row_shape))
+        transposed = height if linear.transposed and row_shape else 0
+        shape = (*row_shape, height) if transposed else (height, *row_shape)
+        whole = self._require(name, kind, (*stack, *shape))
+        if transposed and whole.quantized:
+            raise damaged(whole.path, f"has quantised {name}, though its config does not say so")
         return replace(
             whole,
             shape=(linear.outputs, *row_shape),
             first_row=first + (expert * height if stack else 0),
             runs=linear.runs,
             interleaved=linear.interleaved,
+            transposed=transposed,
         )
 
     def _require(self, name: str, kind: str, shape: tuple[int, ...]) -> Tensor:
@@ -196,7 +188,7 @@ class ModelTensors:
     @property
     def unused(self) -> set[str]:
         """The stored tensors that nothing has asked for so far."""
-        spare = tuple(map(self._prefixes.stored_name, self._spec.spare))
+        spare = tuple(map(self._prefixes.stored_name, self.spec.spare))
         is_multimodal = self._prefixes != Prefixes()
         return {
             name
@@ -210,7 +202,8 @@ class ModelTensors:
     def _report_unused(self) -> None:
         if self._prefixes != Prefixes():
             log.info("This checkpoint is multimodal. Only its text model is loaded.")
-        if (unused := self.unused) and self._weights.exact:
+        # llama.cpp would use every tensor of a file, where transformers skips some.
+        if (unused := self.unused) and self._weights.is_gguf:
             raise ForerunError(
                 f"Forerun has no place for the tensor {min(unused)!r:.80} of "
                 f"{self._weights[min(unused)].path}, and would answer wrongly without it. Use the "
@@ -218,19 +211,12 @@ class ModelTensors:
             )
         if unused:
             log.warning(
-                f"{self._weights.config} has no place for {len(unused)} of the stored tensors, "
+                f"config.json has no place for {len(unused)} of the stored tensors, "
                 f"such as {min(unused)!r:.80}. They are left out; check that it fits them."
             )
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
     """Whether tied embeddings that are stored twice are equal; if not, transformers uses both."""
-    if a == b:
-        return True
-    step = 256
-    buffers = [np.empty(step * tensor.row_bytes, np.uint8) for tensor in (a, b)]
-    spans = ((start, min(start + step, a.shape[0])) for start in range(0, a.shape[0], step))
-    return all(
-        np.array_equal(a.read_rows(*span, buffers[0]), b.read_rows(*span, buffers[1]))
-        for span in spans
-    )
+    spans = ((start, min(start + 256, a.shape[0])) for start in range(0, a.shape[0], 256))
+    return a == b or all(np.array_equal(a.read_rows(*span), b.read_rows(*span)) for span in spans)

@@ -1,6 +1,5 @@
 """Load a model through transformers, or adopt one that the caller holds."""
 
-import importlib.util
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,14 +12,11 @@ from transformers.models.auto import modeling_auto
 from transformers.utils import logging as reporting
 
 from forerun.backends.torch.device import find_device, using_threads, within_memory
-from forerun.checkpoint.filenames import ADAPTER
 from forerun.checkpoint.interface import Checkpoint
 from forerun.errors import ForerunError, log
 
 if TYPE_CHECKING:
     from forerun.backends.torch.model import TorchModel
-
-logger = log
 
 _DTYPES = {"auto": "auto", "f32": "float32", "bf16": "bfloat16", "f16": "float16"}
 _TOKENIZER_FILES = (
@@ -48,8 +44,6 @@ def load_model(
     place = find_device(device or "cpu")
     source = _source(checkpoint, trust_remote_code)
     auto_class = _auto_class(checkpoint, trust_remote_code)
-    if not (importlib.util.find_spec("peft") and (checkpoint.folder / ADAPTER).exists()):
-        checkpoint.refuse_adapter()
     weights = checkpoint.weights()  # downloads them, and names a missing or damaged file
 
     def read() -> Any:
@@ -155,7 +149,7 @@ def _check_report(name: str, report: Mapping[str, Any]) -> None:
             f"{tuple(implied)}; {remedy}"
         )
     if unused := report["unexpected_keys"]:
-        logger.warning("%s has tensors that its model does not use, such as %r", name, min(unused))
+        log.warning(f"{name} has tensors that its model does not use, such as {min(unused)!r}")
 
 
 def _without_peft(model: Any) -> Any:

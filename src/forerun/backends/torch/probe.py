@@ -23,8 +23,6 @@ from forerun.backends.torch.recurrent import RecurrentRunner
 from forerun.errors import ForerunError, log
 from forerun.models.spec import FINAL
 
-logger = log
-
 _DTYPE_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 _RUNNERS = (  # the fastest first
     PackedRunner,
@@ -57,7 +55,7 @@ def fit_model(module: nn.Module, name: str, threads: int, context: int | None = 
         except OutOfMemoryError:
             raise
         except Exception as error:  # how a model objects to a runner is up to its code
-            logger.debug("%s does not suit a runner: %r", name, error)
+            log.debug("%s does not suit a runner: %r", name, error)
             objection = " ".join(str(error).split())[:200]
             continue
         free = free_bytes(network.device)

@@ -1,5 +1,6 @@
 """A model in one GGUF file, or in several splits."""
 
+import json
 import re
 from functools import cached_property
 from pathlib import Path
@@ -15,9 +16,10 @@ from forerun.checkpoint.weights import Tensor, Weights
 from forerun.checkpoint.zeros import refuse_zeros
 from forerun.errors import ForerunError, log
 from forerun.models.fields import Fields
-from forerun.models.gguf import config, conversion
+from forerun.models.gguf import config
+from forerun.models.gguf.conversion import Conversion, usual_names
 from forerun.models.gguf.sampling import published_sampling
-from forerun.models.spec import ModelSpec
+from forerun.models.spec import Part, map_parts
 from forerun.textfile import damaged
 from forerun.tokenizer.codec import Codec
 from forerun.tokenizer.ends import ENDS, TURN_ENDS
@@ -61,13 +63,7 @@ class GgufCheckpoint(Checkpoint):
         headers = _with_splits(first, metadata)
         family = config.find_family(metadata)
         self._paths = [header.path for header in headers]
-        stored = Weights(
-            (tensor for header in headers for tensor in header.tensors()),
-            path,
-            "its header",
-            "Replace it with a good copy.",
-            exact=True,
-        )
+        stored = Weights((t for header in headers for t in header.tensors()), path, is_gguf=True)
         refuse_zeros(t for t in stored.values() if not t.name.startswith(_NOT_TEXT))
         factors = {n: _rope_factors(stored[n]) for n in config.ROPE_TENSORS if n in stored}
         if not_text := [name for name in stored if name.startswith(_NOT_TEXT)]:
@@ -77,16 +73,15 @@ class GgufCheckpoint(Checkpoint):
         shapes = {name: tensor.shape for name, tensor in stored.items()}
         self.config, spec = config.translate(family, metadata, shapes, factors)
         blocks = len(spec.layers) + self.config.get("mtp_num_hidden_layers", 0)
-        self._spec = conversion.as_stored(spec, family.GGUF, stored, blocks)
-        self._dialect = family.GGUF
+        self._dialect = dialect = family.GGUF
+        names = json.loads(first.kept("names", lambda: json.dumps(usual_names(dialect))))
+        self._conversion = Conversion(dialect, names, stored)
+        self.spec = self._conversion.model(spec, blocks)
         self.generation_config = _generation_config(first.metadata)
         if not self.generation_config["do_sample"]:
-            architecture = family.GGUF.architecture
-            self.usual_sampling = published_sampling(architecture, config.model_name(metadata))
-
-    @property
-    def spec(self) -> ModelSpec:
-        return self._spec
+            self.usual_sampling = published_sampling(
+                dialect.architecture, config.model_name(metadata)
+            )
 
     @cached_property
     def eos_ids(self) -> frozenset[int]:
@@ -101,6 +96,9 @@ class GgufCheckpoint(Checkpoint):
 
     def codec(self) -> Codec:
         return self._codec
+
+    def as_stored(self, part: Part) -> Part:
+        return map_parts(part, self._conversion.part)
 
     def bytes_per_weight(self) -> float:
         return sum(tensor.nbytes for tensor in self._weights.values()) / self.spec.num_parameters

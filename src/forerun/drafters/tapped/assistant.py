@@ -149,8 +149,7 @@ class _ClusteredLayer(OutputLayer):
         shape = Dtype[dtype], self._tokens.shape[1], centroids.inputs
         memory = allocate(centroids.outputs * packed_bytes(*shape))
         self._clusters = [Matrix(part, *shape) for part in np.split(memory, centroids.outputs)]
-        stored = table.read_rows(0, len(ordering), np.empty(table.nbytes, np.uint8))
-        rows = stored.reshape(len(ordering), -1)
+        rows = table.read_rows(0, len(ordering)).reshape(len(ordering), -1)
         for cluster, tokens in zip(self._clusters, self._tokens, strict=True):
             cluster.fill(rows[tokens].ravel(), Dtype[table.dtype], 0, 1)
         self.nbytes = len(memory)

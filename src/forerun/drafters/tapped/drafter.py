@@ -14,13 +14,13 @@ from forerun.backends.native.lowering import after_mixing, scale_output
 from forerun.backends.native.matrix import BYTES_PER_WEIGHT
 from forerun.backends.native.mixers import attend, remember
 from forerun.backends.native.model import MAX_CONTEXT, NativeModel
+from forerun.backends.native.recorder import Recorder
 from forerun.backends.native.tensors import ModelTensors
 from forerun.checkpoint.weights import Weights
 from forerun.drafters.interface import Drafter, Footprint, State
 from forerun.drafters.model import fastest_dtype
 from forerun.drafters.tapped.published import Source, attentions, not_computed
 from forerun.drafters.tapped.shortlist import OutputLayer, PackedTable, Table, common_size
-from forerun.drafters.tapped.stage import Stage
 from forerun.errors import ForerunError
 from forerun.models.spec import FINAL, Attention, Layer, Linear, ModelSpec
 
@@ -72,16 +72,15 @@ class TappedDrafter(Drafter[State]):
             cache_dtype = "f32" if self._dtype == "f32" else "f16"
             self._layout = CacheLayout(cached, cache_dtype, MAX_CONTEXT, keeps_past=True)
             self._cache_bytes = self._layout.bytes_per_token
-        self._empty = _kernels.Cache(self._layout.shape)
-        self.reading = Stage(self._layout, tensors, source.threads)
-        self.guessing = Stage(self._layout, tensors, source.threads)
+        self.reading = Recorder(self._layout, tensors)
+        self.guessing = Recorder(self._layout, tensors)
 
     def describe(self) -> str:
         origin = "" if self._origin == self._target.info.name else f" from {self._origin}"
         return f"{self.name}{origin} ({self._tensors.dtype})"
 
     def new_cache(self) -> NativeCache:
-        return NativeCache(self._empty.empty(), self._threads, forgets=False)
+        return self._layout.new_cache(self._threads)
 
     def embed(self, tokens: Sequence[int]) -> Floats:
         return self._embeddings(tokens) * np.float32(self.spec.embedding_multiplier)
@@ -90,7 +89,7 @@ class TappedDrafter(Drafter[State]):
         """The target's table stands in for one of its width that is not stored."""
         return table.inputs != self._target.info.hidden_size or self._tensors.has(table.name)
 
-    def _record_layers(self, ops: Stage, x: int, joined: int | None = None) -> int:
+    def _record_layers(self, ops: Recorder, x: int, joined: int | None = None) -> int:
         """Take the buffer `x` through the layers. Returns the result, after the last norm.
 
         The first attention reads `joined`, if that is given. `reading` stops at the last keys.

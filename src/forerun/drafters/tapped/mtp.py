@@ -9,17 +9,10 @@ from forerun.drafters.tapped.published import Source, decoder, not_computed, ren
 from forerun.drafters.tapped.stepwise import EagleDrafter, Joining
 from forerun.models.describe import import_family
 from forerun.models.fields import Fields
-from forerun.models.gguf.conversion import converted
 from forerun.models.multimodal import writer_config
 from forerun.models.spec import Linear
 
 _FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text")
-_IN_GGUF = {
-    "fc": "nextn.eh_proj",
-    "pre_fc_norm_embedding": "nextn.enorm",
-    "pre_fc_norm_hidden": "nextn.hnorm",
-    "norm": "nextn.shared_head_norm",
-}
 
 
 class MtpLayer(NamedTuple):
@@ -41,7 +34,7 @@ def find_mtp(checkpoint: Checkpoint) -> MtpLayer | None:
         return None
     defaults, weights = import_family(config.values["model_type"]).DEFAULTS, checkpoint.weights()
     block = config.count("num_hidden_layers", defaults["num_hidden_layers"])
-    for prefix, fc in (("mtp.", "fc"), ("model.mtp.", "fc"), (f"blk.{block}.", _IN_GGUF["fc"])):
+    for prefix, fc in (("mtp.", "fc"), ("model.mtp.", "fc"), (f"blk.{block}.", "nextn.eh_proj")):
         if f"{prefix}{fc}.weight" in weights:
             others = {name for name in weights if not name.startswith(prefix)}
             return MtpLayer(config, weights.without(others), prefix)
@@ -75,14 +68,8 @@ class Mtp(EagleDrafter):
             Linear("fc", size, 2 * size),
         )
         if source.checkpoint.is_gguf:  # where all of these make one more of the model's layers
-            dialect = import_family(config.values["model_type"]).GGUF
-            dialect = replace(dialect, tensors={**dialect.tensors, **_IN_GGUF})
-            parts = renamed(
-                renamed(parts, "layers.0.", ""), "", prefix.replace("blk", "model.layers")
-            )
-            parts = converted(parts, dialect, weights)
-        else:
-            parts = renamed(parts, "", prefix)
+            parts, prefix = renamed(parts, "layers.0.", ""), prefix.replace("blk", "model.layers")
+        parts = source.checkpoint.as_stored(renamed(parts, "", prefix))
         layer, norm, embedding_norm, state_norm, fc = parts
         super().__init__(source, replace(spec, layers=(layer,), norm=norm, spare=()), weights)
         self._record_programs(Joining(embedding_norm, state_norm, fc), feeds_normed=True)

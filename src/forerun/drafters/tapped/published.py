@@ -1,8 +1,8 @@
 """A published drafter's files: what their configs have in common, and whether they fit a target."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, is_dataclass, replace
-from typing import Any, TypeVar, cast
+from dataclasses import dataclass, replace
+from typing import Any
 
 from forerun.backends.interface import Model
 from forerun.checkpoint.interface import Checkpoint
@@ -10,10 +10,9 @@ from forerun.errors import ForerunError
 from forerun.models import blocks
 from forerun.models.describe import import_family
 from forerun.models.fields import Fields
-from forerun.models.spec import Attention, Linear, ModelSpec, Norm, Values
+from forerun.models.spec import Attention, Linear, ModelSpec, Norm, Part, Values, map_parts
 
 GEMMA = ("gemma4_text", "gemma4_unified_text")
-_Part = TypeVar("_Part")
 _MAX_TAPS = 64
 # What training leaves in a checkpoint: maps of the draft's vocabulary, and parts of the target.
 _SPARE = ("t2d", "d2t", "verifier_")
@@ -112,19 +111,15 @@ def attentions(spec: ModelSpec) -> list[Attention]:
     return [layer.mixer for layer in spec.layers if isinstance(layer.mixer, Attention)]
 
 
-def renamed(part: _Part, old: str, new: str) -> _Part:
+def renamed(holder: Part, old: str, new: str) -> Part:
     """With `new` in place of `old` at the start of its tensors' names."""
 
-    def rename(part: Any) -> Any:
-        if type(part) is tuple:
-            return tuple(map(rename, part))
+    def rename(part: object) -> object:
         if isinstance(part, Linear | Norm | Values) and part.name and part.name.startswith(old):
-            part = replace(part, name=new + part.name.removeprefix(old))
-        if not is_dataclass(part) or isinstance(part, type):
-            return part
-        return replace(part, **{name: rename(value) for name, value in vars(part).items()})
+            return replace(part, name=new + part.name.removeprefix(old))
+        return part
 
-    return cast(_Part, rename(part))
+    return map_parts(holder, rename)
 
 
 def usual_taps(target_layers: int) -> tuple[int, ...]:

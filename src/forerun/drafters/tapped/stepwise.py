@@ -8,9 +8,9 @@ import numpy as np
 
 from forerun.arrays import Floats
 from forerun.backends.interface import Cache, Segment, chain
+from forerun.backends.native.recorder import Recorder
 from forerun.drafters.interface import Answer, Ask, Context
 from forerun.drafters.tapped.drafter import TappedDrafter
-from forerun.drafters.tapped.stage import Stage
 from forerun.drafters.tapped.states import ReadingState, TappedState
 from forerun.models.spec import Linear, Norm
 from forerun.traits import Traits
@@ -36,7 +36,7 @@ class StepDrafter(TappedDrafter[_State]):
 
     traits = Traits(stepwise=True, by_levels=True)
 
-    def _record(self, ops: Stage, joining: Joining) -> tuple[int, int]:
+    def _record(self, ops: Recorder, joining: Joining) -> tuple[int, int]:
         """Returns the buffers with the last layer's output, before and after its norm."""
         program, norm = ops.program, ops.tensors.norm
         width = joining.proj.inputs // 2 if joining.proj else self.spec.hidden_size

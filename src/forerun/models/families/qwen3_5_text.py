@@ -118,4 +118,10 @@ def _from_gguf(header: Fields, config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-GGUF = Dialect("qwen35", _from_gguf, {"linear_attn.dt_bias": "ssm_dt.bias"})
+_MTP_TENSORS = {  # which are numbered as one more layer
+    "fc": "nextn.eh_proj",
+    "pre_fc_norm_embedding": "nextn.enorm",
+    "pre_fc_norm_hidden": "nextn.hnorm",
+    "norm": "nextn.shared_head_norm",
+}
+GGUF = Dialect("qwen35", _from_gguf, {"linear_attn.dt_bias": "ssm_dt.bias", **_MTP_TENSORS})

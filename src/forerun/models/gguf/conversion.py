@@ -1,70 +1,65 @@
 """From transformers' tensors to those that llama.cpp's converter makes of them."""
 
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import fields, is_dataclass, replace
-from typing import Any, TypeVar, cast
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from forerun.models.blocks import stored_as_one
 from forerun.models.gguf.dialect import Dialect
-from forerun.models.spec import Attention, DeltaNet, Linear, ModelSpec, Norm, Values
+from forerun.models.spec import Attention, DeltaNet, Linear, ModelSpec, Norm, Values, map_parts
 
 _IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
-_Part = TypeVar("_Part")
 
 
-def as_stored(spec: ModelSpec, dialect: Dialect, stored: Collection[str], blocks: int) -> ModelSpec:
-    """The same model, over the tensors named `stored`, of which `blocks` layers are numbered."""
-    converter = _Converter(dialect, stored)
-    spare = [converter.renamed(name) for name in spec.spare if _IN_LAYER.match(name)]
-    spare += [f"blk.{layer}." for layer in range(len(spec.layers), blocks)]
-    return replace(cast(ModelSpec, converter.convert(spec)), spare=tuple(spare))
+def usual_names(dialect: Dialect) -> dict[str, str]:
+    """The converter's own table. Layers are named alike, so the first stands for all."""
+    import gguf  # here, since that takes a twentieth of a second
+
+    architectures = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
+    table = gguf.get_tensor_name_map(architectures[dialect.architecture], 1)
+    return {theirs: table[theirs] for theirs in table.mapping}
 
 
-def converted(part: _Part, dialect: Dialect, stored: Collection[str]) -> _Part:
-    """The same for any part of a spec."""
-    return cast(_Part, _Converter(dialect, stored).convert(part))
+@dataclass(frozen=True)
+class Conversion:
+    dialect: Dialect
+    names: Mapping[str, str]  # its `usual_names`
+    stored: Collection[str]  # the tensors in the file
 
+    def model(self, spec: ModelSpec, blocks: int) -> ModelSpec:
+        """The same model, over the stored tensors, of which `blocks` layers are numbered."""
+        spare = [self._renamed(name) for name in spec.spare if _IN_LAYER.match(name)]
+        spare += [f"blk.{layer}." for layer in range(len(spec.layers), blocks)]
+        return replace(map_parts(spec, self.part), spare=tuple(spare))
 
-class _Converter:
-    def __init__(self, dialect: Dialect, stored: Collection[str]) -> None:
-        import gguf  # here, so that only a start from a GGUF file pays for the import
+    def part(self, part: object) -> object:
+        """One part, whose own parts are converted already."""
+        match part:
+            case Norm():  # the converter adds any offset to the weights
+                return replace(part, name=part.name and self._renamed(part.name), offset=0.0)
+            case Values():
+                return replace(part, name=self._renamed(part.name))
+            case Linear():
+                return self._linear(part)
+            case Attention():
+                return self._attention(part)
+            case DeltaNet():
+                return self._delta_net(part)
+        return part
 
-        self._dialect = dialect
-        self._stored = stored
-        architectures = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
-        # The converter's own table. Layers are named alike, so the first stands for all.
-        self._names = gguf.get_tensor_name_map(architectures[dialect.architecture], 1)
-
-    def renamed(self, name: str) -> str:
+    def _renamed(self, name: str) -> str:
         if not (found := _IN_LAYER.match(name)):
-            return self._names[name]
+            return self.names[name]
         layer, rest = found.groups()
         if "experts." in rest:  # the converter stacks them, and names the stack by its role
             return f"blk.{layer}.ffn_{rest.rpartition('.')[2].removesuffix('_proj')}_exps"
-        own = self._dialect.tensors.get(rest) or self._names[f"model.layers.0.{rest}"]
+        own = self.dialect.tensors.get(rest) or self.names[f"model.layers.0.{rest}"]
         return f"blk.{layer}.{own.removeprefix('blk.0.')}"
 
-    def convert(self, part: Any) -> Any:
-        if isinstance(part, Norm):  # the converter adds any offset to the weights
-            return replace(part, name=part.name and self.renamed(part.name), offset=0.0)
-        if isinstance(part, Values):
-            return replace(part, name=self.renamed(part.name))
-        if isinstance(part, Linear):
-            return self._linear(part)
-        if isinstance(part, tuple) and part and is_dataclass(part[0]):
-            return tuple(map(self.convert, part))
-        if not is_dataclass(part) or isinstance(part, type):
-            return part
-        part = replace(part, **{f.name: self.convert(getattr(part, f.name)) for f in fields(part)})
-        if isinstance(part, Attention):
-            return self._attention(part)
-        return self._delta_net(part) if isinstance(part, DeltaNet) else part
-
     def _linear(self, linear: Linear) -> Linear:
-        name = self.renamed(linear.name)
+        name = self._renamed(linear.name)
         if linear.otherwise and not self._has(name):
-            return self._linear(linear.otherwise)
+            return linear.otherwise
         if linear.experts:  # it stores them all alike, whatever their family does
             first = linear.within and (linear.outputs if linear.within[0] else 0)
             within = None if first is None else (first, 2 * linear.outputs)
@@ -75,7 +70,7 @@ class _Converter:
         q, k, v = attention.q_proj, attention.k_proj, attention.v_proj
         if k is None or v is None:
             return attention
-        if self._dialect.interleaved:
+        if self.dialect.interleaved:
             q, k = (replace(linear, interleaved=attention.head_dim) for linear in (q, k))
         gate = attention.output_gate
         if self._has(fused := _beside(q, "attn_qkv")):  # by the converter's --fuse-qkv
@@ -112,10 +107,10 @@ class _Converter:
 
     def _with_bias(self, linear: Linear) -> Linear:
         """No key says which projections have one."""
-        return replace(linear, bias=f"{linear.name}.bias" in self._stored)
+        return replace(linear, bias=f"{linear.name}.bias" in self.stored)
 
     def _has(self, name: str) -> bool:
-        return f"{name}.weight" in self._stored
+        return f"{name}.weight" in self.stored
 
 
 def _beside(linear: Linear, name: str) -> str:
