@@ -2,24 +2,28 @@
 
 huggingface_hub does all that needs the network, and all writing to the cache. A cached model is
 found without that library, because importing `snapshot_download` would add 0.2 s to every start.
-A cached model stays at its commit, so its answers do not change.
+A cached model stays at its commit, so its answers do not change, until `hf download` moves main.
 """
 
+import errno
 import glob
 import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 
-from forerun.checkpoint.hub_errors import explained
 from forerun.errors import ForerunError, log
 
 HUB_ID = re.compile(r"(?!.*--)(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _LISTING_TIMEOUT_S = 10
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
+_LOG_IN = "run `hf auth login` or set HF_TOKEN"
+_OR_FOLDER = "or give a folder that holds the model"
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class Snapshot:
             from huggingface_hub import hf_hub_download
 
             commit, cache = self.folder.name, cache_folder()
-            with explained(self.hub_id, f"{filename} of {self.hub_id}", cache):
+            with _explained(self.hub_id, f"{filename} of {self.hub_id}"):
                 if not self.online:  # asking fails at once, where a download would retry for long
                     _ask_hub(self.hub_id, commit)
                 hf_hub_download(self.hub_id, filename, revision=commit, cache_dir=cache)
@@ -55,7 +59,7 @@ class Snapshot:
         # The first download becomes the cache's main commit, and later ones leave that as it is.
         revision = self.folder.name if _main_commit(self.hub_id) else None
         patterns, cache = list(map(glob.escape, filenames)), cache_folder()
-        with explained(self.hub_id, self.hub_id, cache), disable_progress_bars():
+        with _explained(self.hub_id, self.hub_id), disable_progress_bars():
             snapshot_download(
                 self.hub_id, revision=revision, allow_patterns=patterns, cache_dir=cache
             )
@@ -77,7 +81,7 @@ def find_snapshot(
     if whole and (is_main or any_commit) and recorded_files(whole.folder):
         return whole
     try:
-        with explained(hub_id, f"the file list of {hub_id}" if whole else hub_id, cache_folder()):
+        with _explained(hub_id, f"the file list of {hub_id}" if whole else hub_id):
             return _ask_hub(hub_id, None if any_commit and not is_main else main)
     except ForerunError as error:
         if whole is None:
@@ -137,3 +141,58 @@ def _main_commit(hub_id: str) -> str | None:
 
 def _repository(hub_id: str) -> Path:
     return cache_folder() / f"models--{hub_id.replace('/', '--')}"
+
+
+@contextmanager
+def _explained(model: str, subject: str) -> Iterator[None]:
+    """Make a failure one line. `subject` is what is being fetched: the model, or one file."""
+    try:
+        yield
+    except Exception as error:  # each HTTP and Xet client has exceptions of its own
+        raise ForerunError(_explain(error, model, subject)) from error
+
+
+def _explain(error: BaseException, model: str, subject: str) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError):  # what a download makes of most causes
+        error = error.__cause__ or error
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return f"{subject} is not in the cache, and HF_HUB_OFFLINE is set. Unset it, {_OR_FOLDER}."
+    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+        return (
+            f"Cannot save {subject} in {cache_folder()}: {error.strerror}. Free some space, or set "
+            "HF_HOME to a folder that you can write to."
+        )
+    unknown = (
+        f"{model} is neither a folder nor a model on the Hugging Face hub. Check the spelling; for "
+        f"a private model, {_LOG_IN}."
+    )
+    if isinstance(error, errors.HFValidationError):
+        return unknown
+    if not isinstance(error, errors.HfHubHTTPError):
+        cause = str(error).strip().partition("\n")[0][:160] or type(error).__name__
+        return (
+            f"Cannot download {subject} ({cause}). Check the network and try again, {_OR_FOLDER}."
+        )
+
+    status = error.response.status_code
+    said = f"{status} {error.server_message!r:.160}" if error.server_message else status
+    failure = f"Cannot download {subject}: the hub answered {said}"
+    # The hub also answers 401 for a model that is missing or gated, but only without a token.
+    if status == HTTPStatus.UNAUTHORIZED and "authorization" in error.response.request.headers:
+        return f"{failure}, so the token is wrong or has expired. With a new one, {_LOG_IN}."
+    if isinstance(error, errors.GatedRepoError):
+        return f"{model} is gated. Accept its terms on its Hugging Face page, then {_LOG_IN}."
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return unknown
+    if isinstance(error, errors.RevisionNotFoundError):
+        return (
+            f"The cache holds part of a commit of {model} that the hub no longer has. To move to "
+            f"the newest, run `hf download {model} config.json`."
+        )
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        return f"{failure}, so access is denied. With a token that may read the model, {_LOG_IN}."
+    if status == HTTPStatus.TOO_MANY_REQUESTS:
+        return f"{failure}, so its rate limit is reached. Wait a few minutes, or {_LOG_IN}."
+    return f"{failure}. Try again later, {_OR_FOLDER}."

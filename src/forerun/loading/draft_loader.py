@@ -150,12 +150,8 @@ class _Loader:
         """A draft's tokenizer, unless its ids mean what the target's do."""
         target, name = self.target.checkpoint, "tokenizer.json"
         # The two files are usually the same, which spares parsing one before the first token.
-        has_both = target and target.has(name) and draft.has(name)
-        if (
-            target
-            and has_both
-            and filecmp.cmp(target.fetch(name), draft.fetch(name), shallow=False)
-        ):
+        files = [each.fetch(name) for each in (target, draft) if each and each.has(name)]
+        if len(files) == 2 and filecmp.cmp(files[0], files[1], shallow=False):
             return None
         codec = load_codec(draft, self.settings.trust_remote_code)
         return None if self.target.codec.first_difference(codec) is None else codec

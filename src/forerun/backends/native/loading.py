@@ -44,10 +44,14 @@ def load_model(
         ) from None
 
 
-def check_room(name: str, size: float, dtype: str, budget: int | None) -> None:
-    """For a drafter's weights."""
-    if size > _available(budget):
-        raise _too_large(name, size, f"in {dtype}", budget, "Free some, or use another --draft.")
+def check_room(name: str, size: float, form: str, budget: int | None, remedy: str) -> None:
+    """`budget` is what is left of --memory, if that was given."""
+    if size > (available := _available(budget)):
+        raise ForerunError(
+            f"{name} needs {_amount(size)} of memory {form}, and {_amount(available)} is "
+            f"{'available (--memory overrides that)' if budget is None else 'left of --memory'}. "
+            f"{remedy}"
+        )
 
 
 def _check_memory(name: str, spec: ModelSpec, dtype: str, asked: str, budget: int | None) -> None:
@@ -64,15 +68,14 @@ def _check_memory(name: str, spec: ModelSpec, dtype: str, asked: str, budget: in
         rest = width * sum(linear.num_parameters for linear in packed)
         return floats * BYTES_PER_WEIGHT[dtype] + rest + finer + _working_bytes(budget)
 
-    if size(dtype) <= (available := _available(budget)):
-        return
+    available = _available(budget)
     fits = next((smaller for smaller in ("bf16", "q8", "q4") if size(smaller) <= available), None)
     remedy = (
         f"Use --dtype {fits}, which needs {_amount(size(fits))}."
         if fits
         else f"Even --dtype q4 needs {_amount(size('q4'))}: free some, or use a smaller model."
     )
-    raise _too_large(name, size(dtype), f"in {dtype}", budget, remedy)
+    check_room(name, size(dtype), f"in {dtype}", budget, remedy)
 
 
 def _check_quantized_memory(checkpoint: Checkpoint, budget: int | None) -> None:
@@ -80,9 +83,8 @@ def _check_quantized_memory(checkpoint: Checkpoint, budget: int | None) -> None:
     unloaded = (*spec.spare, *([spec.layer_inputs.table.name] if spec.layer_inputs else []))
     loaded = (t for name, t in checkpoint.weights().items() if not name.startswith(unloaded))
     size = sum(map(repacked_bytes, loaded)) + _working_bytes(budget)
-    if size > _available(budget):
-        remedy = "Free some, or choose a smaller quantisation or model."
-        raise _too_large(checkpoint.name, size, "as it is", budget, remedy)
+    remedy = "Free some, or choose a smaller quantisation or model."
+    check_room(checkpoint.name, size, "as it is", budget, remedy)
 
 
 def _working_bytes(budget: int | None) -> int:
@@ -91,14 +93,6 @@ def _working_bytes(budget: int | None) -> int:
 
 def _available(budget: int | None) -> int:
     return machine.available_memory() if budget is None else budget
-
-
-def _too_large(name: str, size: float, form: str, budget: int | None, remedy: str) -> ForerunError:
-    return ForerunError(
-        f"{name} needs {_amount(size)} of memory {form}, and {_amount(_available(budget))} is "
-        f"{'available (--memory overrides that)' if budget is None else 'left of --memory'}. "
-        f"{remedy}"
-    )
 
 
 def _amount(size: float) -> str:

@@ -1,4 +1,8 @@
-"""The back end that runs models through transformers. Importing it imports torch."""
+"""The back end that runs models through transformers. Importing it imports torch.
+
+torch's sums depend on how many rows a pass has, so a near tie can fall otherwise than in plain
+decoding. That is rare in f32, and common in bf16 and f16.
+"""
 
 import os
 import sys

@@ -20,7 +20,8 @@ class TorchCache:
     """Every layer's keys and values, in slots for the committed tokens and then the pending ones.
 
     Layers with a sliding window keep their whole past too, so that any length can be restored. A
-    pass writes only beyond the slots in use, so one that fails leaves them as they were.
+    pass writes only beyond the slots in use, so one that fails leaves them as they were. A fork
+    copies its slots.
 
     A cache without `rollback` has no slots. Its `state` is the model's own kind of cache.
     """

@@ -79,7 +79,8 @@ def wrap_model(model: Any, *, threads: int | None, context: int | None = None) -
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise ForerunError(f"{kind} is not a causal language model; load with AutoModelForCausalLM")
     fitted = _fit(model, model.name_or_path or kind, threads, context)
-    # torch counts each tensor's changes in place, such as an optimiser's steps.
+    # torch counts each tensor's changes in place, such as an optimiser's steps, but not those
+    # made through `.data`. After those, a move or a switch of adapters, the caller loads again.
     weights = [weight for weight in model.parameters() if not weight.is_inference()]
     fitted.info = replace(fitted.info, version=lambda: sum(each._version for each in weights))
     return fitted

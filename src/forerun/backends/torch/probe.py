@@ -25,11 +25,11 @@ from forerun.models.spec import FINAL
 
 _DTYPE_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 _RUNNERS = (  # the fastest first
-    PackedRunner,
-    partial(PaddedRunner, batches=True),
-    partial(PaddedRunner, batches=False),
-    partial(RecurrentRunner, resumes=True),
-    partial(RecurrentRunner, resumes=False),
+    PackedRunner,  # as for Llama, Gemma, GPT-2 and Mixtral
+    partial(PaddedRunner, batches=True),  # BLOOM, Falcon, OPT, DeepSeek-V3
+    partial(PaddedRunner, batches=False),  # RoFormer, BART's decoder
+    partial(RecurrentRunner, resumes=True),  # Qwen3.5
+    partial(RecurrentRunner, resumes=False),  # Mamba, Jamba
 )
 
 

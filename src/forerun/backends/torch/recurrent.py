@@ -1,4 +1,7 @@
-"""Recurrent and hybrid models, over their own kind of cache, which cannot be rolled back."""
+"""Recurrent and hybrid models, over their own kind of cache, which cannot be rolled back.
+
+So they get no drafts and reuse no prefix, and their attention layers copy the past at each step.
+"""
 
 from collections.abc import Sequence
 

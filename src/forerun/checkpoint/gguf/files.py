@@ -40,7 +40,10 @@ def label(first: str, files: Collection[str]) -> str:
 
 
 def download(hub_id: str, quant: str) -> Path:
-    """The first file of that quantisation, with its splits and nothing else in the cache."""
+    """The first file of that quantisation, with its splits and nothing else in the cache.
+
+    The settings are inside, so all of it downloads even for a model that is then refused.
+    """
 
     def is_whole(folder: Path, files: Collection[str]) -> bool:
         found = _matching(files, quant)

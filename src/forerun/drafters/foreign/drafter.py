@@ -1,6 +1,10 @@
-"""The drafter for a model with another tokenizer. Its guesses are all point masses."""
+"""The drafter for a model with another tokenizer. Its guesses are all point masses.
+
+So unseeded sampling keeps fewer of them than of a draft that shares the target's tokenizer.
+"""
 
 from collections.abc import Generator, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Self
 
@@ -8,14 +12,17 @@ import numpy as np
 
 from forerun.arrays import Floats
 from forerun.backends.interface import Model, Segment
-from forerun.chat.messages import Chat
+from forerun.chat.formats import GENERIC
+from forerun.chat.messages import Chat, Message
+from forerun.chat.template.renderer import template_of
+from forerun.chat.template.rewrites import Fit
+from forerun.chat.template.whole import render_whole
 from forerun.drafters.excerpt import Excerpt
-from forerun.drafters.foreign.opening import render_chat
 from forerun.drafters.foreign.transcript import Continuation, PrefixIndex, Reader
 from forerun.drafters.foreign.tree import LOOKBACK, GuessTree
 from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState, Footprint, Path
 from forerun.drafters.model import race_guesses
-from forerun.errors import RequestError
+from forerun.errors import ForerunError, RequestError
 from forerun.sampling.guess import Guess
 from forerun.tokenizer.codec import Codec
 from forerun.tokenizer.spelling import Speller, split_unfinished
@@ -27,6 +34,9 @@ _DRAFT_SHARE = 0.125  # of the draft's context is kept free for guesses
 _CHARACTER_BYTES = 4  # in UTF-8, and so the most tokens that one character takes
 _LOOKAHEAD = 2  # tokens past the deepest guess, after which it will hardly be cut differently
 _LOOKAHEAD_STEPS = 24  # enough for those tokens or an indent, a character at a time
+# A chat is rendered on the engine's thread, so that work is bounded.
+_MAX_MESSAGES = 63
+_TOKEN_CHARS = 6  # ordinary text has fewer characters than this for each token
 
 _Work = Generator[Segment, Floats, Answer]
 
@@ -136,7 +146,7 @@ class ForeignState(DraftState):
     def _opening(self) -> tuple[list[int], bytes]:
         """The draft's tokens for the text so far, and the start of a character that they lack."""
         context, codec, window = self.context, self._drafter.speller.codec, self._window
-        chat = render_chat(codec, self._chat, window)
+        chat = _render_chat(codec, self._chat, window)
         first = 0 if chat is None else context.num_prompt
         recent = max(first, len(context.tokens) - window)
         data, unfinished = split_unfinished(self._text(recent))
@@ -212,3 +222,24 @@ class ForeignDrafter(Drafter[ForeignState]):
 def _crosses(token: int, codec: Codec, other: Codec) -> bool:
     """Text does. A special token does only if the other tokenizer has it too."""
     return codec.is_text(token) or other.token_id(codec.token_text(token)) is not None
+
+
+def _render_chat(codec: Codec, chat: Chat | None, window: int) -> str | None:
+    """The recent turns in the draft's own template; None if it has none that takes them."""
+    if chat is None or not codec.has_template:
+        return None
+    with suppress(ForerunError):
+        template = template_of(codec)
+        recent = chat._replace(messages=_recent_turns(chat.messages, _TOKEN_CHARS * window))
+        return render_whole(template, recent, Fit(template.shows, GENERIC), {}).text
+    return None
+
+
+def _recent_turns(messages: Sequence[Message], characters: int) -> list[Message]:
+    turns: list[Message] = []
+    for message in reversed(messages[-_MAX_MESSAGES:]):
+        if characters <= 0:
+            break
+        turns.insert(0, {"role": message["role"], "content": message["content"][-characters:]})
+        characters -= len(message["content"])
+    return turns

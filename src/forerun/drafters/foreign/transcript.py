@@ -22,7 +22,9 @@ from forerun.tokenizer.spelling import (
     starts_character,
 )
 
-_UNSETTLED = 4  # the last tokens of a text, which more text may cut differently
+# The last tokens of a text, which more text may cut differently. Only these are cut anew, so a
+# round's work does not grow with the text.
+_UNSETTLED = 4
 _REWRITTEN = 16  # more tokens than a template puts between the last message and the reply
 _MARK_EVERY = 128  # tokens: what a cache that forgets may read again if the text is cut anew
 _CHOICES = 4  # tokens taken from a row. Some will be the same guess, or none, for the target

@@ -4,6 +4,9 @@ One pass over [newest token, mask, mask, ...] guesses a token in each slot. Each
 its keys and values of the fused taps. No slot sees what the others guess. DSpark mends that with a
 Markov head, which adds to a slot's logits according to the token before it, and so is applied along
 each path of the tree.
+
+A sliding window counts back from each slot, as in z-lab's code. speculators trains with one that
+counts from the block's first slot, and so reaches a few tokens further back.
 """
 
 import math

@@ -57,7 +57,8 @@ class TappedDrafter(Drafter[State]):
         self._dtype = dtype if dtype in BYTES_PER_WEIGHT else "q8"  # for what is packed here
         self._head = spec.lm_head if self._has_offsets or self._is_own(spec.lm_head) else None
         size = layers + (self._head.num_parameters if self._head else scored)
-        check_room(self._origin, size * BYTES_PER_WEIGHT[self._dtype], self._dtype, source.memory)
+        nbytes, remedy = size * BYTES_PER_WEIGHT[self._dtype], "Free some, or use another --draft."
+        check_room(self._origin, nbytes, f"in {self._dtype}", source.memory, remedy)
 
         self._embeddings: Callable[[Sequence[int]], Floats] = target.embeddings
         if self._may_embed and self._is_own(spec.embed_tokens):

@@ -34,7 +34,7 @@ class Source:
         return Fields(self.checkpoint.config, self.checkpoint.name)
 
     def check_target(self, width: int, vocab_size: int, num_layers: int | None = None) -> None:
-        """Refuse a target that is not of the shape that the drafter was made for."""
+        """Refuse a target of another shape. One of the same, such as a fine-tune, may do well."""
         info = self.target.info
         for what, theirs, ours in (
             ("a width of {}", width, info.hidden_size),

@@ -72,6 +72,7 @@ def _experts(config: Fields, i: int) -> Mlp:
 
 
 def _from_gguf(header: Fields, config: dict[str, Any]) -> dict[str, Any]:
+    """The file lacks the gate's slope and limit. The defaults are the published models'."""
     settings, scaling = experts.from_gguf(header), config["rope_scaling"]
     return {
         **settings,

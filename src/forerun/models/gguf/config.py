@@ -115,7 +115,10 @@ def model_name(metadata: Fields) -> str:
 
 
 def _with_common_keys(spec: ModelSpec, header: Fields, unread: Collection[str]) -> ModelSpec:
-    """Keys that the file of any family may have. A family that has windows has read its own."""
+    """Keys that the file of any family may have. A family that has windows has read its own.
+
+    The converter drops Mistral's and Qwen2's. They then see the whole context, as in llama.cpp.
+    """
     key = "attention.sliding_window"
     window = header.count(key, 0, low=0) if key in unread else 0
     factor = header.optional_number("rope.scaling.attn_factor") or 1

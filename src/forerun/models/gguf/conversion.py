@@ -13,7 +13,7 @@ _IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 
 def usual_names(dialect: Dialect) -> dict[str, str]:
     """The converter's own table. Layers are named alike, so the first stands for all."""
-    import gguf  # here, since that takes a twentieth of a second
+    import gguf  # here, since it is slow to import
 
     architectures = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
     table = gguf.get_tensor_name_map(architectures[dialect.architecture], 1)
