@@ -41,6 +41,8 @@ class Declared:
         for each, declaration in declarations(type(self)):
             if declaration.bounds and (value := getattr(self, each.name)) is not each.default:
                 declaration.bounds.check(each.name, value)
+                if is_whole(value):  # NumPy's integers would overflow, and are not JSON
+                    object.__setattr__(self, each.name, int(value))
 
 
 def declarations(kind: type[Declared]) -> Iterator[tuple[Any, Declaration]]:

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
+import numpy as np
 import pytest
 
 import forerun
@@ -89,3 +90,8 @@ def test_every_declared_bound_is_checked(kind):
     for name in names:
         with pytest.raises(ForerunError, match=f"^{name} must be "):
             kind(**{name: object()})
+
+
+def test_numpy_integers_become_plain_ones():
+    values = Settings(context=np.int8(100)).context, Options(max_tokens=np.uint8(200)).max_tokens
+    assert json.dumps(values) == "[100, 200]"
