@@ -2,13 +2,13 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
 from time import perf_counter
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from forerun.backends.interface import Model
 from forerun.drafters.forced import GrammarDrafter
@@ -29,7 +29,6 @@ from forerun.requests.request import Request
 from forerun.settings import Settings
 from forerun.tokenizer.codec import Codec
 
-_Item = TypeVar("_Item")
 _WAKE_S = 0.2
 
 
@@ -97,10 +96,12 @@ class Runtime:
         gamma = self.settings.gamma if request.gamma is None else request.gamma
         if not self.target.info.rollback:
             gamma = 0
-        job = Job(
+        if request.schema:
+            emit = partial(_emit_if_fitting, request.schema, emit, lambda: job.cancelled)
+        job: Job = Job(
             replace(request, scope=(request.scope, self.target.info.version())),
             self.codec,
-            partial(_emit_if_fitting, request.schema, emit) if request.schema else emit,
+            emit,
             self._clock,
             gamma=None if isinstance(gamma, str) else gamma,
             group=group,
@@ -111,19 +112,11 @@ class Runtime:
 
     def stream(self, request: Request) -> Generator[Event, None, None]:
         """The work starts with the first `next`, and stops when the generator is closed."""
-        events: SimpleQueue[Event | ForerunError] = SimpleQueue()
-        self._worker.check_may_wait()
-        job = self.submit(request, events.put)
-        try:
-            while True:
-                event = self._wait_for(events)
+        with closing(self.run_many([request], every_event=True)) as events:
+            for _, event in events:
                 if isinstance(event, ForerunError):
                     raise event
                 yield event
-                if event.reply:
-                    return
-        finally:
-            job.cancel()
 
     def finish(self, request: Request) -> Event:
         """The request's last event."""
@@ -133,7 +126,11 @@ class Runtime:
         return result
 
     def run_many(
-        self, requests: Iterable[Request | ForerunError], *, hidden_states: bool = False
+        self,
+        requests: Iterable[Request | ForerunError],
+        *,
+        every_event: bool = False,
+        hidden_states: bool = False,
     ) -> Generator[tuple[int, Event | ForerunError], None, None]:
         """Each request's index and last event, as they finish. It reads one batch ahead.
 
@@ -144,35 +141,35 @@ class Runtime:
         jobs: dict[int, Job] = {}
 
         def emit(index: int, event: Event | ForerunError) -> None:
-            if isinstance(event, ForerunError) or event.reply:
+            if every_event or _is_last(event):
                 results.put((index, event))
 
         def take() -> tuple[int, Event | ForerunError]:
-            index, result = self._wait_for(results)
-            del jobs[index]
-            return index, result
+            self._worker.check_may_wait()
+            while True:  # a Ctrl-C that lands just before a wait begins is seen only when it ends
+                with suppress(Empty):
+                    index, event = results.get(timeout=_WAKE_S)
+                    if _is_last(event):
+                        del jobs[index]
+                    return index, event
 
-        def until_failure() -> Iterator[Request | ForerunError]:
-            try:
-                for request in requests:  # noqa: UP028  (`yield from` would close the caller's)
-                    yield request
-            except Exception as error:
-                failures.append(error)
-
-        failures: list[Exception] = []
         submit = partial(self.submit, group=object(), hidden_states=hidden_states)
+        failure = None
         try:
-            for index, request in enumerate(until_failure()):
-                if isinstance(request, ForerunError):
-                    yield index, request
-                else:
-                    jobs[index] = submit(request, partial(emit, index))
-                while len(jobs) >= MAX_RUNNING or not results.empty():
-                    yield take()
+            try:
+                for index, request in enumerate(requests):
+                    if isinstance(request, ForerunError):
+                        yield index, request
+                    else:
+                        jobs[index] = submit(request, partial(emit, index))
+                    while len(jobs) >= MAX_RUNNING or not results.empty():
+                        yield take()
+            except Exception as error:
+                failure = error
             while jobs:
                 yield take()
-            if failures:
-                raise failures[0]
+            if failure is not None:
+                raise failure
         finally:
             for job in jobs.values():
                 job.cancel()
@@ -185,12 +182,6 @@ class Runtime:
         """Fail what is unfinished, and stop the thread."""
         self._worker.close()
 
-    def _wait_for(self, queue: SimpleQueue[_Item]) -> _Item:
-        self._worker.check_may_wait()
-        while True:  # a Ctrl-C that lands just before a wait begins is seen only when it ends
-            with suppress(Empty):
-                return queue.get(timeout=_WAKE_S)
-
     def __enter__(self) -> Self:
         return self
 
@@ -198,21 +189,40 @@ class Runtime:
         self.close()
 
 
-def _emit_if_fitting(schema: ReplySchema, emit: Emit, event: Event | ForerunError) -> None:
-    """A reply that its grammar could not vouch for is checked, while the other replies go on."""
+def _is_last(event: Event | ForerunError) -> bool:
+    return isinstance(event, ForerunError) or event.reply is not None
 
-    def check(last: Event, content: str, was_stopped: bool) -> None:
-        with suppress(Exception):  # the receiver has gone
-            try:
-                schema.check(content, was_stopped=was_stopped)
-            except ForerunError as error:
-                return emit(error)
-            emit(last)
+
+def _emit_if_fitting(
+    schema: ReplySchema, emit: Emit, cancelled: Callable[[], bool], event: Event | ForerunError
+) -> None:
+    """A reply that its grammar could not vouch for is checked, while the other replies go on.
+
+    Its thread waits for one of a few child processes, and ends early if the caller leaves.
+    """
+
+    def check_cancelled() -> None:
+        if cancelled():
+            raise ForerunError("The request was cancelled.")
+
+    def check(content: str, was_stopped: bool) -> None:
+        outcome = event
+        try:
+            schema.check(content, was_stopped, check_cancelled)
+        except ForerunError as error:
+            outcome = error
+        except Exception as error:  # the caller would otherwise wait for ever
+            outcome = ForerunError(f"The reply could not be checked: {error!r:.300}")
+        if not cancelled():
+            with suppress(Exception):  # the receiver has gone
+                emit(outcome)
 
     if isinstance(event, Event) and event.reply and event.reply.finish_reason == "stop":
         was_stopped = bool(event.ending and event.ending.stop_string)
         if was_stopped or not schema.is_enforced:
-            return threading.Thread(
-                target=check, args=(event, event.reply.content, was_stopped)
-            ).start()
+            work = partial(check, event.reply.content, was_stopped)
+            try:
+                return threading.Thread(target=work, daemon=True).start()
+            except RuntimeError:  # there can be no more threads, so the other replies must wait
+                return work()
     emit(event)

@@ -5,13 +5,11 @@ import numpy as np
 import pytest
 
 from forerun.errors import RequestError
-from forerun.grammar import response_format as response_formats
-from forerun.grammar.compiler import Compiler
-from forerun.tokenizer.codec import Codec
+from tests.grammar.compiling import compile_format, lexicon_of
 from tests.tiny import VOCAB_SIZE, byte_tokenizer, letter_tokenizer
 
 EOS = 258
-TOKENIZER = byte_tokenizer()
+LEXICON = lexicon_of(byte_tokenizer(), VOCAB_SIZE)
 PERSON = {
     "type": "object",
     "properties": {
@@ -25,17 +23,12 @@ PERSON = {
 }
 
 
-def compile_format(response_format, tokenizer, vocab_size, eos_ids):
-    compiler = Compiler(Codec(tokenizer, "model", None, {}), vocab_size)
-    return response_formats.compile_format(compiler, response_format, eos_ids)
-
-
 def as_format(schema):
     return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
 
 
 def grammar_of(schema, vocab_size=VOCAB_SIZE, eos_ids=(EOS,)):
-    return compile_format(as_format(schema), TOKENIZER, vocab_size, eos_ids)
+    return compile_format(lexicon_of(byte_tokenizer(), vocab_size), as_format(schema), eos_ids)
 
 
 def following(state, text):
@@ -49,7 +42,7 @@ def chain(links):
 
 
 def test_text_needs_no_grammar():
-    assert compile_format({"type": "text"}, TOKENIZER, VOCAB_SIZE, ()) is None
+    assert compile_format(LEXICON, {"type": "text"}, ()) is None
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -72,7 +65,7 @@ def test_walks_fit_the_schema_and_looking_ahead_changes_nothing(seed):
 
 
 def test_json_object_is_an_object_and_then_the_end():
-    state = compile_format({"type": "json_object"}, TOKENIZER, VOCAB_SIZE, {256, EOS}).start()
+    state = compile_format(LEXICON, {"type": "json_object"}, {256, EOS}).start()
     assert following(state, "") == {ord("{")}
     assert following(state, '{\n  "a": [\n    1\n  ]\n}') == {256, EOS}
     assert following(state, "{\n\n") is None
@@ -127,7 +120,7 @@ def test_a_dead_end_fails_the_reply_only_if_the_reply_goes_there():
 )
 def test_a_bad_format_is_refused_in_one_line(response_format, cause):
     with pytest.raises(RequestError, match=cause) as caught:
-        compile_format(response_format, TOKENIZER, VOCAB_SIZE, {EOS})
+        compile_format(LEXICON, response_format, {EOS})
     assert caught.value.field == "response_format" and "\n" not in str(caught.value)
 
 
@@ -139,4 +132,4 @@ def test_a_model_that_cannot_write_json_is_refused():
     with pytest.raises(RequestError, match="eos_token_id"):
         grammar_of(PERSON, eos_ids=())
     with pytest.raises(RequestError, match="byte-level"):
-        compile_format({"type": "json_object"}, letter_tokenizer(8), 8, {7})
+        compile_format(lexicon_of(letter_tokenizer(8), 8), {"type": "json_object"}, {7})

@@ -23,14 +23,14 @@ from tokenizers import AddedToken
 from forerun.errors import RequestError
 from forerun.grammar import constraint as grammars
 from forerun.grammar import trial
-from forerun.grammar.compiler import Compiler
-from forerun.grammar.response_format import compile_format
+from forerun.grammar.lexicon import Lexicon
 from forerun.tokenizer.codec import Codec
+from tests.grammar.compiling import compile_format, lexicon_of
 from tests.tiny import VOCAB_SIZE, byte_tokenizer
 from tests.tokenizer.conftest import llama_tokenizer  # noqa: F401
 
 EOS = 258
-COMPILER = Compiler(Codec(byte_tokenizer(), "model", None, {}), VOCAB_SIZE)
+LEXICON = lexicon_of(byte_tokenizer(), VOCAB_SIZE)
 ID = "6f1c2a9e-3b7d-4c58-9a01-5d2e8f7b6c43"
 
 
@@ -67,10 +67,10 @@ def no_trial(monkeypatch):
     monkeypatch.setattr(trial, "compiles_within_limits", lambda *_: True)
 
 
-def compiled(schema, compiler=COMPILER, eos=EOS, **options):
+def compiled(schema, lexicon=LEXICON, eos=EOS, **options):
     schema = schema if isinstance(schema, dict) else TypeAdapter(schema).json_schema()
     response_format = {"type": "json_schema", "json_schema": {"schema": schema}}
-    return compile_format(compiler, response_format, [eos], **options)
+    return compile_format(lexicon, response_format, [eos], **options)
 
 
 def can_write(grammar, value):
@@ -186,10 +186,10 @@ def test_one_of_is_not_loosened_where_its_branches_overlap(no_trial):
 
 
 def test_json_schema_without_a_schema_is_any_object():
-    grammar = compile_format(COMPILER, {"type": "json_schema", "json_schema": {"name": "x"}}, [EOS])
+    grammar = compile_format(LEXICON, {"type": "json_schema", "json_schema": {"name": "x"}}, [EOS])
     assert can_write(grammar, {"a": [1]}) and not can_write(grammar, 1)
     with pytest.raises(RequestError, match="wrong place"):
-        compile_format(COMPILER, {"type": "json_schema", "json_schema": {"type": "integer"}}, [EOS])
+        compile_format(LEXICON, {"type": "json_schema", "json_schema": {"type": "integer"}}, [EOS])
 
 
 @pytest.mark.parametrize("sentencepiece", [False, True])
@@ -198,15 +198,15 @@ def test_a_string_may_hold_the_text_of_any_added_token(request, sentencepiece, t
     tokenizer = request.getfixturevalue("llama_tokenizer") if sentencepiece else byte_tokenizer()
     tokenizer.add_tokens([AddedToken("<think>", normalized=False)])
     codec, eos = Codec(tokenizer, "model", None, {}), 2 if sentencepiece else EOS
-    compiler = Compiler(codec, codec.size)
-    state, tokens = compiled({"const": text}, compiler, eos).start(), []
+    lexicon = Lexicon(codec, codec.size)
+    state, tokens = compiled({"const": text}, lexicon, eos).start(), []
     while eos not in tokens:
         tokens.append(int(np.flatnonzero(state.allowed(()))[-1]))
         state.push(tokens[-1])
     assert json.loads(codec.decode(tokens)) == text
 
     quote = tokenizer.token_to_id("<0x22>" if sentencepiece else '"')
-    inside = compiled({"type": "string"}, compiler, eos).start().allowed([quote])
+    inside = compiled({"type": "string"}, lexicon, eos).start().allowed([quote])
     assert inside[codec.token_id("<think>")] and not inside[list(codec.special_ids)].any()
 
 
@@ -214,16 +214,14 @@ def test_costly_schemas_are_refused_under_an_address_cap():
     script = """
 import json, resource, sys
 from forerun.errors import RequestError
-from forerun.grammar.compiler import Compiler
-from forerun.grammar.response_format import compile_format
-from forerun.tokenizer.codec import Codec
+from tests.grammar.compiling import compile_format, lexicon_of
 from tests.tiny import byte_tokenizer
 
 resource.setrlimit(resource.RLIMIT_AS, (3_500_000_000, 3_500_000_000))
-compiler = Compiler(Codec(byte_tokenizer(), "model", None, {}), 259)
+lexicon = lexicon_of(byte_tokenizer(), 259)
 for schema in json.load(sys.stdin):
     try:
-        compile_format(compiler, {"type": "json_object", "schema": schema}, [258])
+        compile_format(lexicon, {"type": "json_object", "schema": schema}, [258])
     except RequestError as error:
         print(error)
 """
@@ -255,11 +253,11 @@ def test_a_trial_ends_with_its_request():
 
 
 def test_only_a_new_schema_gets_a_trial(monkeypatch):
-    tried, real = [], trial.compiles_within_limits
-    monkeypatch.setattr(trial, "compiles_within_limits", lambda *a: tried.append(a) or real(*a))
+    tried, real = [], trial._run
+    monkeypatch.setattr(trial, "_run", lambda *a: tried.append(a) or real(*a))
     for schema in ({"type": "object"}, string("^once$"), string("^once$")):
         compiled(schema)
-    assert len(tried) == 1 and "once" in tried[0][0]
+    assert len(tried) == 1 and "once" in tried[0][1]
 
 
 def test_a_reply_whose_masks_stay_slow_is_ended(monkeypatch):
@@ -275,7 +273,7 @@ def test_a_reply_whose_masks_stay_slow_is_ended(monkeypatch):
 def test_a_schema_under_another_key_is_refused(no_trial):
     wrapper = {"name": "a", "parameters": {"type": "boolean"}}
     with pytest.raises(RequestError, match="wrong place"):
-        compile_format(COMPILER, {"type": "json_schema", "json_schema": wrapper}, [EOS])
+        compile_format(LEXICON, {"type": "json_schema", "json_schema": wrapper}, [EOS])
 
 
 def test_the_fault_in_a_pattern_is_named(no_trial):

@@ -10,9 +10,8 @@ from transformers import AutoTokenizer
 import forerun
 from forerun.chat.template import sandbox
 from forerun.errors import ContextError, RequestError
-from forerun.requests import warning_log
 from forerun.requests.options import Options
-from forerun.requests.prepare import Preparer
+from forerun.requests.prepare import MAX_WARNINGS, Preparer
 from forerun.tokenizer.codec import Codec
 from tests.tiny import CHATML, byte_tokenizer, edit_json, make_checkpoint
 
@@ -201,7 +200,7 @@ def test_a_client_cannot_flood_the_log(caplog):
     for i in range(100):
         options = Options(template_args={f"name{i // 2}": 1})
         assert subject.prepare("a", options, lambda: False).warnings
-    assert len(caplog.messages) == len(set(caplog.messages)) == warning_log.MAX_LINES
+    assert len(caplog.messages) == len(set(caplog.messages)) == MAX_WARNINGS
 
 
 @pytest.fixture

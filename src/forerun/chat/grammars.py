@@ -1,53 +1,28 @@
 """The grammars for one request's tools, schema and reasoning."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 
-from forerun.chat.format import Format
 from forerun.chat.guide import Guide
 from forerun.chat.stream import Reading
-from forerun.chat.tools import Tools
 from forerun.grammar.compiler import Compiler
 from forerun.grammar.constraint import Grammar, refusal
 from forerun.grammar.lark import Lark
 from forerun.grammar.schema import Schema
-from forerun.tokenizer.codec import Codec
 from forerun.tokenizer.spelling import Speller
 
 
-@dataclass(frozen=True, kw_only=True)
-class Demands:
-    """What a request asks of its reply."""
-
-    tools: Tools | None
-    schema: Schema | None  # of the content
-    may_reason: bool
-    budget: int | None  # of the reasoning, in tokens
-
-
-def overruns(codec: Codec, tag: str) -> dict[str, list[int]]:
-    """For each start of a tag, the tokens that would finish it and go on: "><" after "</think"."""
-    found: dict[str, list[int]] = {tag[:cut]: [] for cut in range(len(tag))}
-    for spelling, token in codec.tokenizer.get_vocab().items():
-        if tag[-1] in spelling[:-1]:
-            for start, tokens in found.items():
-                tokens += [token] if tag in start + spelling[:-1] else []
-    return found
-
-
 def make_guide(
-    demands: Demands,
-    format: Format,
     reading: Reading,
-    eos_ids: Collection[int],
-    codec: Codec,
     compiler: Compiler,
-    overruns_of: Callable[[str], Mapping[str, Sequence[int]]],
-    check_cancelled: Callable[[], None],
+    schema: Schema | None,
+    may_reason: bool,
+    budget: int | None,
 ) -> Guide:
-    tools, parser, syntax = demands.tools, reading.parser, reading.parser.syntax
+    """`schema` is for the content, and `budget` is the most tokens of reasoning."""
+    parser, lexicon, eos_ids = reading.parser, compiler.lexicon, compiler.eos_ids
+    format, tools, syntax, codec = parser.format, parser.tools, parser.syntax, lexicon.codec
     must_call, reasoning = bool(tools and tools.required), format.reasoning
-    schema = None if must_call else demands.schema
+    schema = None if must_call else schema
 
     def compiled(rule: Callable[[Lark], str], field: str, *, usual: bool = False) -> Grammar:
         lark = Lark(parser.marks, field, usual=usual)
@@ -56,14 +31,8 @@ def make_guide(
         except RecursionError:
             raise refusal("has a schema that nests too deeply", field) from None
         # A usual grammar is a part of one that has just passed its trial.
-        return compiler.compile(
-            source,
-            eos_ids,
-            field=field,
-            unenforced=lark.unenforced,
-            trusted=usual or not lark.has_schema,
-            check_cancelled=check_cancelled,
-        )
+        trusted = usual or not lark.has_schema
+        return compiler.compile(source, field, lark.unenforced, trusted=trusted)
 
     def one_of(
         lark: Lark, *, reasons: bool = False, answers: bool = False, tagged: bool = False
@@ -90,7 +59,7 @@ def make_guide(
         )
         grammars["opening"] = compiled(
             lambda lark: one_of(
-                lark, reasons=demands.may_reason, answers=True, tagged=reading.start.tagged
+                lark, reasons=may_reason, answers=True, tagged=reading.start.tagged
             ),
             field,
         )
@@ -106,17 +75,17 @@ def make_guide(
             grammars["after_call"] = compiled(
                 lambda lark: f"{lark.gap()} | {one_of(lark)}", "tools"
             )
-    if reasoning and demands.budget is not None:
+    if reasoning and budget is not None:
         grammars["closing"] = compiled(lambda lark: lark.text(reasoning.closes), "reasoning_budget")
     ends = [codec.token_id(text) for text in format.ends]
     return Guide(
         parser=parser,
         first=reading.start,
         speller=Speller(codec, codec.is_text),
-        eos_ids=tuple(token for token in eos_ids if token < compiler.vocab_size),
-        vocab_size=compiler.vocab_size,
-        budget=demands.budget,
-        overruns=overruns_of(reasoning.closes) if reasoning and "opening" in grammars else {},
+        eos_ids=eos_ids,
+        vocab_size=lexicon.vocab_size,
+        budget=budget,
+        overruns=lexicon.overruns(reasoning.closes) if reasoning and "opening" in grammars else {},
         end_of_turn=next((i for i in (*ends, codec.eos_id, *eos_ids) if i in eos_ids), None),
         **grammars,
     )

@@ -53,6 +53,7 @@ class Parser:
         self, format: Format, codec: Codec, tools: Tools | None, stops: Iterable[str] = ()
     ) -> None:
         """Special tokens that `stops` spell get marks too."""
+        self.format, self.tools = format, tools
         reasoning = (format.reasoning.opens, format.reasoning.closes) if format.reasoning else ()
         markup = list(filter(None, (format.next_message, *format.answer_headers)))
         markup += format.other_markup
@@ -62,7 +63,7 @@ class Parser:
         self.syntax = syntax = CallSyntax(format, tools.schemas, marks) if tools else None
 
         tags = [_Tag(marks.mark(text), Kind.CONTENT) for text in markup]
-        for leading in (False, True) if syntax else ():
+        for leading in (False, True):
             triggers = syntax.triggers(leading=leading) if syntax else []
             tags += [_Tag(marks.mark(text), Kind.CALL, leading) for text in triggers]
         self._tags = {Kind.CONTENT: tags, Kind.REASONING: []}
@@ -110,7 +111,8 @@ class Parser:
         if (start := self._closing_start(place, text)) < len(text.rstrip()) - 1:  # not a lone <
             kept = text[:start].rstrip()
         _emit(place, kept, pieces)
-        pieces += [Piece(Kind.MARKUP, text[len(kept) :])] if kept != text else []
+        if kept != text:
+            pieces.append(Piece(Kind.MARKUP, text[len(kept) :]))
 
     def _may_close(self, place: Place) -> bool:
         return bool(self._answer_closes) and place.tagged and place.kind is Kind.CONTENT

@@ -5,7 +5,6 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from forerun.chat.format import Format
 from forerun.chat.parser import Kind, Parser, Piece, Place
 from forerun.chat.spacing import usual_turn, with_layout
 from forerun.parts import Content, Part, Released, Thought, ToolCall, fields, joined
@@ -20,7 +19,7 @@ class Reading:
     parser: Parser
     start: Place  # where the prompt leaves off
     apart: bool  # whether the caller takes the parts. If not, stops apply to the whole text
-    rewritten_as: Format | None = None  # if we will write it into the next prompt ourselves
+    is_rewritten: bool  # whether we, and not the template, will write it into the next prompt
 
 
 class WholeText:
@@ -61,7 +60,7 @@ class PartsFirst:
         self._parser, self._place = reading.parser, reading.start
         self._stops = Stops(list(map(self._parser.marks.mark, stop)))
         self._seed = seed
-        self._format = reading.rewritten_as
+        self._is_rewritten = reading.is_rewritten
         self._texts: list[str] = []  # marked
         self._parts: list[Part] = []
         self._written = hashlib.blake2b(digest_size=8)
@@ -105,15 +104,15 @@ class PartsFirst:
                 shown = self._parser.marks.spell(marked) if kind is Kind.CALL else unmarked(marked)
                 parts += _text_parts(kind, shown)
                 parts += [ToolCall(self._next_id(), *call) for call in calls]
-                if calls and self._format:
-                    parts[-1] = self._with_layout(self._parts + parts, self._format)
+                if calls and self._is_rewritten:
+                    parts[-1] = self._with_layout(self._parts + parts)
         self._parts += parts
         return text, parts
 
-    def _with_layout(self, parts: list[Part], format: Format) -> ToolCall:
+    def _with_layout(self, parts: list[Part]) -> ToolCall:
         calls, reply = [part for part in parts if isinstance(part, ToolCall)], fields(parts)
         functions = ({"name": each.name, "arguments": json.loads(each.arguments)} for each in calls)
-        usual = usual_turn(format, reply["reasoning"], reply["content"], functions)
+        usual = usual_turn(self._parser.format, reply["reasoning"], reply["content"], functions)
         written = self._parser.marks.spell("".join(self._texts))
         return replace(calls[-1], id=with_layout(calls[-1].id, usual, written))
 

@@ -8,13 +8,15 @@ from typing import Any
 
 from forerun.chat.notations.shapes import Shapes
 from forerun.errors import RequestError, check_unicode
-from forerun.grammar.response_format import checked_schema, require_discriminators
-from forerun.grammar.schema import Schema
+from forerun.grammar.response_format import checked_schema
+from forerun.grammar.schema import Schema, objects
 
 MAX_TOOLS = 256
 MAX_CHARS = 500_000  # of all tools, as JSON
 _NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 _NO_PARAMETERS = {"type": "object", "properties": {}}
+_MAX_SHOWN = 500  # values in one simplified tool, since links can multiply them
+_KEPT = ("description", "enum", "required")
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Tools:
     def plainly_shown(self) -> list[dict[str, Any]]:
         functions = (tool["function"] for tool in self.shown)
         try:
-            plain = [each | {"parameters": simplified(each["parameters"])} for each in functions]
+            plain = [each | {"parameters": _simplified(each["parameters"])} for each in functions]
         except RecursionError:
             raise _refusal("tools has a schema that nests too deeply.") from None
         return [{"type": "function", "function": function} for function in plain]
@@ -54,12 +56,12 @@ def read_tools(tools: object, choice: object, parallel: bool | None) -> Tools | 
     )
 
 
-def _schema(parameters: Mapping[str, Any]) -> Any:
-    try:
-        require_discriminators(schema := checked_schema(parameters, "tools"))
-        return with_nulls(schema)
-    except RecursionError:
-        raise _refusal("tools has a schema that nests too deeply.") from None
+def _schema(parameters: Mapping[str, Any]) -> Schema:
+    schema = checked_schema(parameters, "tools")
+    for node in objects(schema):  # OpenAPI's `nullable` becomes a type
+        if node.get("nullable") is True and isinstance(node.get("type"), str):
+            node["type"] = [node["type"], "null"]
+    return schema
 
 
 def _functions(tools: object) -> dict[str, dict[str, Any]]:
@@ -136,22 +138,7 @@ def _refusal(message: str) -> RequestError:
     return RequestError(message, "tools")
 
 
-_MAX_SHOWN = 500  # values in one tool, since links can multiply them
-_KEPT = ("description", "enum", "required")
-
-
-def with_nulls(value: Any) -> Any:
-    """OpenAPI's `nullable` becomes a type."""
-    if isinstance(value, list):
-        return list(map(with_nulls, value))
-    if not isinstance(value, dict):
-        return value
-    if value.get("nullable") is True and isinstance(value.get("type"), str):
-        value = value | {"type": [value["type"], "null"]}
-    return {key: with_nulls(item) for key, item in value.items()}
-
-
-def simplified(root: Schema) -> Schema:
+def _simplified(root: Schema) -> Schema:
     """For a template that reads only plain types: no links, unions or defaults."""
     shapes, left = Shapes(root), _MAX_SHOWN
 

@@ -6,10 +6,11 @@ token. A string that must hold such text could then not be written.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from forerun.grammar.constraint import refusal
 from forerun.tokenizer.codec import Codec
 from forerun.tokenizer.spelling import Speller
 
@@ -19,17 +20,31 @@ if TYPE_CHECKING:
 _CONTROL = b"\xff"  # starts the bytes of a token that llguidance must never allow as text
 
 
-def index_vocabulary(
-    codec: Codec, vocab_size: int, eos_ids: Sequence[int], field: str
-) -> LLTokenizer:
-    from llguidance import LLTokenizer, TokenizerWrapper
+class Lexicon:
+    """What one model's grammars share, each made on first use. Safe to use from several threads."""
 
-    if not codec.spells_bytes:
-        raise refusal(
-            "needs a byte-level or byte-fallback tokenizer, and this model has another", field
-        )
-    wrapper = TokenizerWrapper(_Tokenizer(codec, vocab_size, eos_ids))
-    return LLTokenizer(wrapper, eos_token=list(eos_ids))
+    def __init__(self, codec: Codec, vocab_size: int) -> None:
+        self.codec = codec
+        self.vocab_size = vocab_size
+        self.overruns = cache(partial(_overruns, codec))
+        self._lock = threading.Lock()
+        self._indexed: dict[tuple[int, ...], LLTokenizer] = {}  # by their EOS ids
+
+    def indexed(self, eos_ids: tuple[int, ...]) -> LLTokenizer:
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        with self._lock:  # indexing a vocabulary takes far longer than compiling a schema
+            if eos_ids not in self._indexed:
+                wrapper = TokenizerWrapper(_Tokenizer(self.codec, self.vocab_size, eos_ids))
+                self._indexed[eos_ids] = LLTokenizer(wrapper, eos_token=list(eos_ids))
+            return self._indexed[eos_ids]
+
+
+def _overruns(codec: Codec, tag: str) -> dict[str, list[int]]:
+    """For each start of a tag, the tokens that would finish it and go on: "><" after "</think"."""
+    spellings = [each for each in codec.tokenizer.get_vocab().items() if tag[-1] in each[0][:-1]]
+    starts = (tag[:cut] for cut in range(len(tag)))
+    return {start: [i for text, i in spellings if tag in start + text[:-1]] for start in starts}
 
 
 class _Tokenizer:

@@ -1,14 +1,13 @@
 """From OpenAI's `response_format` to a grammar, and the limits on any schema."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
-from forerun.errors import ForerunError
 from forerun.grammar import patterns, trial
 from forerun.grammar.compiler import Compiler
 from forerun.grammar.constraint import Grammar, refusal, summary
-from forerun.grammar.schema import Restater, Schema
+from forerun.grammar.schema import Restater, Schema, linked, objects
 
 MAX_SCHEMA_CHARS = 100_000
 # llguidance follows $ref by recursion, and about a thousand levels overflow the process's stack.
@@ -31,13 +30,9 @@ class ReplySchema(NamedTuple):
     schema: Schema
     is_enforced: bool  # whether the grammar holds a reply to all of it
 
-    def check(self, content: str, *, was_stopped: bool) -> None:
+    def check(self, content: str, was_stopped: bool, check_cancelled: Callable[[], None]) -> None:
         """For a reply that has ended by itself, or that a stop string has cut."""
-        try:
-            problem = trial.misfit(self.schema, content)
-        except OSError as error:
-            raise ForerunError(f"The reply could not be checked: {error}") from error
-        if problem:
+        if problem := trial.misfit(self.schema, content, check_cancelled):
             remedy = "Change stop" if was_stopped else "Ask for that in the prompt, or try again"
             raise refusal(f"has a schema that the reply does not fit: {problem}. {remedy}.")
 
@@ -61,17 +56,10 @@ def with_schema(document: Mapping[str, Any]) -> Mapping[str, Any]:
     return {"type": "json_schema", "json_schema": document if is_wrapped else {"schema": document}}
 
 
-def compile_format(
-    compiler: Compiler,
-    response_format: Mapping[str, Any],
-    eos_ids: Collection[int],
-    check_cancelled: Callable[[], None] = lambda: None,
-) -> Grammar | None:
-    """For a reply that is JSON from its first token on. Plain text needs no grammar."""
+def compile_schema(compiler: Compiler, schema: Schema) -> Grammar:
+    """For a reply that is JSON from its first token on, with properties in the schema's order."""
     from llguidance import LLMatcher
 
-    if (schema := schema_of(response_format)) is None:
-        return None
     restated = restate(schema, "response_format")
     try:
         source = LLMatcher.grammar_from_json_schema(
@@ -79,42 +67,35 @@ def compile_format(
         )
     except ValueError as error:
         raise refusal(f"has a schema that cannot be read: {summary(str(error))}") from None
-    return compiler.compile(
-        source,
-        eos_ids,
-        field="response_format",
-        unenforced=restated.unenforced,
-        trusted=schema == {"type": "object"},
-        check_cancelled=check_cancelled,
-    )
-
-
-def unread_keys(response_format: Mapping[str, Any]) -> list[str]:
-    """The keys of a valid format that its type has no use for."""
-    read = {"json_schema": "json_schema", "json_object": "schema"}.get(response_format["type"])
-    given = (key for key, value in response_format.items() if value is not None)
-    return [key for key in given if key not in ("type", read)]
+    trusted = schema == {"type": "object"}
+    return compiler.compile(source, "response_format", restated.unenforced, trusted=trusted)
 
 
 def restate(schema: Schema, field: str) -> Restater:
     try:
-        require_discriminators(schema)
         return Restater(schema)
     except (ValueError, RecursionError) as error:
         raise refusal(f"has a schema that cannot be read: {summary(str(error))}", field) from None
 
 
-def schema_of(response_format: object) -> Schema | None:
-    """None for plain text."""
+def read_format(given: Any, warnings: list[str]) -> Schema | None:
+    """The schema of a `response_format`; None for plain text."""
+    if (response_format := in_openai_form(given)) is None:
+        return None
     kinds = ("text", "json_object", "json_schema")
     if not isinstance(response_format, Mapping) or response_format.get("type") not in kinds:
         raise refusal("must be an object whose type is 'text', 'json_object' or 'json_schema'")
     kind = response_format["type"]
-    if kind != "json_schema":
-        for key in {"schema", "json_schema"}.intersection(unread_keys(response_format)):
+    read = "type", {"json_schema": "json_schema", "json_object": "schema"}.get(kind)
+    unread = [k for k, value in response_format.items() if value is not None and k not in read]
+    for key in ("schema", "json_schema"):
+        if key in unread and kind != "json_schema":
             raise refusal(
                 f"of the type {kind} would not enforce its {key}; use the type json_schema"
             )
+    if unread:
+        names = ", ".join(f"{key!a:.40}" for key in unread[:8])
+        warnings.append(f"A response_format of this type does not read {names}.")
     if kind == "text":
         return None
     # Clients of llama.cpp's servers put a schema beside json_object too.
@@ -131,7 +112,7 @@ def schema_of(response_format: object) -> Schema | None:
 
 
 def checked_schema(given: Mapping[str, Any], field: str) -> Schema:
-    """A copy made of JSON's own types, if it is within the limits."""
+    """A copy made of JSON's own types, if it is within the limits. A union's tag is required."""
     try:
         text = json.dumps(dict(given), allow_nan=False, separators=(",", ":"))
     except (TypeError, ValueError, RecursionError) as error:
@@ -147,46 +128,32 @@ def checked_schema(given: Mapping[str, Any], field: str) -> Schema:
     elif (repeats := max(map(patterns.count_repeats, _patterns(schema)), default=0)) > MAX_REPEATS:
         problem = f"has a pattern with {repeats} repeats (?, * or {{}}); the limit is {MAX_REPEATS}"
     else:
+        _require_discriminators(schema)
         return schema
     raise refusal(problem, field)
 
 
-def _objects(value: object) -> Iterator[Schema]:
-    """Every object in a schema, since `$ref` can make a schema of any."""
-    stack = [value]
-    while stack:
-        if isinstance(value := stack.pop(), dict):
-            yield value
-            stack.extend(value.values())
-        elif isinstance(value, list):
-            stack.extend(value)
-
-
-def require_discriminators(schema: Schema) -> None:
+def _require_discriminators(schema: Schema) -> None:
     """pydantic leaves a union's tag optional if it has a default, yet reads no value without it."""
-    for node in _objects(schema):
+    for node in objects(schema):
         hint = node.get("discriminator")
         name = hint.get("propertyName") if isinstance(hint, dict) else None
-        for branch in _branches(node) if isinstance(name, str) else ():
-            link = str(branch.get("$ref"))
-            if link.startswith("#/$defs/") and isinstance(schema.get("$defs"), dict):
-                branch = schema["$defs"].get(link.removeprefix("#/$defs/"))
-            if isinstance(branch, dict) and isinstance(tags := branch.get("properties"), dict):
-                required = branch.get("required", [])
-                if name in tags and isinstance(required, list) and name not in required:
-                    branch["required"] = [*required, name]
-
-
-def _branches(union: Schema) -> Iterator[Any]:
-    """Those of a `oneOf`, and of any `oneOf` among them."""
-    for branch in union["oneOf"] if isinstance(union.get("oneOf"), list) else ():
-        if isinstance(branch, dict):
-            yield branch
-            yield from _branches(branch)
+        waiting = [node] if isinstance(name, str) else []  # a branch may be a union itself
+        while waiting:
+            listed = waiting.pop().get("oneOf")
+            branches = (
+                [b for b in listed if isinstance(b, dict)] if isinstance(listed, list) else []
+            )
+            waiting += branches
+            for branch in (linked(schema, each.get("$ref")) or each for each in branches):
+                if isinstance(branch, dict) and isinstance(tags := branch.get("properties"), dict):
+                    required = branch.get("required", [])
+                    if name in tags and isinstance(required, list) and name not in required:
+                        branch["required"] = [*required, name]
 
 
 def _patterns(schema: Schema) -> Iterator[str]:
-    for node in _objects(schema):
+    for node in objects(schema):
         found = [node.get("pattern")]
         if isinstance(by_key := node.get("patternProperties"), dict):
             found.extend(by_key)

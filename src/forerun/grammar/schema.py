@@ -1,15 +1,19 @@
 """JSON schemas as pydantic and zod write them, restated in the keywords that llguidance has.
 
 A restated schema allows every value that the original does. Where it allows more, it says so.
-The one exception is a time, which stops at nanoseconds.
+The one exception is a time, which stops at nanoseconds. What `unenforced` names cannot steer the
+model, so the finished reply is checked against the original. Any other keyword that llguidance
+lacks, such as `if` or `contains`, is refused in a response_format and warned of in a tool.
 """
 
 import json
 import math
-import re
+from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Decimal
 from types import MappingProxyType
 from typing import Any
+from urllib.parse import unquote
 
 from forerun.grammar import patterns
 
@@ -29,6 +33,35 @@ _NUMBERS = ("integer", "number")
 _INT64 = 2**63
 _MAX_RESOLVED_CHARS = 1_000_000  # many links to one large definition would multiply the work
 _ENDLESS = 2**31  # characters. No context holds a string so long
+
+
+def objects(value: object) -> Iterator[Schema]:
+    """Every object in a schema, since `$ref` can make a schema of any."""
+    stack = [value]
+    while stack:
+        if isinstance(value := stack.pop(), dict):
+            yield value
+            stack.extend(value.values())
+        elif isinstance(value, list):
+            stack.extend(value)
+
+
+def linked(root: Schema, link: object) -> Any:
+    """What a `$ref` such as #/$defs/City leads to; None if that is no part of the root."""
+    with suppress(KeyError, IndexError, TypeError, ValueError):
+        anchor, *steps = str(link).split("/")
+        node: Any = {"#": root}[anchor]
+        for step in steps:
+            step = unquote(step).replace("~1", "/").replace("~0", "~")
+            node = node[int(step) if isinstance(node, list) else step]
+        return node
+    return None
+
+
+def constants(schema: Schema) -> list[Any] | None:
+    """The values that a schema allows, if it lists them."""
+    listed = [schema["const"]] if "const" in schema else schema.get("enum")
+    return listed if isinstance(listed, list) else None
 
 
 class Restater:
@@ -93,7 +126,7 @@ class Restater:
             key: set(values)
             for key in (required if isinstance(required, list) else ())
             if isinstance(key, str)
-            and (values := _listed(self._resolved(properties.get(key))))
+            and (values := constants(self._resolved(properties.get(key))))
             and not any(isinstance(value, list | dict) for value in values)
         }
 
@@ -101,12 +134,8 @@ class Restater:
         """The definition that a bare `$ref` names, or else the schema. A boolean reads as {}."""
         if not isinstance(schema, dict):
             return {}
-        link = re.fullmatch(r"#(?:/(\$defs|definitions)/([^/]+))?", str(schema.get("$ref")))
-        if not link or schema.keys() - {"$ref", *_ANNOTATIONS}:
-            return schema
-        definitions = self._root.get(link[1])
-        target = definitions.get(link[2]) if isinstance(definitions, dict) else None
-        target = target if link[1] else self._root
+        is_bare = schema.keys() <= {"$ref", *_ANNOTATIONS}
+        target = linked(self._root, schema.get("$ref")) if is_bare else None
         if not isinstance(target, dict) or self._resolved_chars > _MAX_RESOLVED_CHARS:
             return schema
         self._resolved_chars += len(str(target))
@@ -148,7 +177,7 @@ class Restater:
             elif float(bound) != bound:
                 schema[keyword] = math.nextafter(bound, side * math.inf)
                 self.unenforced[f"the last digits of {keyword}"] = None
-        _check_constant(_listed(schema))
+        _check_constant(constants(schema))
 
     def _property_names(self, schema: Schema) -> None:
         """Turns `propertyNames` into an object that allows those keys and no others."""
@@ -172,7 +201,7 @@ class Restater:
             self.unenforced["propertyNames"] = None
 
     def _listed_keys(self, names: Schema) -> list[str] | None:
-        if not (listed := _listed(names)) or len(names.keys() - {"type"}) > 1:
+        if not (listed := constants(names)) or len(names.keys() - {"type"}) > 1:
             return None
         # pydantic lists the key 1, and reads it from "1".
         return [key if isinstance(key, str) else json.dumps(key) for key in listed]
@@ -192,11 +221,6 @@ def _is_hint(key: str, value: Any) -> bool:
     """Keywords that constrain nothing, but that llguidance refuses beside a recursive `$ref`."""
     is_extension = key.startswith("x-") and not isinstance(value, dict)
     return is_extension or key in ("discriminator", "deprecated")
-
-
-def _listed(schema: Schema) -> list[Any]:
-    listed = [schema["const"]] if "const" in schema else schema.get("enum")
-    return listed if isinstance(listed, list) else []
 
 
 def _check_constant(value: Any) -> None:

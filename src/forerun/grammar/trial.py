@@ -13,8 +13,11 @@ import os
 import resource
 import subprocess
 import sys
+import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from hashlib import sha256
 from tempfile import TemporaryFile
 from time import monotonic
 from typing import Any, NoReturn
@@ -22,27 +25,42 @@ from typing import Any, NoReturn
 MAX_CPU_S = 2
 MAX_MIB = 256
 MAX_WALL_S = 20  # on a machine too busy to give the child its CPU time
-POLL_S = 0.02
+MAX_CHILDREN = 4  # at once. Other work waits for one of them to end
+_POLL_S = 0.02
 _PYTHON_ERROR = 1  # the exit status of an uncaught exception; a limit ends the child by a signal
+
+# These serve the whole process, since a child's work does not depend on the model.
+_places = threading.Semaphore(MAX_CHILDREN)
+_passed: deque[bytes] = deque(maxlen=1024)  # hashes of the latest grammars that compiled
 
 
 def compiles_within_limits(source: str, check_cancelled: Callable[[], None]) -> bool:
     """Raises `OSError` if the child cannot run, as does the next."""
-    return _run("compile", source, check_cancelled) is not None
+    if (key := sha256(source.encode()).digest()) not in _passed:
+        if _run("compile", source, check_cancelled) is None:
+            return False
+        _passed.append(key)
+    return True
 
 
-def misfit(schema: dict[str, Any], text: str) -> str | None:
+def misfit(schema: dict[str, Any], text: str, check_cancelled: Callable[[], None]) -> str | None:
     """Why the text is not JSON that fits the schema, if it is not."""
-    problem = _run("validate", json.dumps([schema, text]), lambda: None)
-    return (
-        f"checking it takes over {MAX_CPU_S} s or {MAX_MIB} MiB"
-        if problem is None
-        else problem or None
-    )
+    if (problem := _run("validate", json.dumps([schema, text]), check_cancelled)) is None:
+        return f"checking it takes over {MAX_CPU_S} s or {MAX_MIB} MiB"
+    return problem or None
 
 
 def _run(task: str, source: str, check_cancelled: Callable[[], None]) -> str | None:
     """What the child prints; None if it meets a limit."""
+    while not _places.acquire(timeout=_POLL_S):
+        check_cancelled()
+    try:
+        return _run_child(task, source, check_cancelled)
+    finally:
+        _places.release()
+
+
+def _run_child(task: str, source: str, check_cancelled: Callable[[], None]) -> str | None:
     import psutil
 
     deadline = monotonic() + MAX_WALL_S
@@ -62,7 +80,7 @@ def _run(task: str, source: str, check_cancelled: Callable[[], None]) -> str | N
             while monotonic() < deadline:
                 check_cancelled()
                 with suppress(subprocess.TimeoutExpired):
-                    output, errors = child.communicate(timeout=POLL_S)
+                    output, errors = child.communicate(timeout=_POLL_S)
                     if child.returncode == _PYTHON_ERROR and b"MemoryError" not in errors:
                         raise OSError(errors.decode(errors="replace").strip().rpartition("\n")[2])
                     return None if child.returncode else output.decode()

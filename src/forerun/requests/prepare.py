@@ -1,23 +1,28 @@
 """From a prompt and options to a checked request."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from time import monotonic
 from typing import Any
 
 from forerun.chat.tools import read_tools
-from forerun.errors import RequestError
+from forerun.errors import RequestError, log
+from forerun.grammar.compiler import Compiler
+from forerun.grammar.lexicon import Lexicon
 from forerun.requests.encoder import PromptEncoder
 from forerun.requests.generation_config import GenerationConfig
 from forerun.requests.options import Options, Prompt
 from forerun.requests.request import Request
-from forerun.requests.shaping import Shaper
-from forerun.requests.warning_log import WarningLog
+from forerun.requests.shaping import reasoning_openers, shaped
 from forerun.sampling.params import SamplingParams
 from forerun.tokenizer.codec import Codec
 from forerun.tokenizer.ends import ENDS
 
 MAX_COUNTED = 2**18  # tokens in a text that is only to be counted, unless the context is longer
+MAX_WARNINGS = 20  # logged in each period
+_PERIOD_S = 60.0
 
 
 class Preparer:
@@ -45,8 +50,8 @@ class Preparer:
         self._padding = set(codec.ids_past_the_end(vocab_size)) - eos_ids
         self._encoder = PromptEncoder(codec, context)
         self._counter = PromptEncoder(codec, max(context, MAX_COUNTED))
-        self._shaper = Shaper(codec, vocab_size)
-        self._log = WarningLog()
+        self._lexicon = Lexicon(codec, vocab_size)
+        self._log = _WarningLog()
 
     def prepare(self, prompt: Prompt, options: Options, cancelled: Callable[[], bool]) -> Request:
         def check_cancelled() -> None:
@@ -62,31 +67,32 @@ class Preparer:
             logprobs = 0 if logprobs else None
 
         tools = read_tools(options.tools, options.tool_choice, options.parallel_tool_calls)
-        encoded = self._encoder.encode(prompt, options, tools, check_cancelled)
-        ids, chat = encoded.ids, encoded.rendered and encoded.rendered.chat
+        ids, rendered, end_ids, warnings = self._encoder.encode(
+            prompt, options, tools, check_cancelled
+        )
+        if not ids:
+            raise RequestError("The prompt has no tokens. Give some text to answer.", "prompt")
         self._check_ids(ids, "prompt")
         prediction = self._encoder.encode_prediction(options.prediction, check_cancelled)
         check_cancelled()
-        eos_ids = (self._chat_eos_ids if chat else self._eos_ids) | encoded.end_ids
-        shape = self._shaper.shape(encoded, options, tools, stop, eos_ids, check_cancelled)
-        warnings = encoded.warnings + shape.warnings
+        chat = rendered and rendered.chat
+        eos_ids = (self._chat_eos_ids if chat else self._eos_ids) | end_ids
+        banned = self._config.suppressed
+        if rendered and options.reasoning_effort == "none":
+            banned = banned + reasoning_openers(self._codec, rendered.format)
         if self._config.lacking:
             names = ", ".join(self._config.lacking)
             warnings.append(f"The request's temperature takes the place of the model's {names}.")
-        self._log.write(warnings)
         max_tokens = options.max_tokens or self._config.max_tokens(len(ids)) or self._context
-        return Request(
+        request = Request(
             prompt_ids=tuple(ids),
-            max_tokens=min(int(max_tokens), self._context - len(ids)),
-            sampling=self._banning(sampling, [*shape.banned, *self._config.suppressed]),
+            max_tokens=min(max_tokens, self._context - len(ids)),
+            sampling=self._banning(sampling, banned),
             eos_ids=eos_ids,
             stop=stop,
             logprobs=logprobs,
             prediction_ids=tuple(token for token in prediction if token < self._vocab_size),
-            grammar=shape.grammar,
             rules=self._config.rules(len(ids), eos_ids),
-            schema=shape.schema,
-            reading=shape.reading,
             source=chat,
             by_user=tuple(each["role"] == "user" for each in chat.messages) if chat else (),
             message_ends=tuple(
@@ -95,6 +101,10 @@ class Preparer:
             continues_text=not chat or chat.continue_final,
             warnings=tuple(warnings),
         )
+        compiler = Compiler(self._lexicon, eos_ids, check_cancelled)
+        request = shaped(request, rendered, options, tools, compiler)
+        self._log.write(request.warnings)
+        return request
 
     def tokenize(self, prompt: Prompt, options: Options) -> list[int]:
         """The ids that `prepare` would give the prompt, even if the context cannot hold them."""
@@ -109,8 +119,6 @@ class Preparer:
         return replace(sampling, logit_bias={**biases, **banned}) if banned else sampling
 
     def _check_ids(self, ids: Sequence[int], name: str) -> None:
-        if name == "prompt" and not ids:
-            raise RequestError("The prompt has no tokens. Give some text to answer.", name)
         if ids and not 0 <= min(ids) <= max(ids) < self._vocab_size:
             wrong = min(ids) if min(ids) < 0 else max(ids)
             raise RequestError(
@@ -118,3 +126,22 @@ class Preparer:
                 f"{self._vocab_size - 1}.",
                 name,
             )
+
+
+class _WarningLog:
+    """Logs each line once in a period, so that no client can flood the log."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._logged: set[str] = set()
+        self._since = monotonic()
+
+    def write(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            with self._lock:
+                if monotonic() - self._since > _PERIOD_S:
+                    self._logged, self._since = set(), monotonic()
+                if warning in self._logged or len(self._logged) == MAX_WARNINGS:
+                    continue
+                self._logged.add(warning)
+            log.warning("%s", warning)

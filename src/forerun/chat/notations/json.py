@@ -45,16 +45,12 @@ def _in_any_order(lark: Lark, schema: Schema) -> str:
     """llguidance keeps to the schema's order, so a model that skipped one could not come back."""
     root, gap = shapes.Shapes(schema), lark.gap()
 
-    def member(key: str, value: Any) -> str:
+    def member(key: str | None, value: Any) -> str:
         name = literal(json.dumps(key, ensure_ascii=False))
         own = root.with_definitions(value if isinstance(value, dict) else {})
         return lark.rule(f'{name} {gap} ":" {gap} {lark.json(own)} {gap}')
 
-    required, optional = (
-        [member(*each) for each in group.items() if each[1] is not False]
-        for group in shapes.properties(schema)
-    )
-    members = lark.members(required, optional, f'"," {gap}')
+    members = shapes.members(lark, schema, member, f'"," {gap}', top=True)
     return f'"{{" {gap} {members} "}}"'
 
 

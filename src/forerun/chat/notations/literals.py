@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from forerun.chat.notations import shapes
 from forerun.grammar.constraint import refusal
 from forerun.grammar.lark import Lark
-from forerun.grammar.schema import Schema
+from forerun.grammar.schema import Schema, constants
 from forerun.tokenizer.specials import Marks
 
 # Templates print these as JSON does or as Python does, so models write both.
@@ -152,8 +152,8 @@ class _Rules:
         return self._rules[key]
 
     def _choices(self, branch: Schema) -> list[str]:
-        if (constants := shapes.constants(branch)) is not None:
-            return self._constants(constants)
+        if (listed := constants(branch)) is not None:
+            return self._constants(listed)
         return [choice for kind in shapes.types(branch) for choice in self._typed(kind, branch)]
 
     def _constants(self, values: list[Any]) -> list[str]:
@@ -184,14 +184,7 @@ class _Rules:
         def member(key: str | None, schema: Any) -> str:
             return lark.rule(f"{self._notation.key_rule(lark, key, top=top)} {self._value(schema)}")
 
-        if shapes.is_map(branch, top=top):
-            inside = lark.listed(member(None, branch.get("additionalProperties")), self._comma)
-        else:
-            required, optional = (
-                [member(*each) for each in group.items() if each[1] is not False]
-                for group in shapes.properties(branch)
-            )
-            inside = lark.members(required, optional, self._comma)
+        inside = shapes.members(lark, branch, member, self._comma, top)
         opening, closing = self._notation.brackets if top else _BRACES
         return f'"{opening}" {inside} "{closing}"'
 

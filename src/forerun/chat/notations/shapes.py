@@ -1,15 +1,14 @@
 """What a schema asks of a value, for the notations whose grammars llguidance cannot make itself."""
 
+import json
 import re
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from typing import Any
-from urllib.parse import unquote
 
 from forerun.grammar import patterns
 from forerun.grammar.constraint import refusal
 from forerun.grammar.lark import ANY_TEXT, Lark
-from forerun.grammar.schema import Schema
+from forerun.grammar.schema import Schema, linked, objects
 
 TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 NUMBER_KEYS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
@@ -54,7 +53,8 @@ class Shapes:
                 continue
             seen.add(link)
             if not (match := _DEFINITION.fullmatch(link)):  # it may lead anywhere in the root
-                moved: Schema = _relinked({"allOf": [schema], "$defs": {"root": self._root}})
+                text = json.dumps({"allOf": [schema], "$defs": {"root": self._root}})
+                moved: Schema = json.loads(text, object_hook=_relinked)
                 return moved
             target = needed.setdefault(match[1], {})[match[2]] = self._target(link)
             waiting += _links(target)
@@ -72,14 +72,9 @@ class Shapes:
             yield from (_merged(branch, rest) for branch in value)
 
     def _target(self, link: object) -> Any:
-        with suppress(KeyError, IndexError, TypeError, ValueError):
-            anchor, *steps = str(link).split("/")
-            node: Any = {"#": self._root}[anchor]
-            for step in steps:
-                step = unquote(step).replace("~1", "/").replace("~0", "~")
-                node = node[int(step) if isinstance(node, list) else step]
-            return node
-        raise refusal(f"has a schema whose link {link!r:.60} leads nowhere", "tools")
+        if (target := linked(self._root, link)) is None:
+            raise refusal(f"has a schema whose link {link!r:.60} leads nowhere", "tools")
+        return target
 
 
 def types(branch: Schema) -> list[str]:
@@ -88,11 +83,6 @@ def types(branch: Schema) -> list[str]:
     if not names or any(name not in TYPES for name in names):
         raise refusal(f"has a schema with the type {given!r:.60}", "tools")
     return list(names)
-
-
-def constants(branch: Schema) -> list[Any] | None:
-    listed = [branch["const"]] if "const" in branch else branch.get("enum")
-    return listed if isinstance(listed, list) else None
 
 
 def properties(branch: Schema) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -104,10 +94,22 @@ def properties(branch: Schema) -> tuple[dict[str, Any], dict[str, Any]]:
     return needed, {name: schema for name, schema in listed.items() if name not in needed}
 
 
-def is_map(branch: Schema, *, top: bool) -> bool:
-    """Whether an object's keys are the writer's to choose. A tool may take no arguments at all."""
+def members(
+    lark: Lark, branch: Schema, member: Callable[[str | None, Any], str], separator: str, top: bool
+) -> str:
+    """What stands inside an object, in any order. `top` is for a call's arguments themselves.
+
+    `member` makes the rule for a key and its value's schema. A key of None is the writer's choice.
+    """
+    # Without properties, an object is a map. But a tool may take no arguments at all.
     others = branch.get("additionalProperties", not top or "properties" not in branch)
-    return others is not False and not any(properties(branch))
+    if others is not False and not any(properties(branch)):
+        return lark.listed(member(None, branch.get("additionalProperties")), separator)
+    required, optional = (
+        [member(key, schema) for key, schema in group.items() if schema is not False]
+        for group in properties(branch)
+    )
+    return lark.members(required, optional, separator)
 
 
 def count(lark: Lark, branch: Schema, key: str) -> int | None:
@@ -163,21 +165,10 @@ def _merged(inner: Any, outer: Schema) -> Any:
     return merged | {_CLASHES: [f"a second {key}" for key in clashes]} if clashes else merged
 
 
-def _links(value: Any) -> list[str]:
-    items = value.items() if isinstance(value, dict) else ()
-    own = [item for key, item in items if key == "$ref" and isinstance(item, str)]
-    inner = value if isinstance(value, list) else [item for _, item in items]
-    return own + [link for item in inner for link in _links(item)]
+def _links(schema: Any) -> list[str]:
+    return [link for node in objects(schema) if isinstance(link := node.get("$ref"), str)]
 
 
-def _relinked(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_relinked, value))
-    if not isinstance(value, dict):
-        return value
-    return {
-        key: f"#/$defs/root{item[1:]}"
-        if key == "$ref" and isinstance(item, str)
-        else _relinked(item)
-        for key, item in value.items()
-    }
+def _relinked(node: Schema) -> Schema:
+    link = node.get("$ref")
+    return node | {"$ref": f"#/$defs/root{link[1:]}"} if isinstance(link, str) else node

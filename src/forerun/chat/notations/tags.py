@@ -12,7 +12,7 @@ from typing import Any
 from forerun.chat.notations import shapes
 from forerun.chat.notations.literals import BARE_KEY, WORDS
 from forerun.grammar.lark import ANY_TEXT, Lark
-from forerun.grammar.schema import Schema
+from forerun.grammar.schema import Schema, constants
 from forerun.tokenizer.specials import Marks
 
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
@@ -58,28 +58,21 @@ class Tags:
             before, after = lark.text(self.before_key), lark.text(self.after_key)
             return lark.rule(f"{before} {name} {after} {lark.either(values)}")
 
-        if shapes.is_map(branch, top=True):
-            return lark.listed(member(None, branch.get("additionalProperties")), lark.gap("\n"))
-        required, optional = (
-            [member(*each) for each in group.items() if each[1] is not False]
-            for group in shapes.properties(branch)
-        )
-        return lark.members(required, optional, lark.gap("\n")) or '""'
+        return shapes.members(lark, branch, member, lark.gap("\n"), top=True) or '""'
 
     def _values(self, lark: Lark, root: shapes.Shapes, branch: Schema) -> list[str]:
         """Each with its closing tag."""
+        end = f"\n{self.closes}"
 
         def enclosed(value: str) -> str:
-            return f'"\\n" {value} {lark.text(f"{chr(10)}{self.closes}")}'
+            return f'"\\n" {value} {lark.text(end)}'
 
-        if (constants := shapes.constants(branch)) is not None:
-            return [enclosed(lark.text(text)) for value in constants for text in _spellings(value)]
+        if (listed := constants(branch)) is not None:
+            return [enclosed(lark.text(text)) for value in listed for text in _spellings(value)]
         kinds = shapes.types(branch)
         if "string" in kinds and (text := shapes.unquoted_text(lark, branch)) == ANY_TEXT:
             return [lark.until(text, self.closes)]  # any text, so other types' too
-        choices = (
-            [f'"\\n" {lark.until(text, f"{chr(10)}{self.closes}")}'] if "string" in kinds else []
-        )
+        choices = [f'"\\n" {lark.until(text, end)}'] if "string" in kinds else []
         choices += [enclosed(f'"{word}"') for word, v in WORDS.items() if _type_name(v) in kinds]
         if others := [kind for kind in kinds if kind not in ("string", "boolean", "null")]:
             choices.append(enclosed(lark.json(root.with_definitions(branch | {"type": others}))))
@@ -111,8 +104,8 @@ def _typed(text: str, branches: list[Schema]) -> Any:
         json.dumps(value, allow_nan=False)  # NaN and 1e999 are strings
         kind = _type_name(value)
         for branch in branches if kind != "string" else ():
-            if (constants := shapes.constants(branch)) is not None:
-                if any(value == each and _type_name(each) == kind for each in constants):
+            if (listed := constants(branch)) is not None:
+                if any(value == each and _type_name(each) == kind for each in listed):
                     return value
             elif {kind, "number" if kind == "integer" else kind} & {*shapes.types(branch)}:
                 return value
