@@ -147,12 +147,9 @@ def test_size_counts_holes():
     assert Codec(Tokenizer(models.BPE({"a": 0, "b": 9}, [])), "model", None, {}).size == 10
 
 
-@pytest.mark.parametrize(
-    ("text", "cause"), [("a\ud83d", r"U\+D83D"), (b"a", "not bytes")], ids=["surrogate", "bytes"]
-)
-def test_bad_text_is_the_requests_fault(any_codec, text, cause):
-    with pytest.raises(RequestError, match=cause):
-        any_codec.encode(text, add_special=False)
+def test_bad_text_is_the_requests_fault(any_codec):
+    with pytest.raises(RequestError, match=r"U\+D83D"):
+        any_codec.encode("a\ud83d", add_special=False)
 
 
 def test_a_draft_may_differ_in_special_tokens():

@@ -1,4 +1,7 @@
-"""How many tokens the memory can cache, and the context that this allows."""
+"""How many tokens the memory can cache, and the context that this allows.
+
+The budget is what the weights leave of `--memory`, or else most of what is free after loading.
+"""
 
 from bisect import bisect_right
 from collections.abc import Sequence

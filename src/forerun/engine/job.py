@@ -1,5 +1,6 @@
-"""A request in progress: its parts, and the line back to its caller."""
+"""A request in progress: its parts, its statistics, and the line back to its caller."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,9 +10,9 @@ import numpy as np
 from forerun.arrays import Floats
 from forerun.backends.interface import NEWEST_FINAL, NO_TAPS, Output
 from forerun.drafters.interface import Drafter, DraftState
+from forerun.drafters.prediction import PredictionDrafter
 from forerun.engine.marks import Marks
-from forerun.engine.meter import Meter
-from forerun.engine.results import Event
+from forerun.engine.results import CORRECTED, Event, Stats, Tally
 from forerun.engine.sequence import Choice, TokenSequence
 from forerun.engine.task import Task
 from forerun.engine.writer import ReplyWriter
@@ -46,7 +47,12 @@ class Job:
         self.sequence = TokenSequence(request)
         self.draft_states: DraftStates = {}  # while it runs
         self.marks = Marks()
-        self.meter = Meter(len(request.prompt_ids), clock)
+        self.tally = Tally()
+        self.cached_tokens: int | None = None  # at its first start, and not after a pause
+        self._clock = clock
+        self._submitted = self._first_token = clock()
+        self._passes = 0  # after the one that gave the first token
+        self._predicted: Counter[bool] = Counter()  # the prediction's rows, by whether accepted
         self._writer = ReplyWriter(request, codec)
         self._hidden_states: list[Floats] = []
         self._emit = emit
@@ -78,7 +84,8 @@ class Job:
     def advance(self, rows: Sequence[Node], output: Output) -> tuple[list[Choice], Event]:
         """Write what a scored draft adds to the reply, up to where the reply ends."""
         choices, tokens, writer = [], [], self._writer
-        scores = () if self.sequence.written else writer.prompt_logprobs
+        is_first = not self.sequence.written
+        scores = writer.prompt_logprobs if is_first else ()
         for choice in self.sequence.verify(rows, output) if self.sequence.room else ():
             choices.append(choice)
             tokens.append(
@@ -88,15 +95,46 @@ class Job:
                 self._hidden_states.append(output.states[FINAL][choice.row - len(rows)].copy())
             if writer.finish_reason:
                 break
-        self.meter.count(rows, choices)
+        if is_first:
+            self._first_token = self._clock()
+        else:
+            self._passes += 1
+        self._count(rows, choices)
         if not writer.finish_reason:
             return choices, Event(tokens=tokens, prompt_logprobs=scores)
         ending = writer.ending()
         return choices, Event(
             tokens=tokens,
             prompt_logprobs=scores,
-            reply=writer.reply(self.meter.stats(), ending),
+            reply=writer.reply(self._stats(), ending),
             ending=ending,
-            tally=self.meter.tally,
+            tally=self.tally,
             hidden_states=np.array(self._hidden_states, np.float32) if self.taps.layers else None,
+        )
+
+    def _count(self, rows: Sequence[Node], choices: Sequence[Choice]) -> None:
+        """A pass scored these rows, and added these tokens to the reply."""
+        tally = self.tally
+        tally.origins.update(choice.origin for choice in choices)
+        if len(rows) == 1:
+            return
+        accepted = [choice.accepted for choice in choices if choice.accepted]
+        tally.drafts += 1
+        tally.drafted_at.update(len(row.path) - 1 for row in rows[1:])
+        tally.accepted_at.update(range(len(accepted)))
+        tally.tested_at.update(range(len(accepted) + (choices[-1].origin == CORRECTED)))
+        self._predicted.update(r in accepted for r in rows if PredictionDrafter.name in r.drafters)
+
+    def _stats(self) -> Stats:
+        return Stats(
+            prompt_tokens=len(self.request.prompt_ids),
+            completion_tokens=self.sequence.written,
+            target_passes=self._passes,
+            drafted=self.tally.drafted_at.total(),
+            accepted=self.tally.accepted_at.total(),
+            first_token_s=self._first_token - self._submitted,
+            decode_s=self._clock() - self._first_token if self._passes else 0.0,
+            cached_tokens=self.cached_tokens or 0,
+            accepted_prediction_tokens=self._predicted[True],
+            rejected_prediction_tokens=self._predicted[False],
         )

@@ -102,7 +102,7 @@ class Loop:
         news: _News = []
         for entry, output in zip(entries, outputs, strict=True):
             if entry.job in round_.drafts:
-                entry.job.meter.tally.target_s += timing.seconds
+                entry.job.tally.target_s += timing.seconds
             try:
                 if event := self._advance(round_, entry, output):
                     news.append((entry.job, event))

@@ -2,6 +2,7 @@
 
 Recurrent and sliding layers cannot go back to just any length. And a chat's next turn seldom
 extends this one exactly, since templates rewrite the start of a reply and drop its reasoning.
+A state is saved as its token is committed, so it costs no extra pass.
 """
 
 from typing import NamedTuple

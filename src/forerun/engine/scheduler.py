@@ -1,4 +1,8 @@
-"""Which requests run, and how much of its prompt each reads in a pass."""
+"""Which requests run, and how much of its prompt each reads in a pass.
+
+Requests join and leave between passes. When memory is short, kept prefixes go first, and then
+requests wait. One that is paused is read again later, and goes on to the same reply.
+"""
 
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
@@ -157,7 +161,8 @@ class Scheduler:
                 job.sequence.context.marks = job.marks.lengths(self._budget.max_saved)
             cache.mark(job.sequence.context.marks)
         job.sequence.attach(cache)
-        job.meter.start(len(cache))
+        if job.cached_tokens is None:
+            job.cached_tokens = len(cache)
         self.running.append(job)
         self.waiting.remove(job)
         self._uncached.pop(job, None)

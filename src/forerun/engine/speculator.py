@@ -89,7 +89,7 @@ class Speculator:
             for drafter, state in list(job.draft_states.items()):  # even if it has just failed
                 with self._guarded(drafter, [job]):
                     state.end_draft()
-            job.meter.tally.draft_s += self._clock() - plan.started
+            job.tally.draft_s += self._clock() - plan.started
         return round_
 
     def taps(self, round_: Round, job: Job) -> Taps:
@@ -170,7 +170,7 @@ class Speculator:
                 rows += len(some)
                 if drafter.traits.stepwise:
                     rows += state.unread if starts else 0
-                    job.meter.tally.draft_steps += 1
+                    job.tally.draft_steps += 1
                 paths = [node.path for node in some]
                 asks.append(Ask(state, paths, draft.depth, round_.plan.width(name, draft)))
             start = self._clock()

@@ -190,8 +190,8 @@ def _quoted_fields(filled: Filled, quote: Quoter) -> str:
 
 def _check_raw(options: Options) -> None:
     names = ("system", "template_args", "continue_final_message", "tools", "reasoning_budget")
-    for name in (*names, "reasoning_effort"):
-        if getattr(options, name) and (name in names or options.reasoning_effort != "none"):
+    for name in names if options.reasoning_effort == "none" else (*names, "reasoning_effort"):
+        if getattr(options, name):
             raise RequestError(
                 f"{name} needs a chat template, and this prompt is completed without one. "
                 "Put it into the prompt's text.",

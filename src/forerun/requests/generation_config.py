@@ -1,4 +1,7 @@
-"""What a model's generation_config.json or GGUF header asks of its replies."""
+"""What a model's generation_config.json or GGUF header asks of its replies.
+
+`forced_bos_token_id` and `forced_eos_token_id` are not read: a reply that the limit cuts says so.
+"""
 
 import math
 from collections.abc import Collection, Mapping
@@ -15,6 +18,7 @@ _AS_THEY_ARE = (
     *("top_k", "top_p", "min_p"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
+_COUNTS = ("max_new_tokens", "max_length", "min_new_tokens", "min_length", "no_repeat_ngram_size")
 _OLD_MAX_LENGTH = 20  # transformers' former default, which many files spell out
 # Ways of decoding that Forerun lacks, each with the value at which it is off.
 _LACKING: Mapping[str, object] = MappingProxyType(
@@ -47,21 +51,12 @@ class GenerationConfig:
             self._sampling = SamplingParams(**values)
             self.stop = config.get("stop_strings", ())
             STOPS.check("stop_strings", self.stop)
-            self.suppressed = self._ids("suppress_tokens", config.get("suppress_tokens", []))
-            self._not_first = self._ids(
-                "begin_suppress_tokens", config.get("begin_suppress_tokens", [])
+            self.suppressed, self._not_first = (
+                self._ids(key, config.get(key, []))
+                for key in ("suppress_tokens", "begin_suppress_tokens")
             )
             self._biases = self._sequence_biases()
-            self._counts = {
-                key: self._count(key)
-                for key in (
-                    "max_new_tokens",
-                    "max_length",
-                    "min_new_tokens",
-                    "min_length",
-                    "no_repeat_ngram_size",
-                )
-            }
+            self._counts = {key: self._count(key) for key in _COUNTS}
         except RequestError as error:
             raise ForerunError(f"In the model's generation config, {error}") from None
 

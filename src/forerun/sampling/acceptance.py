@@ -11,12 +11,14 @@ import numpy as np
 
 from forerun.arrays import Floats
 from forerun.sampling.guess import Guess
-from forerun.sampling.randomness import Randomness
+from forerun.sampling.randomness import FreshRandomness
 
 Walk = Iterator[tuple[int, Guess | None]]
 
 
-def accept_by_rejection(root: Guess, target: Callable[[Guess], Floats], random: Randomness) -> Walk:
+def accept_by_rejection(
+    root: Guess, target: Callable[[Guess], Floats], random: FreshRandomness
+) -> Walk:
     """Speculative sampling (Leviathan, Kalman and Matias 2023; Chen et al. 2023), over a tree.
 
     `target(node)` is the target's distribution of the token after `node`.

@@ -1,19 +1,9 @@
-"""The random choices of unseeded sampling, behind an interface that tests can enumerate."""
-
-from typing import Protocol
+"""The random choices of unseeded sampling, in one place, so that tests can enumerate them."""
 
 import numpy as np
 
 from forerun import _kernels
 from forerun.arrays import Floats
-
-
-class Randomness(Protocol):
-    def flip(self, chance: float) -> bool:
-        """True with probability min(1, chance); never at 0."""
-
-    def draw(self, probs: Floats) -> int:
-        """An index with probability proportional to `probs`; never one of weight 0."""
 
 
 class FreshRandomness:
@@ -23,7 +13,9 @@ class FreshRandomness:
         self._generator = generator or np.random.default_rng()
 
     def flip(self, chance: float) -> bool:
+        """True with probability min(1, chance); never at 0."""
         return self._generator.random() < chance
 
     def draw(self, probs: Floats) -> int:
+        """An index with probability proportional to `probs`; never one of weight 0."""
         return _kernels.draw(probs, self._generator.random())

@@ -1,8 +1,12 @@
-"""From one row of logits to a distribution or a token, given one request's history."""
+"""From one row of logits to a distribution or a token, given one request's history.
+
+Bias and penalties apply first, and then temperature, top-k, top-p and min-p, in that order.
+"""
 
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -12,7 +16,7 @@ from forerun.arrays import Floats
 from forerun.errors import ForerunError, RequestError
 from forerun.grammar.constraint import Constraint
 from forerun.sampling.params import SamplingParams
-from forerun.sampling.randomness import FreshRandomness, Randomness
+from forerun.sampling.randomness import FreshRandomness
 from forerun.sampling.rules import Rules
 
 Mode = Literal["greedy", "seeded", "unseeded"]
@@ -38,7 +42,6 @@ class Sampler:
         self.mode: Mode = "unseeded" if params.seed is None else "seeded"
         if not params.temperature:
             self.mode = "greedy"
-        self._random: Randomness | None = None
         self._choice = choice
         self.constraint = grammar.start() if grammar else None
         self._prompt = np.array(list(set(prompt_ids)), np.intp)
@@ -55,12 +58,10 @@ class Sampler:
         self._frequency = float(params.frequency_penalty or 0)
         self._penalised = bool(self._repetition != 1 or self._presence or self._frequency)
 
-    @property
-    def random(self) -> Randomness:
+    @cached_property
+    def random(self) -> FreshRandomness:
         """Made on first use: greedy and seeded requests never pay for NumPy's generator."""
-        if self._random is None:
-            self._random = FreshRandomness()
-        return self._random
+        return FreshRandomness()
 
     def keeps_ranks(self, leaders: Iterable[int]) -> bool:
         """Whether the tokens with the highest logits are sure to have the highest scores too."""

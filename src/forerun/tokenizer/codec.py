@@ -120,8 +120,6 @@ class Codec:
 
     def encode(self, text: str, *, add_special: bool) -> list[int]:
         """`add_special` adds what the tokenizer puts before a text, such as BOS."""
-        if not isinstance(text, str):
-            raise RequestError(f"Expected text, not {type(text).__name__}.", "prompt")
         ids = self.encode_with(self.tokenizer, text)
         return self._opening + ids if add_special else ids
 

@@ -1,7 +1,7 @@
 """Nested tags in <tool_call>: Qwen3.5, Qwen3-Coder and Nemotron 3."""
 
 from forerun.chat.format import Format, Frame
-from forerun.chat.notations.tags import Tags
+from forerun.chat.notations.tags import TAGS
 
 FORMATS = [
     Format(
@@ -10,6 +10,6 @@ FORMATS = [
         frames=(
             Frame("<tool_call>\n", "<function=NAME>\nARGUMENTS\n</function>", "\n</tool_call>"),
         ),
-        notation=Tags("<parameter=", ">", "</parameter>"),
+        notation=TAGS,
     )
 ]

@@ -3,32 +3,30 @@
 import re
 
 from forerun.chat.notations import shapes
-from forerun.chat.notations.literals import BARE_KEY, Literals
+from forerun.chat.notations.nested import BARE_KEY, Nested
 from forerun.grammar.lark import Lark
 from forerun.grammar.schema import Schema
 from forerun.tokenizer.specials import Marks
 
+_QUOTE = '<|"|>'
 
-class Delimited(Literals):
+
+class _Delimited(Nested):
+    texts = (_QUOTE,)
     brackets = ("{", "}")
     space = ""
 
-    def __init__(self, opens: str, closes: str) -> None:
-        self.texts = opens, closes
-
     def read_string(self, text: str, at: int, marks: Marks) -> tuple[str, int] | None:
-        opens, closes = map(marks.mark, self.texts)
-        if not text.startswith(opens, at):
+        if not text.startswith(quote := marks.mark(_QUOTE), at):
             return None
-        end = text.index(closes, start := at + len(opens))
-        return text[start:end], end + len(closes)
+        end = text.index(quote, start := at + len(quote))
+        return text[start:end], end + len(quote)
 
     def write_string(self, value: str) -> str:
-        return value.join(self.texts)
+        return _QUOTE + value + _QUOTE
 
     def string_rule(self, lark: Lark, branch: Schema) -> str:
-        opens, closes = self.texts
-        return f"{lark.text(opens)} {lark.until(shapes.unquoted_text(lark, branch), closes)}"
+        return f"{lark.text(_QUOTE)} {lark.until(shapes.unquoted_text(lark, branch), _QUOTE)}"
 
     def write_key(self, key: str, *, top: bool) -> str:
         return f"{key if re.fullmatch(BARE_KEY, key) else self.write_string(key)}:"
@@ -37,3 +35,6 @@ class Delimited(Literals):
         if key is None:
             return f'(/{BARE_KEY}/ | {self.string_rule(lark, {})}) ":" {lark.gap()}'
         return f"{lark.text(self.write_key(key, top=top))} {lark.gap()}"
+
+
+DELIMITED = _Delimited()

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from forerun.chat.notations import shapes
-from forerun.chat.notations.literals import BARE_KEY, Literals
+from forerun.chat.notations.nested import BARE_KEY, Nested
 from forerun.grammar.lark import Lark, literal
 from forerun.grammar.schema import Schema
 from forerun.tokenizer.specials import Marks
@@ -15,7 +15,7 @@ _AS_JSON = {r"\'": "'", '"': r"\""}
 _SINGLE_QUOTED = r"""/'([^'\\]|\\['"\\bfnrt]|\\u[0-9a-cA-C][0-9a-fA-F]{3})*'/"""
 
 
-class _Python(Literals):
+class _Python(Nested):
     texts = ()
     brackets = ("(", ")")
     space = " "

@@ -6,27 +6,20 @@ A string stands as it is, and any other value as JSON, so only the schema tells 
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from forerun.chat.notations import shapes
-from forerun.chat.notations.literals import BARE_KEY, WORDS
+from forerun.chat.notations.nested import BARE_KEY, WORDS
 from forerun.grammar.lark import ANY_TEXT, Lark
 from forerun.grammar.schema import Schema, constants
 from forerun.tokenizer.specials import Marks
 
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_OPENS, _CLOSES = "<parameter=", "</parameter>"
 
 
-@dataclass(frozen=True)
-class Tags:
-    before_key: str
-    after_key: str
-    closes: str
-
-    @property
-    def texts(self) -> tuple[str, ...]:
-        return self.before_key, self.after_key, self.closes
+class _Tags:
+    texts = _OPENS, ">", _CLOSES
 
     def read(self, text: str, at: int, schema: Schema, marks: Marks) -> tuple[Any, int]:
         before, after, closes = map(marks.mark, self.texts)
@@ -41,8 +34,7 @@ class Tags:
 
     def write(self, arguments: dict[str, Any]) -> str:
         return "\n".join(
-            f"{self.before_key}{key}{self.after_key}\n{_spellings(value)[0]}\n{self.closes}"
-            for key, value in arguments.items()
+            f"{_OPENS}{key}>\n{_spellings(value)[0]}\n{_CLOSES}" for key, value in arguments.items()
         )
 
     def rule(self, lark: Lark, schema: Schema) -> str:
@@ -55,14 +47,13 @@ class Tags:
         def member(key: str | None, schema: Any) -> str:
             name = f"/{BARE_KEY}/" if key is None else lark.text(key)
             values = [v for each in root.branches(schema) for v in self._values(lark, root, each)]
-            before, after = lark.text(self.before_key), lark.text(self.after_key)
-            return lark.rule(f"{before} {name} {after} {lark.either(values)}")
+            return lark.rule(f'{lark.text(_OPENS)} {name} ">" {lark.either(values)}')
 
         return shapes.members(lark, branch, member, lark.gap("\n"), top=True) or '""'
 
     def _values(self, lark: Lark, root: shapes.Shapes, branch: Schema) -> list[str]:
         """Each with its closing tag."""
-        end = f"\n{self.closes}"
+        end = f"\n{_CLOSES}"
 
         def enclosed(value: str) -> str:
             return f'"\\n" {value} {lark.text(end)}'
@@ -71,12 +62,15 @@ class Tags:
             return [enclosed(lark.text(text)) for value in listed for text in _spellings(value)]
         kinds = shapes.types(branch)
         if "string" in kinds and (text := shapes.unquoted_text(lark, branch)) == ANY_TEXT:
-            return [lark.until(text, self.closes)]  # any text, so other types' too
+            return [lark.until(text, _CLOSES)]  # any text, so other types' too
         choices = [f'"\\n" {lark.until(text, end)}'] if "string" in kinds else []
         choices += [enclosed(f'"{word}"') for word, v in WORDS.items() if _type_name(v) in kinds]
         if others := [kind for kind in kinds if kind not in ("string", "boolean", "null")]:
             choices.append(enclosed(lark.json(root.with_definitions(branch | {"type": others}))))
         return choices
+
+
+TAGS = _Tags()
 
 
 def _spellings(value: Any) -> list[str]:

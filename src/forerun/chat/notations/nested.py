@@ -20,7 +20,7 @@ _BRACES = ("{", "}")
 _SPACE = re.compile(r"\s*")
 
 
-class Literals(ABC):
+class Nested(ABC):
     """A subclass says how strings and keys are spelled. `top` is for the arguments themselves."""
 
     brackets: ClassVar[tuple[str, str]]  # round the arguments
@@ -75,7 +75,7 @@ class Literals(ABC):
 
 
 class _Reader:
-    def __init__(self, notation: Literals, text: str, at: int, marks: Marks) -> None:
+    def __init__(self, notation: Nested, text: str, at: int, marks: Marks) -> None:
         self.at = at
         self._notation = notation
         self._text = text
@@ -133,7 +133,7 @@ class _Reader:
 class _Rules:
     """From one tool's schema to rules."""
 
-    def __init__(self, notation: Literals, lark: Lark, root: shapes.Shapes) -> None:
+    def __init__(self, notation: Nested, lark: Lark, root: shapes.Shapes) -> None:
         self._notation = notation
         self._lark = lark
         self._root = root
