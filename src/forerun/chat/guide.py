@@ -4,38 +4,90 @@ The parser says when a stretch begins. Its grammar then starts on the text that 
 so a schema applies from the very next token, even in the middle of a draft.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from forerun.chat.parser import Kind, Parser, Place
-from forerun.grammar.constraint import SURE, Allowed, Grammar, GrammarState
+from forerun.chat.parser import Kind, Place
+from forerun.chat.stream import Reading
+from forerun.grammar.compiler import Compiler
+from forerun.grammar.constraint import SURE, Allowed, Grammar, GrammarState, refusal
+from forerun.grammar.lark import Lark
+from forerun.grammar.schema import Schema
 from forerun.tokenizer.specials import MARK
 from forerun.tokenizer.spelling import Speller
 
 _USUAL = 0.95  # the chance that a model keeps to its format's white space, until that is measured
 
 
-@dataclass(frozen=True, kw_only=True)
 class Guide:
-    """A grammar that is None leaves its stretch free."""
+    """The grammars for one request. One that is None leaves its stretch free."""
 
-    parser: Parser
-    first: Place
-    speller: Speller
-    eos_ids: tuple[int, ...]
-    vocab_size: int
-    overruns: Mapping[str, Sequence[int]]  # of the tag that closes the reasoning
     opening: Grammar | None = None  # before any reasoning
     after_reasoning: Grammar | None = None
     call: Grammar | None = None
     usual_call: Grammar | None = None  # only for guessing: `call` without its choice of white space
     after_call: Grammar | None = None
-    closing: Grammar | None = None  # ends the reasoning, once that has had
-    budget: int | None = None  # this many tokens
-    end_of_turn: int | None = None  # the likeliest token after a call
+    closing: Grammar | None = None  # ends the reasoning, once that has had its budget
+
+    def __init__(
+        self,
+        reading: Reading,
+        compiler: Compiler,
+        schema: Schema | None,
+        may_reason: bool,
+        budget: int | None,
+    ) -> None:
+        """`schema` is for the content, and `budget` is the most tokens of reasoning."""
+        self.parser, self.first, self.budget = reading.parser, reading.start, budget
+        self.lexicon, self.eos_ids = compiler.lexicon, compiler.eos_ids
+        format, tools, syntax = self.parser.format, self.parser.tools, self.parser.syntax
+        codec, reasoning = self.lexicon.codec, format.reasoning
+        self.speller = Speller(codec, codec.is_text)
+        ends = (*map(codec.token_id, format.ends), codec.eos_id, *self.eos_ids)
+        self.end_of_turn = next((i for i in ends if i in self.eos_ids), None)  # likely after a call
+
+        def compiled(rule: Callable[[Lark], str], field: str, *, usual: bool = False) -> Grammar:
+            lark = Lark(self.parser.marks, field, usual=usual)
+            try:
+                source = lark.source(rule(lark))
+            except RecursionError:
+                raise refusal("has a schema that nests too deeply", field) from None
+            # A usual grammar is a part of one that has just passed its trial.
+            trusted = usual or not lark.has_schema
+            return compiler.compile(source, field, lark.unenforced, trusted=trusted)
+
+        must_call = bool(tools and tools.required)
+        if must_call or schema is not None:
+            field, answer = ("tools", None) if must_call else ("response_format", schema)
+            self.after_reasoning = compiled(
+                lambda lark: self._starts(lark, answer, tagged=True), field
+            )
+            self.opening = compiled(
+                lambda lark: self._starts(
+                    lark, answer, reasons=may_reason, tagged=self.first.tagged
+                ),
+                field,
+            )
+        # Of the tag that closes the reasoning. They matter only if a grammar follows it.
+        self.overruns = (
+            self.lexicon.overruns(reasoning.closes) if reasoning and self.opening else {}
+        )
+        if tools and syntax:
+            parallel = tools.parallel and format.parallel
+            calls = partial(syntax.rule, parallel=parallel)
+            self.call = compiled(calls, "tools")
+            self.usual_call = compiled(calls, "tools", usual=True)
+            if not parallel:
+                self.after_call = compiled(Lark.gap, "tools")
+            elif self.opening:
+                self.after_call = compiled(
+                    lambda lark: f"{lark.gap()} | {self._starts(lark)}", "tools"
+                )
+        if reasoning and budget is not None:
+            self.closing = compiled(lambda lark: lark.text(reasoning.closes), "reasoning_budget")
 
     def start(self) -> "GuideState":
         return GuideState(self)
@@ -49,6 +101,30 @@ class Guide:
         if place.num_calls:
             return self.after_call
         return self.after_reasoning if place.changes else self.opening
+
+    def _starts(
+        self,
+        lark: Lark,
+        answer: Schema | None = None,
+        *,
+        reasons: bool = False,
+        tagged: bool = False,
+    ) -> str:
+        """An answer, or the start of a call or of reasoning. The parser then takes over."""
+        format, syntax = self.parser.format, self.parser.syntax
+        starts = [*syntax.triggers(leading=False), *syntax.triggers(leading=True)] if syntax else []
+        if format.reasoning and reasons:
+            starts.append(format.reasoning.opens)
+        choices = list(map(lark.text, starts))
+        if answer is not None:
+            headers = format.answer_headers if self.first.blank else ()
+            header = lark.either(map(lark.text, headers)) if headers else ""
+            choices.append(f"{header} {lark.json(answer, lenient=False)}")
+            if tagged and format.reasoning and format.reasoning.answer:
+                opens, closes = map(lark.text, format.reasoning.answer)
+                choices.append(f"{opens} {lark.gap()} {choices[-1]} {lark.gap()} ({closes})?")
+        lead = f"({lark.text(format.next_message)})?" if format.next_message else ""
+        return f"{lead} {lark.gap()} {lark.either(choices)}"
 
 
 class _Step(NamedTuple):
@@ -101,7 +177,7 @@ class GuideState:
         if state:
             return state.allowed(path[first:])
         if step.place.kind is Kind.REASONING and self._guide.after_reasoning:
-            mask = np.ones(self._guide.vocab_size, np.bool_)
+            mask = np.ones(self._guide.lexicon.vocab_size, np.bool_)
             mask[list(self._guide.eos_ids)] = False  # what is asked for is still to come
             mask[self._misfits_at(step)] = False
             return mask
@@ -116,10 +192,8 @@ class GuideState:
         step = self._step
         for token in usual:
             step = self._after(step, token)
-        if (
-            step.place.num_calls > self._step.place.num_calls
-            and self._guide.end_of_turn is not None
-        ):
+        ends_call = step.place.num_calls > self._step.place.num_calls
+        if ends_call and self._guide.end_of_turn is not None:
             guesses.append((self._guide.end_of_turn, SURE / 2))
         return guesses
 
@@ -127,7 +201,7 @@ class GuideState:
         """Tokens that would close the reasoning, and go on with what the next grammar refuses."""
         guide, start = self._guide, step.place.held.lstrip()
         if start not in self._misfits:
-            tokens = (t for t in guide.overruns.get(start, ()) if t < guide.vocab_size)
+            tokens = (t for t in guide.overruns.get(start, ()) if t < guide.lexicon.vocab_size)
             steps = {token: self._after(step, token) for token in tokens}
             self._misfits[start] = [
                 token
@@ -162,11 +236,9 @@ class GuideState:
     def _started(self, grammar: Grammar, written: str) -> GrammarState | None:
         guide, tokens = self._guide, list[int]()
         for piece in filter(None, MARK.split(written)):
-            is_mark = MARK.match(piece)
-            tokens += (
-                [guide.parser.marks.token_id(piece)]
-                if is_mark
-                else guide.speller.spell(piece.encode())
-            )
+            if MARK.match(piece):
+                tokens.append(guide.parser.marks.token_id(piece))
+            else:
+                tokens += guide.speller.spell(piece.encode())
         state = grammar.start()
         return state if state.try_push(tokens) else None

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from forerun.chat.format import Format
-from forerun.chat.grammars import make_guide
+from forerun.chat.guide import Guide
 from forerun.chat.parser import Kind, Parser, Place
 from forerun.chat.stream import Reading
 from forerun.chat.template.prompter import Rendered
@@ -48,7 +48,7 @@ def shaped(
         reading = Reading(parser, start, apart, rendered.writes_calls)
         if apart and (tools or schema is not None or budget is not None):
             may_reason = not rendered.has_reasoned and options.reasoning_effort != "none"
-            guide = make_guide(reading, compiler, schema, may_reason and start.blank, budget)
+            guide = Guide(reading, compiler, schema, may_reason and start.blank, budget)
             grammar, of_content = guide, guide.opening
             if guide.call and guide.call.unenforced:
                 names = ", ".join(guide.call.unenforced[:8])
