@@ -12,6 +12,7 @@ from forerun.errors import ForerunError
 
 MAX_FILE_BYTES = 256 << 20  # of a file that is read whole
 MAX_LINE_CHARS = 64 << 20  # in one that is not
+_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers", ".parquet")
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -80,6 +81,8 @@ def unreadable(path: str | os.PathLike[str], error: OSError) -> ForerunError:
 
 @contextmanager
 def _opened(path: str | os.PathLike[str]) -> Iterator[BufferedReader]:
+    if os.fspath(path).lower().endswith(_WORKBOOKS):
+        raise ForerunError(f"{path} is not text. Export that table as CSV in UTF-8, or JSON Lines.")
     try:
         with open(os.path.expanduser(path), "rb") as file:
             yield file

@@ -19,7 +19,7 @@ def test_each_record_gets_its_reply_or_its_error_in_order(
     save(tmp_path / "in.jsonl", [*RECORDS[:2], *bad, *RECORDS[2:]])
     done = call(capsys, *flags, "--temperature", 0.8, "--seed", 1)
     assert (done.status, done.out) == (1, "")
-    assert "1 of 8 records, about 0:00:" in done.err and "2 of 8 records failed" in done.err
+    assert "1/8 records, about 0:00:" in done.err and "2 of 8 records failed" in done.err
     one, two, long, keyless, *rest = results(out)
     assert long["id"] == bad[0]["id"] and long["error"].startswith("line 3: The prompt has")
     assert keyless["id"] is None and "only ['question']" in keyless["error"]

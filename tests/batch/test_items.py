@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forerun.batch.items import Template, count_items, read_items
+from forerun.batch.items import Items, Template
 from forerun.errors import ForerunError
 
 ROWS = [["a1", "Rain, or; not", "雨"], ["a2", ' Say "hi"\nagain', ""], ["a3", "{x}\tand|", "5"]]
@@ -23,9 +23,8 @@ def table(rows=ROWS, header=("id", "text", "side note"), **dialect):
 
 def read(tmp_path, name, text, template=TEMPLATE, encoding="utf-8"):
     (tmp_path / name).write_bytes(text.encode(encoding))
-    filler = template and Template(template)
-    items = list(read_items(tmp_path / name, filler))
-    assert count_items(tmp_path / name, filler) == len(items)
+    items = Items(tmp_path / name, template and Template(template))
+    assert items.total == len(list(items))
     return [(item.id, str(item.prompt)) for item in items]
 
 
@@ -80,7 +79,23 @@ def test_any_cell_survives(tmp_path_factory, prompts, separator, alone):
 
 def test_a_title_above_the_header_is_left_out_aloud(tmp_path, caplog):
     assert read(tmp_path, "a.csv", "Survey, 2026,,\n\n" + table()) == PROMPTS
-    assert "on line 3" in caplog.text
+    assert caplog.text.count("on line 3") == 1
+
+
+def test_a_file_that_is_saved_anew_is_not_read_by_its_old_header(tmp_path):
+    (path := tmp_path / "a.csv").write_text("id,prompt\n7,Hi\n")
+    items = Items(path, None)
+    (tmp_path / "new").write_text("prompt,id\nHi,7\n")
+    (tmp_path / "new").replace(path)
+    with pytest.raises(ForerunError, match="changed while"):
+        next(iter(items))
+
+
+def test_a_shared_id_passes_only_as_often_as_it_is_answered(tmp_path):
+    (path := tmp_path / "a.csv").write_text("id,prompt\n7,a\n7,b\n7,c\n")
+    assert Items(path, None, answered_ids=["7", "7", 7]).total == 3
+    with pytest.raises(ForerunError, match="'7' at line 2 and at line 4"):
+        Items(path, None, answered_ids=["7", "7"])
 
 
 def test_a_record_is_never_given_anothers_id(tmp_path):
@@ -166,7 +181,7 @@ def test_a_file_is_never_held_whole(tmp_path, name):
     line = "x" * 1000 if name == "a.csv" else json.dumps({"prompt": "x" * 1000})
     (tmp_path / name).write_text("prompt\n" + f"{line}\n" * 5000)
     tracemalloc.start()
-    count = count_items(tmp_path / name, None)
+    count = Items(tmp_path / name, None).total
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert count >= 5000 and peak < 1_000_000

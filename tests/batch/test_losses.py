@@ -76,6 +76,9 @@ def test_json_that_the_limit_cuts_has_failed(capsys, tmp_path, source, flags, ou
     assert "1 of 2 records failed" in refusal(call(capsys, *flags, *more))
     cut, whole = results(out)
     assert "cut after 8 tokens" in cut["error"] and whole["content"].strip() == '"a long answer"'
+    del cut["error"]  # as earlier releases wrote such a line
+    save(out, [cut | {"text": '"a long ', "finish_reason": "length"}, whole])
+    assert "1 of 2 records failed" in refusal(call(capsys, *flags, *more))
     done = call(capsys, "generate", "Hi", *more, "--max-tokens", 3)
     assert done.status == 1 and "cut after 3 tokens" in done.err
 
@@ -94,7 +97,7 @@ def test_json_that_the_limit_cuts_has_failed(capsys, tmp_path, source, flags, ou
 def test_a_records_own_options_are_used(capsys, tmp_path, tiny_target, flags, out, name, text):
     (tmp_path / name).write_text(text)
     done = call(capsys, *flags, "--prompts", tmp_path / name, "--system", "Flag")
-    assert done.status == 0 and "sets its own max_tokens, system" in done.err
+    assert done.status == 0 and done.err.count("sets its own max_tokens, system") == 1
     with forerun.load(tiny_target, draft="none") as engine:
         expected = [
             engine.generate("a", max_tokens=3, system="12"),

@@ -76,6 +76,7 @@ def test_a_bad_record_is_refused_with_its_line(tmp_path, line, cause):
         ("p.json", "[]", "no prompts"),
         ("p.txt", "\n".join(["```json", *LINES, "```"]), "line 1: This is not valid JSON"),
         ("p.csv", "a,b", "table"),
+        ("p.XLSX", "PK\0", "Export that table as CSV"),
     ],
 )
 def test_a_file_without_prompts_is_refused(tmp_path, name, text, cause):

@@ -54,8 +54,7 @@ class Results:
         """
         first = next(items)
         items, line = chain([first], items), b"\n"
-        self._spool.recover()
-        waited = set(self._spool)
+        waited = self._spool.recover()
         for count, (start, line) in enumerate(self._lines(), 1):
             if (fields := _decode(line)) is None:
                 # Only its start tells a first line of ours from one of some other file.
@@ -170,6 +169,7 @@ class Results:
                 yield self._file.tell() - len(line), line
 
     def _is_answer(self, fields: Mapping[str, Any]) -> bool:
+        """Earlier releases wrote no error for JSON that the limit had cut."""
         is_cut = self._has_schema and fields.get("finish_reason") == "length"
         return "error" not in fields and not is_cut
 

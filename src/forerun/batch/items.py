@@ -5,7 +5,7 @@ import math
 import re
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from string import Formatter
@@ -13,14 +13,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from forerun.errors import ForerunError, RequestError
-from forerun.records.parsing import read_records
+from forerun.errors import ForerunError, RequestError, log
+from forerun.records.parsing import choose_parser
 from forerun.records.record import Record, plain
 from forerun.requests.encoder import Filled
 from forerun.requests.options import Prompt
 from forerun.requests.prompt_file import prompt_of
 from forerun.sampling.params import SAMPLING_OPTIONS
 from forerun.textfile import read_lines
+from forerun.watch import Watch
 
 _OWN_OPTIONS = (
     *SAMPLING_OPTIONS,
@@ -39,7 +40,10 @@ class Item(NamedTuple):
 
 
 class Template:
-    """Python's format strings, with each name taken as it is written."""
+    """Python's format strings, with each name taken as it is written.
+
+    With --raw, the template may spell special tokens. Its fields always stay text.
+    """
 
     def __init__(self, text: str) -> None:
         try:
@@ -73,87 +77,96 @@ class Template:
         )
 
 
-def read_items(path: Path, template: Template | None) -> Iterator[Item]:
-    """Records without ids are numbered from 1, unless a number could pass for another's id."""
-    has_ids = False
-    for number, record in _numbered(path, template):
-        has_ids = has_ids or record.key("id") is not None
-        if _own_id(record):
-            name = record.get("id")
-        else:
-            name = None if has_ids or (record.problem and number == 1) else number
-        yield Item(number, name, record.place, *_request(record, template))
+class Items:
+    """A file's records. Each iteration reads the file anew, so that it may be of any size."""
 
+    def __init__(
+        self, path: Path, template: Template | None, answered_ids: Iterable[Any] = ()
+    ) -> None:
+        """Reads the whole file, so that what is wrong with it shows before any work is done."""
+        if path.exists() and not path.is_file():
+            raise ForerunError(f"{path} is not a file, and a batch reads it twice. Save it as one.")
+        self._path, self._template = path, template
+        columns = template.names if template else ["prompt"]
+        self._parse = choose_parser(read_lines(path), path, columns)
+        self._shown = set(map(_as_option, columns))
+        self._watch, self._inode = Watch([path]), path.stat().st_ino
+        self._announced: set[str] = set()
+        self.total, id_hashes = 0, array("q")  # which take only 8 bytes each
+        for record in self._records():
+            self.total += 1
+            if name := _own_id(record):
+                id_hashes.append(hash(name))
+        if not self.total:
+            raise ForerunError(f"{path} holds no records. Write one a line, as text, JSON or CSV.")
+        if all(isinstance(item.prompt, RequestError) for item in self):
+            _, _, place, problem, _ = next(iter(self))
+            raise ForerunError(f"No record of {path} gives a prompt. At {place}: {problem}")
+        hashes = np.sort(id_hashes)
+        if repeated := set(hashes[1:][hashes[1:] == hashes[:-1]].tolist()):
+            self._refuse_shared_id(repeated, answered_ids)
 
-def count_items(path: Path, template: Template | None, answered_ids: Iterable[Any] = ()) -> int:
-    """Reads the whole file, so that what is wrong with it shows before any work is done.
+    def __iter__(self) -> Iterator[Item]:
+        """Records without ids are numbered from 1, unless a number could pass for another's id."""
+        has_ids, number = False, 0
+        is_replaced = self._path.stat().st_ino != self._inode  # as many editors save a file
+        for number, record in enumerate(self._records(), 1):
+            if is_replaced or self._watch.changed():  # so this record may be cut, or misread
+                raise self._changed()
+            has_ids = has_ids or record.key("id") is not None
+            if _own_id(record):
+                name = record.get("id")
+            else:
+                name = None if has_ids or (record.problem and number == 1) else number
+            yield Item(number, name, record.place, *self._request(record))
+        if number != self.total:
+            raise self._changed()
 
-    An id that the output has twice already is let through, since it can no longer be changed.
-    """
-    if path.exists() and not path.is_file():
-        raise ForerunError(f"{path} is not a file, and a batch reads it twice. Save it as one.")
-    count, problem, usable = 0, "", False
-    ids = array("q")  # as hashes, so that they take 8 bytes each
-    for _, record in _numbered(path, template):
-        count += 1
-        if not usable:
-            prompt, _ = _request(record, template)
-            usable = not isinstance(prompt, RequestError)
-            problem = problem or f"At {record.place}: {prompt}"
-        if name := _own_id(record):
-            ids.append(hash(name))
-    if not count:
-        raise ForerunError(f"{path} holds no records. Write one a line, as text, JSON or CSV.")
-    if not usable:
-        raise ForerunError(f"No record of {path} gives a prompt. {problem}")
-    hashes = np.sort(ids)
-    if repeated := set(hashes[1:][hashes[1:] == hashes[:-1]].tolist()):
-        _refuse_shared_id(path, template, repeated, answered_ids)
-    return count
+    def _changed(self) -> ForerunError:
+        return ForerunError(
+            f"{self._path} changed while the batch was reading it. Run the command again once it "
+            "is whole."
+        )
 
+    def _records(self) -> Iterator[Record]:
+        return self._parse(read_lines(self._path))
 
-def _refuse_shared_id(
-    path: Path, template: Template | None, hashes: Collection[int], answered_ids: Iterable[Any]
-) -> None:
-    names = (_as_text(each).strip() for each in answered_ids)
-    answered = Counter(name for name in names if hash(name) in hashes)
-    places: dict[str, list[str]] = defaultdict(list)
-    for _, record in _numbered(path, template):
-        if not (name := _own_id(record)) or hash(name) not in hashes:
-            continue
-        places[name].append(record.place)
-        if len(places[name]) > max(1, answered[name]):
-            raise ForerunError(
-                f"{path} has the id {name!r:.80} at {places[name][0]} and at {record.place}, so "
-                "their replies could not be told apart. Give each record an id of its own."
-            )
-
-
-def _numbered(path: Path, template: Template | None) -> Iterator[tuple[int, Record]]:
-    columns = template.names if template else ["prompt"]
-    return enumerate(read_records(read_lines(path), path, columns), 1)
-
-
-def _own_id(record: Record) -> str:
-    return _as_text(record.get("id")).strip()
-
-
-def _request(
-    record: Record, template: Template | None
-) -> tuple[Prompt | RequestError, dict[str, Any]]:
-    """A field that the template names is text for the prompt, even if it is called temperature."""
-    try:
-        prompt = template.fill(record) if template and not record.problem else prompt_of(record)
-        shown = set(map(_as_option, template.names)) if template else ()
+    def _request(self, record: Record) -> tuple[Prompt | RequestError, dict[str, Any]]:
+        """An empty field is no option, nor is one that the template names, such as temperature."""
+        template = self._template
+        try:
+            prompt = template.fill(record) if template and not record.problem else prompt_of(record)
+        except RequestError as error:
+            return error.with_traceback(None), {}
         given = {_as_option(key): value for key, value in record.fields.items()}
         options = {
             name: _option(name, given[name])
             for name in _OWN_OPTIONS
-            if name not in shown and _as_text(given.get(name)).strip(" ")
+            if name not in self._shown and _as_text(given.get(name)).strip(" ")
         }
+        if new := options.keys() - self._announced:  # in case a column means something else
+            self._announced |= new
+            log.info("%s sets its own %s", record.place, ", ".join(sorted(new)))
         return prompt, options
-    except RequestError as error:
-        return error.with_traceback(None), {}
+
+    def _refuse_shared_id(self, hashes: set[int], answered_ids: Iterable[Any]) -> None:
+        """Earlier releases answered such records. Their ids can no longer be changed, and pass."""
+        names = (_as_text(each).strip() for each in answered_ids)
+        answered = Counter(name for name in names if hash(name) in hashes)
+        places: dict[str, list[str]] = defaultdict(list)
+        for record in self._records():
+            if not (name := _own_id(record)) or hash(name) not in hashes:
+                continue
+            places[name].append(record.place)
+            if len(places[name]) > max(1, answered[name]):
+                raise ForerunError(
+                    f"{self._path} has the id {name!r:.80} at {places[name][0]} and at "
+                    f"{record.place}. Give each its own, so that their replies can be told apart."
+                )
+
+
+def _own_id(record: Record) -> str:
+    return _as_text(record.get("id")).strip()
 
 
 def _as_option(name: str) -> str:

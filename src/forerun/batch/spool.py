@@ -4,7 +4,6 @@ They wait in a hidden file beside the output, each behind its record's number an
 kill loses none of them.
 """
 
-from collections.abc import Iterator
 from pathlib import Path
 
 from forerun.atomic import naming
@@ -18,13 +17,10 @@ class Spool:
     def __contains__(self, number: int) -> bool:
         return number in self._offsets
 
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._offsets)
-
-    def recover(self) -> None:
-        """Take up the whole lines that an earlier run left."""
+    def recover(self) -> set[int]:
+        """Take up the whole lines that an earlier run left, and return their records' numbers."""
         if not self.path.exists():
-            return
+            return set()
         end = 0
         with naming(self.path), self.path.open("r+b") as file:
             for entry in file:
@@ -34,6 +30,7 @@ class Spool:
                 end += len(entry)
                 self._offsets[int(number)] = end - len(line)
             file.truncate(end)
+        return set(self._offsets)
 
     def put(self, number: int, line: bytes) -> None:
         with naming(self.path), self.path.open("ab") as file:

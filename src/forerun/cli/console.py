@@ -6,7 +6,6 @@ imported on first use, because streaming a reply does not need it.
 
 import json
 import logging
-import math
 import os
 import re
 import sys
@@ -72,24 +71,14 @@ def error(message: str) -> None:
 
 def print_json(value: Any) -> None:
     """One line of strict JSON. Takes dataclasses and NumPy values; NaN and infinity become null."""
-    write_exactly(json.dumps(_jsonable(value)) + "\n")
+    text = json.dumps(value, default=lambda v: figures_of(v) if is_dataclass(v) else v.tolist())
+    strict = json.loads(text, parse_constant=lambda _: None)
+    write_exactly(json.dumps(strict) + "\n")
 
 
 def figures_of(result: Any) -> dict[str, Any]:
     """A dataclass's fields, apart from the raw data that it marks with `repr=False`."""
     return {field.name: getattr(result, field.name) for field in fields(result) if field.repr}
-
-
-def _jsonable(value: Any) -> Any:
-    if is_dataclass(value):
-        value = figures_of(value)
-    elif hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {key: _jsonable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_jsonable(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def console(*, stderr: bool = False) -> "Console":
@@ -157,13 +146,3 @@ def notices() -> Iterator[None]:
         logger.removeHandler(handler)
         logger.setLevel(level)
         logger.propagate = propagate
-
-
-@contextmanager
-def muted() -> Iterator[None]:
-    logger = logging.getLogger("forerun")
-    was, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was

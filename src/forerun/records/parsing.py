@@ -7,7 +7,8 @@ import json
 import os
 import re
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from itertools import chain, islice, pairwise
 from pathlib import Path
 
@@ -18,7 +19,6 @@ from forerun.textfile import MAX_FILE_BYTES
 
 _TABLES = (".csv", ".tsv")
 _JSON = (".jsonl", ".ndjson", ".json")
-_UNREAD = (".xlsx", ".xls", ".ods", ".numbers", ".parquet")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _RECORD_START = re.compile(r'[\s\ufeff]*\{\s*"')
 _LOOKAHEAD = 64  # lines, within which a cut record fails to join up with those after it
@@ -26,23 +26,26 @@ _LOOKAHEAD = 64  # lines, within which a cut record fails to join up with those 
 _GAP = re.compile(r"[\s\ufeff]*")
 
 
-def read_records(
+def choose_parser(
     lines: Iterable[str], path: str | os.PathLike[str], columns: Collection[str] = ("prompt",)
-) -> Iterator[Record]:
-    """`lines` keep their ends. `columns` are those that a table must have."""
-    if (suffix := Path(path).suffix.lower()) in _UNREAD:
-        raise ForerunError(f"{path} is not text. Export that table as CSV in UTF-8, or JSON Lines.")
-    lines = iter(lines)
-    head = list(islice(lines, HEADER_LINES))
-    lines, filled = chain(head, lines), [line for line in head if not _GAP.fullmatch(line)]
+) -> Callable[[Iterable[str]], Iterator[Record]]:
+    """What turns this file's lines into records, judged by its name and its first lines.
+
+    Lines keep their ends. `columns` are those that a table must have.
+    """
+    suffix, head = Path(path).suffix.lower(), list(islice(lines, HEADER_LINES))
+    filled = [line for line in head if not _GAP.fullmatch(line)]
     if suffix in _JSON or _looks_like_json(filled):
-        yield from _json(lines, path)
-    elif filled and (suffix in _TABLES or is_header(filled[0], columns)):
-        yield from rows(lines, find_header(head, columns, path), path)
-    else:
-        for number, line in enumerate(lines, 1):
-            if prompt := line.lstrip("\ufeff").strip():
-                yield Record(f"line {number}", {"prompt": prompt})
+        return partial(_json, path=path)
+    if filled and (suffix in _TABLES or is_header(filled[0], columns)):
+        return partial(rows, header=find_header(head, columns, path), path=path)
+    return _plain_text
+
+
+def _plain_text(lines: Iterable[str]) -> Iterator[Record]:
+    for number, line in enumerate(lines, 1):
+        if prompt := line.lstrip("\ufeff").strip():
+            yield Record(f"line {number}", {"prompt": prompt})
 
 
 def _looks_like_json(lines: list[str]) -> bool:

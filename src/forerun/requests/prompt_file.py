@@ -1,14 +1,13 @@
 """The prompts in a file of records."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from io import StringIO
 from typing import Any
 
 from forerun.chat.messages import clean_messages
 from forerun.errors import ForerunError, RequestError, check_unicode
-from forerun.records.parsing import read_records
+from forerun.records.parsing import choose_parser
 from forerun.records.record import Record
 from forerun.textfile import read_text
 
@@ -25,12 +24,8 @@ class TaskPrompt:
 
 def read_prompts(path: str | os.PathLike[str]) -> list[TaskPrompt]:
     """All of them, or an error for the first record that has none."""
-
-    def lines() -> Iterator[str]:  # so that a workbook is refused by its name, before it is decoded
-        yield from StringIO(read_text(path))
-
-    prompts = []
-    for record in read_records(lines(), path):
+    lines, prompts = StringIO(read_text(path)).readlines(), []
+    for record in choose_parser(lines, path)(lines):
         try:
             prompts.append(TaskPrompt(_task(record), prompt_of(record)))
         except RequestError as error:
