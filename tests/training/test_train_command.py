@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import weakref
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -165,6 +166,27 @@ def test_a_spent_budget_cuts_answering_and_training_short(shop, tmp_path):
     assert (tmp_path / "out" / HEADS_FILE).exists()
 
 
+@pytest.mark.parametrize("method", ["distill", "medusa"])
+def test_the_target_is_freed_before_fitting_and_a_full_memory_is_named(
+    shop, reports, tmp_path, capsys, monkeypatch, method
+):
+    targets = []
+
+    def load_noting_the_target(settings):
+        runtime = load_runtime(settings)
+        targets.append(weakref.ref(runtime.target))
+        return runtime
+
+    def fit(*arguments):
+        assert [target() for target in targets] == [None]
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory")  # as torch says it
+
+    monkeypatch.setattr(pipeline, "load_runtime", load_noting_the_target)
+    monkeypatch.setattr(pipeline, "fit", fit)
+    assert run(shop.command(method, tmp_path)) == 1
+    assert "ran out of memory; use shorter prompts" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_the_torch_back_end_a_padded_draft_and_early_ends_work(shop, tmp_path):
     # Many ids end a reply, so some replies have one token. The prompts outgrow the draft's context.
@@ -244,7 +266,7 @@ def test_a_folder_of_someone_elses_is_left_alone(shop, tmp_path, capsys):
         ("medusa", ["--holdout", 1], "holdout must be"),
         ("medusa", ["--epochs", 0], "epochs must be"),
         ("medusa", ["--gamma", 0], "--gamma 0 drafts nothing"),
-        ("medusa", ["--device", "abacus"], "cannot use --device abacus"),
+        ("medusa", ["--device", "abacus"], "'abacus' is not a device"),
         ("medusa", ["--prompts", "few.txt"], "at least 10 distinct prompts"),
         ("medusa", ["--max-tokens", 1, "--data", "data"], "nothing to learn"),
         ("distill", ["--learning-rate", -1], "learning_rate must be"),

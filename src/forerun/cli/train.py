@@ -2,7 +2,6 @@
 
 import os
 import shlex
-from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Distil a draft model, or train Medusa heads.", no_args_is_help=True)
 
-_Target = Annotated[Settings, Without("draft", "draft_dtype")]
+_Target = Annotated[Settings, Without("draft")]
 _Replies = Annotated[Options, Without(*SAMPLING_OPTIONS, "stop")]  # they are greedy and unprocessed
 _DEFAULTS = Options(max_tokens=256)
 _CHANGE = {
@@ -42,25 +41,28 @@ def distill(
 ) -> None:
     """Fit a small draft model to the target's distributions.
 
-    --gamma is the guesses a pass in the report, and auto means 5.
+    It takes a GPU if there is one. --gamma and --draft-dtype are for the report, where auto means
+    5 guesses a pass and the draft's own dtype.
     """
     _check_start(recipe.out, settings.model, recipe.draft)
     from forerun.training.distill import Distillation
     from forerun.training.pipeline import train
 
     method = Distillation(recipe, settings.model)
-    settings = replace(settings, draft_dtype=recipe.draft_dtype)
     _print(train(method, recipe, settings, options, progress), as_json)
 
 
 @app.command()
 @with_flags
 def medusa(
-    recipe: MedusaRecipe, settings: _Target, options: _Replies = _DEFAULTS, as_json: AsJson = False
+    recipe: MedusaRecipe,
+    settings: Annotated[_Target, Without("draft_dtype")],
+    options: _Replies = _DEFAULTS,
+    as_json: AsJson = False,
 ) -> None:
     """Fit Medusa heads on the frozen target's last hidden state.
 
-    --gamma is the guesses a pass in the report, and auto means 5.
+    It takes a GPU if there is one. --gamma is for the report, where auto means 5 guesses a pass.
     """
     _check_start(recipe.out, settings.model)
     from forerun.training.heads import HeadTraining

@@ -1,13 +1,12 @@
 """The output folder: who wrote it, the checkpoint of an unfinished run, and the result."""
 
+import fcntl
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from forerun import atomic
 from forerun.errors import ForerunError, log
@@ -54,27 +53,26 @@ class OutputFolder:
     @contextmanager
     def claim(self) -> Iterator[None]:
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / _LOCK)
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise ForerunError(
-                f"another run is writing {self.path}; wait for it, or give --out a new folder"
-            ) from None
-        try:
-            if not (self.path / MANIFEST).exists():
-                self._write_manifest([], None)
-            self._scratch.mkdir(exist_ok=True)
-            for stale in self._scratch.iterdir():  # what a killed run was writing
-                if stale.is_file() and stale != self.checkpoint:
-                    stale.unlink()
-            yield
-        finally:
-            if not self.checkpoint.exists():
-                shutil.rmtree(self._scratch, ignore_errors=True)
-                if self._is_empty(MANIFEST):  # nothing came of it, so the folder is not ours
-                    (self.path / MANIFEST).unlink(missing_ok=True)
-            lock.release()
+        with (self.path / _LOCK).open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ForerunError(
+                    f"another run is writing {self.path}; wait for it, or give --out a new folder"
+                ) from None
+            try:
+                if not (self.path / MANIFEST).exists():
+                    self._write_manifest([], None)
+                self._scratch.mkdir(exist_ok=True)
+                for stale in self._scratch.iterdir():  # what a killed run was writing
+                    if stale.is_file() and stale != self.checkpoint:
+                        stale.unlink()
+                yield
+            finally:
+                if not self.checkpoint.exists():
+                    shutil.rmtree(self._scratch, ignore_errors=True)
+                    if self._is_empty(MANIFEST):  # nothing came of it, so the folder is not ours
+                        (self.path / MANIFEST).unlink(missing_ok=True)
 
     def earlier_run(self, recipe: dict[str, Any], minutes: float | None) -> Run | None:
         """The run to resume, or to report on again. An unfinished one is never thrown away."""

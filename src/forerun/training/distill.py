@@ -91,7 +91,7 @@ class Student(torch.nn.Module):
 
 class Distillation:
     def __init__(self, recipe: DistillRecipe, target: str) -> None:
-        self._recipe = recipe
+        self._loss = recipe.loss
         name = _small_sibling(target) if recipe.draft == "auto" else recipe.draft
         self._source = source = open_checkpoint(name)
         if source.is_gguf:
@@ -105,10 +105,10 @@ class Distillation:
         self._context = config.get("max_position_embeddings") or config.get("n_positions") or 2**30
 
     def start(self, runtime: Runtime) -> Student:
-        source, loss = self._source, self._recipe.loss
+        source, loss, dtype = self._source, self._loss, runtime.settings.draft_dtype
         # How the report will run the draft. A mistake there should not wait until the end.
-        self._device = None if self._recipe.draft_dtype in QUANTIZED else runtime.settings.device
-        choose_backend(source, dtype=self._recipe.draft_dtype, backend="auto", device=self._device)
+        self._device = None if dtype in QUANTIZED else runtime.settings.device
+        choose_backend(source, dtype=dtype, backend="auto", device=self._device)
         runtime.codec.check_draft(source.codec())
         source.weights()  # fetches the files, and names a missing or damaged one
         self.identity = {"method": "distill", "draft": fingerprint(source), "loss": loss}
@@ -136,7 +136,7 @@ class Distillation:
             shutil.copyfile(path, folder / path.name)
 
     def replayers(self, runtime: Runtime, folder: Path, gamma: int) -> Iterator[Replayer]:
-        dtype, threads = self._recipe.draft_dtype, runtime.settings.threads
+        dtype, threads = runtime.settings.draft_dtype, runtime.settings.threads
         for checkpoint in self._source, open_checkpoint(folder):
             model = load_model(checkpoint, dtype=dtype, device=self._device, threads=threads)
             yield partial(chain_drafts, model, gamma=gamma)

@@ -1,7 +1,8 @@
 """What a drafter gains on held-out replies.
 
 Greedy text does not depend on the drafter. So replaying the drafts against the stored reply gives
-the passes that decoding would take. A short race then shows what such a pass costs.
+the passes that decoding would take. A short race then shows what such a pass costs. In use, the
+engine shapes each draft itself, so its counts differ a little.
 """
 
 from collections.abc import Callable, Iterable, Sequence

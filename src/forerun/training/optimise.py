@@ -52,8 +52,6 @@ def fit(
     replies: Replies,
     batches: list[list[str]],
     run: Run,
-    *,
-    learning_rate: float,
     device: torch.device,
     checkpoint: Path,
     seconds: float,
@@ -61,6 +59,7 @@ def fit(
 ) -> Run:
     """Carry `run` on for at most `seconds`. The schedule ends with the batches or with the time."""
     module.to(device)
+    # Each takes 16 bytes with its gradient and Adam's two moments, and 12 in a checkpoint.
     parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
     optimizer = torch.optim.Adam(
         parameters.values(), betas=(0.9, 0.98), fused=device.type in ("cpu", "cuda")
@@ -78,7 +77,7 @@ def fit(
         loss.backward()
         if not math.isfinite(torch.nn.utils.clip_grad_norm_(parameters.values(), 1.0)):
             raise ForerunError(f"training diverged at step {run.step + 1}; lower --learning-rate")
-        optimizer.param_groups[0]["lr"] = learning_rate * rate_share(run.done)
+        optimizer.param_groups[0]["lr"] = run.recipe["learning_rate"] * rate_share(run.done)
         optimizer.step()
         optimizer.zero_grad()
 

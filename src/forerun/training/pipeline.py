@@ -4,6 +4,7 @@ import gc
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import inf
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,7 +13,7 @@ import torch
 
 from forerun.backends.native.machine import default_threads
 from forerun.backends.select import QUANTIZED
-from forerun.backends.torch.device import safe_attention
+from forerun.backends.torch.device import find_device, safe_attention, within_memory
 from forerun.checkpoint.interface import fingerprint
 from forerun.checkpoint.source import open_checkpoint
 from forerun.digest import digest
@@ -30,7 +31,8 @@ from forerun.training.recipe import Recipe
 from forerun.training.replies import Replies, split
 
 DEFAULT_GAMMA = 5
-# The shares of the time budget by which these must end. The rest is for saving and measuring.
+# The shares of the time budget by which these must end. The rest is for saving and measuring,
+# which are never cut short. Nor are loading and the replies that have started.
 _ANSWERING_ENDS = 0.5
 _TRAINING_ENDS = 0.92
 _TRAINING_AT_LEAST = 0.25
@@ -77,10 +79,7 @@ class Report:
 def _choose_devices(settings: Settings) -> tuple[torch.device, Settings]:
     """Where to train, and the settings of the target. Both take a GPU unasked, if they can."""
     if settings.device is not None:
-        try:
-            return torch.zeros(1, device=settings.device).device, settings
-        except (RuntimeError, AssertionError, ImportError):  # torch raises each for some device
-            raise ForerunError(f"torch cannot use --device {settings.device}; drop it") from None
+        return find_device(settings.device), settings
     gpu = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     if gpu is None:
         return torch.device("cpu"), settings
@@ -98,7 +97,7 @@ def training_seconds(budget: float, spent: float, done: float) -> float:
 def train(
     method: Method, recipe: Recipe, settings: Settings, options: Options, progress: Progress
 ) -> Report:
-    start = time.monotonic()
+    start, budget = time.monotonic(), 60 * (recipe.minutes or inf)
     gamma = settings.gamma if isinstance(settings.gamma, int) else DEFAULT_GAMMA
     if gamma == 0:
         raise ForerunError("--gamma 0 drafts nothing, so it cannot measure a drafter; raise it")
@@ -123,8 +122,7 @@ def train(
             run = folder.earlier_run(identity, recipe.minutes)
             replies.discard_damaged(requests)
             if run is None:
-                deadline = start + _ANSWERING_ENDS * recipe.seconds
-                answer(runtime, requests, replies, deadline, progress)
+                answer(runtime, requests, replies, start + _ANSWERING_ENDS * budget, progress)
                 run = Run(identity, [key for key in requests if key in replies], recipe.minutes)
             else:  # some of its replies may have been lost
                 answer(runtime, {key: requests[key] for key in run.keys}, replies, inf, progress)
@@ -136,22 +134,13 @@ def train(
         if run.done < 1:
             batches = _batches(method, replies, training, recipe.epochs)
             run = replace(run, seconds=time.monotonic() - start)
-            seconds = training_seconds(recipe.seconds, run.seconds, run.done)
+            seconds = training_seconds(budget, run.seconds, run.done)
             bar = progress("steps", len(batches), done=run.step, logged=True, seconds=seconds)
-            try:
-                with safe_attention(device), bar as step:
-                    run = fit(
-                        *(module, replies, batches, run),
-                        learning_rate=recipe.learning_rate,
-                        device=device,
-                        checkpoint=folder.checkpoint,
-                        seconds=seconds,
-                        on_step=step,
-                    )
-            except torch.OutOfMemoryError:
-                raise ForerunError(
-                    f"{device} ran out of memory; use shorter prompts, or --device cpu"
-                ) from None
+            with safe_attention(device), bar as step:
+                work = partial(
+                    fit, module, replies, batches, run, device, folder.checkpoint, seconds, step
+                )
+                run = within_memory(work, "use shorter prompts, a smaller model or --device cpu")
             folder.publish(run, lambda staged: method.save(module, staged))
             log.info("saved %s", recipe.out)
         module.to("meta")  # frees its memory

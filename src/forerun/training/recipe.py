@@ -1,12 +1,10 @@
 """The options of `forerun train`."""
 
-import math
 from dataclasses import MISSING, dataclass
 from functools import partial
 from pathlib import Path
 
 from forerun.declared import Bounds, Declared, one_of, option, whole
-from forerun.settings import DRAFT_DTYPES
 
 _DATA = Path("forerun-replies")
 
@@ -24,14 +22,12 @@ class Recipe(Declared):
     prompts: Path = option("A file of prompts like those to be served.", None, "FILE", MISSING)
     out: Path = option("Where to write the drafter.", None, "FOLDER", MISSING)
     data: Path = option("Where the target's replies are kept for reuse.", None, "FOLDER", _DATA)
-    minutes: float | None = option("A time budget for the whole command.", _positive(10**9), "M")
+    minutes: float | None = option(
+        "A time budget for the whole command. A very small one is overrun.", _positive(10**9), "M"
+    )
     holdout: float = option("The share of prompts kept for the report.", _positive(0.5), "X", 0.1)
-    epochs: int  # each method has its own default for these two
+    epochs: int  # each method has its own default for these two, chosen on SmolLM2
     learning_rate: float
-
-    @property
-    def seconds(self) -> float:
-        return math.inf if self.minutes is None else 60 * self.minutes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,9 +36,6 @@ class DistillRecipe(Recipe):
     learning_rate: float = _learning_rate(1e-4)
     draft: str = option(
         "The model to start from. auto is the target's small sibling.", None, "ID|FOLDER", "auto"
-    )
-    draft_dtype: str = option(
-        "The draft's dtype in the report. auto is its own.", one_of(*DRAFT_DTYPES), "DTYPE", "auto"
     )
     loss: str = option("KL divergence or total variation.", one_of("kl", "tv"), "kl|tv", "kl")
 
