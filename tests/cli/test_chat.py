@@ -161,6 +161,16 @@ def test_the_oldest_turns_make_room(capsys, engine):
     assert "dropped the oldest 2 turns" in capsys.readouterr().err
 
 
+def test_a_message_without_a_reply_can_be_retried_and_is_no_turn(engine):
+    conversation = Conversation(engine._runtime, Options(), printer=None)
+    conversation.record("answered", "Yes")
+    conversation.record("unanswered", "")
+    assert conversation.take_back() == "unanswered"
+    conversation.record("unanswered", "")
+    prompt = engine._runtime.codec.decode(conversation.ask("next").prompt_ids)
+    assert re.findall(r"\w*answered|next", prompt) == ["answered", "next"]
+
+
 def test_mistakes_are_refused_before_the_first_turn(capsys, flags, tmp_path):
     assert "999" in refusal(call(capsys, *flags, "--logit-bias", "999=1"))
     base = make_checkpoint(tmp_path, vocab_size=8)

@@ -7,6 +7,7 @@ import numpy as np
 from forerun.arrays import Floats
 from forerun.backends.interface import Model, chain
 from forerun.backends.prefill import prefill
+from forerun.engine.sequence import TokenSequence
 from forerun.requests.request import Request
 from forerun.sampling.sampler import Sampler
 
@@ -35,10 +36,7 @@ class Reference:
 
     def sampler(self, reply: Sequence[int]) -> Sampler:
         """The request's sampler, as it stands after `reply`."""
-        request = self._request
-        sampler = Sampler(
-            request.sampling, request.prompt_ids, choice=request.choice, rules=request.rules
-        )
+        sampler = TokenSequence(self._request).context.sampler
         for token in reply:
             sampler.push(token)
         return sampler

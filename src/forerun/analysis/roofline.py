@@ -42,7 +42,10 @@ class Estimate:
 
 
 def with_sizes_of(model: str, work: Workload) -> Workload:
-    """`work`, with the sizes that it lacks taken from the model's config."""
+    """`work`, with the sizes that it lacks taken from the model's config.
+
+    Of experts, it counts those that one token chooses, so a batch reads more than this says.
+    """
     from forerun.checkpoint.source import open_checkpoint
     from forerun.models.spec import Attention
 
@@ -68,7 +71,8 @@ def with_sizes_of(model: str, work: Workload) -> Workload:
 def estimate(work: Workload) -> Estimate:
     """A pass reads all weights and caches once, and multiplies and adds each weight once a row.
 
-    Reading and arithmetic overlap, so the slower of the two sets the time.
+    Reading and arithmetic overlap, so the slower of the two sets the time. This is a best case,
+    without attention's arithmetic or recurrent states. Sliding windows are ignored.
     """
     if not (work.parameters and work.bytes_per_weight):
         raise ForerunError("the memory estimate needs a model's size; add --model or --parameters")

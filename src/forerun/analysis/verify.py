@@ -3,7 +3,7 @@
 Greedy and seeded replies must equal plain decoding's, token for token. Unseeded ones, which the
 rejection rule serves, must follow the target's distribution. That check draws many short replies to
 one prompt. If nothing is wrong, the tokens that follow any one prefix are independent draws from
-the target's distribution there, whoever drafted them.
+the target's distribution there, whoever drafted them. A drafter is tested only where it guesses.
 """
 
 from collections import Counter, defaultdict

@@ -21,7 +21,7 @@ from forerun.textfile import MAX_FILE_BYTES, decode_text
 
 _HELP = """\
 /clear        Forget the conversation. The system message stays
-/retry        Answer the last message again
+/retry        Answer the last message again. Only sampling without a seed gives another reply
 /system TEXT  Set the system message. Without TEXT, show it. With "", remove it
 /exit         End the chat, as Ctrl-D does
 /help         Show this
@@ -36,8 +36,7 @@ class Conversation:
         self._runtime = runtime
         self._printer = printer
         self.options = options
-        self._turns: list[tuple[str, str]] = []
-        self._unanswered: str | None = None  # the last message, if it got no text in reply
+        self._turns: list[tuple[str, str]] = []  # a reply is empty only in the last, for /retry
 
     def answer(self, message: str) -> None:
         """Print the reply. What was written before an interruption stays in the conversation."""
@@ -49,8 +48,9 @@ class Conversation:
 
     def ask(self, message: str) -> Request:
         """The request for the next reply. If `message` is refused, no turn is dropped."""
+        self._turns = [(asked, reply) for asked, reply in self._turns if reply]
         context = self._runtime.context
-        room = min(self.options.max_tokens or context, context // 4)
+        room = min(self.options.max_tokens or context, context // 4)  # to leave for the reply
         request = self._fitting(self._turns, message, context - room)
         dropped = 0
         # A cut loses the cached prefix, so cut deep enough that the next turns need none.
@@ -66,20 +66,16 @@ class Conversation:
         return request
 
     def record(self, message: str, reply: str) -> None:
-        self._unanswered = None if reply else message
-        if reply:
-            self._turns.append((message, reply))
+        self._turns.append((message, reply))
 
     def take_back(self) -> str:
         """Forget the last reply, and return the message that it answered."""
-        if self._unanswered is not None:
-            return self._unanswered
         if not self._turns:
             raise RequestError("there is nothing to retry yet; send a message first")
         return self._turns.pop()[0]
 
     def clear(self) -> None:
-        self._turns, self._unanswered = [], None
+        self._turns = []
 
     def set_system(self, text: str | None) -> None:
         options = replace(self.options, system=text)
@@ -192,7 +188,7 @@ def _enable_line_editing() -> None:
 
 
 def _piped_messages() -> Iterator[str]:
-    """One message a line, answered as it arrives."""
+    """One message a line, answered as it arrives. None is a command."""
     while sys.stdin is not None and (data := sys.stdin.buffer.readline(MAX_FILE_BYTES + 1)):
         if b"\0" in data or data.startswith(BOM_UTF16_LE):  # bytes of UTF-16 do not split at "\n"
             data += sys.stdin.buffer.read(MAX_FILE_BYTES)

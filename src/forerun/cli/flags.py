@@ -19,7 +19,7 @@ from forerun.textfile import read_text
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the results as one JSON object.")]
 JsonSchema = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="A JSON Schema that the reply must fit.")
+    Path | None, typer.Option(metavar="FILE", help="A JSON Schema to fit. A reply cut short fails.")
 ]
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
@@ -32,13 +32,6 @@ def _large_number(text: str) -> float:
         return float(text[:-1]) * scale if scale else float(text)
     except ValueError:
         raise typer.BadParameter(f"{text!r} is not a number such as 70e9, 70B or 2T") from None
-
-
-def _gamma(text: str) -> int | str:
-    try:
-        return int(text)
-    except ValueError:
-        return text  # "auto", or a mistake that Settings names
 
 
 def _logit_bias(pairs: list[str]) -> dict[int, float]:
@@ -76,7 +69,7 @@ def _template_args(pairs: list[str]) -> dict[str, Any]:
 _READERS: Mapping[str, tuple[Any, Callable[[Any], Any]]] = {
     "model": (str, str),
     "draft": (list[str], tuple),
-    "gamma": (str, _gamma),
+    "gamma": (str, lambda text: int(text) if text.isdecimal() else text),
     "chat_template": (Path, read_text),
     "logit_bias": (list[str], _logit_bias),
     "stop": (list[str], tuple),

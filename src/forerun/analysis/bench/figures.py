@@ -32,7 +32,10 @@ class Figures:
 
 @dataclass(frozen=True, kw_only=True)
 class Formula:
-    """The speed-up formula with measured inputs. Costs are in one-row passes of the target."""
+    """The speed-up formula with measured inputs. Costs are in one-row passes of the target.
+
+    It takes α and γ to be constant, so `--gamma auto`, which drafts most where sure, can beat it.
+    """
 
     alpha: float  # the chance that a guess is kept, once those before it have been
     gamma: float  # the mean depth of a draft, over all passes
