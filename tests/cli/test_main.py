@@ -92,15 +92,15 @@ def test_every_flag_reaches_its_field():
     }
 
 
-def test_a_command_can_change_defaults_and_drop_or_replace_flags():
+def test_a_command_can_change_defaults_and_drop_flags():
     seen = []
     defaults = Options(max_tokens=128)
 
-    def command(options: Annotated[Options, Without("raw")] = defaults, seed: int = 3):
-        seen.extend([options, seed])
+    def command(options: Annotated[Options, Without("raw")] = defaults, own: int = 3):
+        seen.extend([options, own])
 
-    parse(command, "--seed 4")
-    assert seen == [Options(max_tokens=128), 4]
+    parse(command, "--seed 1 --own 4")
+    assert seen == [Options(max_tokens=128, seed=1), 4]
     with pytest.raises(typer.TyperException, match="--raw"):
         parse(command, "--raw")
 

@@ -138,18 +138,16 @@ class _Group:
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Turn each parameter of a `Declared` type, such as `Settings`, into its fields' flags.
 
-    That parameter's default, if it has one, gives the flags' defaults. A flag whose field has the
-    name of another of the command's parameters is left out.
+    That parameter's default, if it has one, gives the flags' defaults.
     """
     hints = get_type_hints(command, include_extras=True)
-    own = inspect.signature(command).parameters
     parameters: list[inspect.Parameter] = []
     groups = {}
-    for name, parameter in own.items():
+    for name, parameter in inspect.signature(command).parameters.items():
         hint = hints[name]
         kind, *extras = get_args(hint) if get_origin(hint) is Annotated else (hint,)
         if isinstance(kind, type) and issubclass(kind, Declared):
-            omitted = {*own, *(field for extra in extras for field in extra.fields)}
+            omitted = {field for extra in extras for field in extra.fields}
             groups[name] = _Group(kind, parameter.default, omitted)
             parameters += groups[name].flags
         else:

@@ -18,6 +18,7 @@ from forerun.checkpoint.filenames import SMALL_FILES
 from forerun.checkpoint.interface import fingerprint
 from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.siblings import sibling
+from forerun.drafters.trees import one_chain
 from forerun.errors import ForerunError
 from forerun.runtime import Runtime
 from forerun.sampling.guess import Guess
@@ -147,10 +148,8 @@ def chain_drafts(model: Model, examples: Sequence[Example], gamma: int) -> Draft
     picks = [_picks(model, example) for example in examples]
 
     def draft(index: int, place: int) -> Sequence[Guess]:
-        guesses: list[Guess] = []
-        for token in reversed(picks[index][place + 1 : place + 1 + gamma]):
-            guesses = [Guess(token, children=guesses)]
-        return guesses
+        tokens = picks[index][place + 1 : place + 1 + gamma]
+        return one_chain([(token, 1.0) for token in tokens])[()]
 
     return lambda places: [draft(*place) for place in places]
 

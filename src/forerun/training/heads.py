@@ -17,14 +17,12 @@ from forerun.arrays import Floats
 from forerun.backends.interface import Model
 from forerun.backends.native.machine import default_threads
 from forerun.checkpoint.filenames import HEADS_FILE
-from forerun.checkpoint.folder import FolderCheckpoint
 from forerun.drafters.interface import Context
 from forerun.drafters.tapped.medusa import (
     Head,
     Medusa,
     describe_target,
     guess_tree,
-    load_medusa,
     shortlist_dtype,
 )
 from forerun.runtime import Runtime
@@ -136,10 +134,10 @@ class HeadTraining:
     def replayers(self, runtime: Runtime, folder: Path, gamma: int) -> Iterator[Replayer]:
         target, threads = runtime.target, runtime.settings.threads or default_threads()
         width = gamma if target.info.trees else 1
-        for medusa in (
-            Medusa([Head()] * self._num_heads, target, threads, shortlist_dtype("auto", target)),
-            load_medusa(FolderCheckpoint(str(folder), folder), target, threads),
-        ):
+        dtype = shortlist_dtype("auto", target)
+        untrained = Medusa([Head()] * self._num_heads, target, threads, dtype)
+        for medusa in untrained, *runtime.drafters:
+            assert isinstance(medusa, Medusa)
             yield partial(tree_drafts, medusa, width=width, gamma=gamma)
 
 

@@ -58,7 +58,7 @@ class Method(Protocol):
         """Write the trained module as a drafter."""
 
     def replayers(self, runtime: Runtime, folder: Path, gamma: int) -> Iterator[Replayer]:
-        """The drafter before training, then the one saved in `folder`, as the engine runs them."""
+        """The drafter before training, then the one in `folder`, which `runtime` has loaded."""
 
 
 @dataclass(frozen=True, kw_only=True)
