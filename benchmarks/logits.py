@@ -15,12 +15,13 @@ from forerun.backends.prefill import prefill_logits
 from forerun.backends.select import load_model
 from forerun.checkpoint.interface import Checkpoint
 from forerun.checkpoint.source import open_checkpoint
+from forerun.settings import Settings
 
 TOLERANCE = 1e-3
 
 
 def ours(checkpoint: Checkpoint, tokens: list[int]) -> Floats:
-    model = load_model(checkpoint, dtype="f32", backend="native")
+    model = load_model(checkpoint, Settings(backend="native"), "f32")
     return np.concatenate(list(prefill_logits(model, model.new_cache(), tokens)))
 
 

@@ -14,7 +14,7 @@ from forerun.arrays import Floats
 from forerun.backends.interface import Model, chain
 from forerun.backends.select import load_model
 from forerun.checkpoint.source import open_checkpoint
-from forerun.settings import DEFAULT_MODEL
+from forerun.settings import DEFAULT_MODEL, Settings
 
 CHUNK = 512
 
@@ -45,7 +45,7 @@ def main() -> None:
     if args.gguf:
         others = [(open_checkpoint(args.gguf), "auto")]
     for source, dtype in [(checkpoint, "bf16"), *others]:
-        model = load_model(source, dtype=dtype)
+        model = load_model(source, Settings(), dtype)
         scored = np.concatenate([logprobs(model, chunk) for chunk in chunks])
         reference = scored if reference is None else reference
         divergence = (np.exp(reference) * (reference - scored)).sum(axis=1)

@@ -26,6 +26,7 @@ from forerun.backends.interface import Model, ModelInfo, chain
 from forerun.backends.prefill import prefill, prefill_logits
 from forerun.backends.select import load_model
 from forerun.checkpoint.source import open_checkpoint
+from forerun.settings import Settings
 
 ROWS = (1, 2, 4, 8, 16)
 PROMPT_TOKENS, PASSES, LONG_CONTEXT = 512, 12, 32_000
@@ -37,7 +38,7 @@ def random_tokens(model: Model, count: int, seed: int) -> list[int]:
 
 def time_ours(path: Path, threads: int) -> dict[Any, float]:
     """Seconds for a prompt, and for a pass of each size with all its logits and its commit."""
-    model = load_model(open_checkpoint(path), threads=threads)
+    model = load_model(open_checkpoint(path), Settings(threads=threads), "auto")
     prefill(model, cache := model.new_cache(), random_tokens(model, 16, 0))
     seconds: dict[Any, list[float]] = {rows: [] for rows in ROWS}
     for round_ in range(PASSES):

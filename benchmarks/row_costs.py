@@ -20,7 +20,7 @@ from forerun.backends.interface import Model, chain
 from forerun.backends.prefill import prefill
 from forerun.backends.select import load_model
 from forerun.checkpoint.source import open_checkpoint
-from forerun.settings import DEFAULT_MODEL
+from forerun.settings import DEFAULT_MODEL, Settings
 
 ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 13, 16)
 CACHED_TOKENS = 64
@@ -57,7 +57,7 @@ def main() -> None:
     print(f"{'median ms by rows':18}", *(f"{rows:5}" for rows in ROWS))
     flagged = False
     for dtype in args.dtypes:
-        model = load_model(open_checkpoint(args.model), dtype=dtype)
+        model = load_model(open_checkpoint(args.model), Settings(), dtype)
         for name in args.kernels:
             _kernels.use_instruction_set(name)
             seconds = time_passes(model, args.turns)

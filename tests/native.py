@@ -9,6 +9,7 @@ from forerun import _kernels
 from forerun.backends.interface import chain
 from forerun.backends.select import load_model
 from forerun.checkpoint.source import open_checkpoint
+from forerun.settings import Settings
 
 DTYPES = ("f32", "bf16", "f16", "q8", "q5", "q4")
 
@@ -18,8 +19,8 @@ def slow(*values):
     return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
-def open_model(folder, dtype="auto", threads=1):
-    return load_model(open_checkpoint(folder), dtype=dtype, threads=threads)
+def open_model(folder, dtype="auto", threads=1, memory=None, **settings):
+    return load_model(open_checkpoint(folder), Settings(threads=threads, **settings), dtype, memory)
 
 
 def score(model, tokens, block=None):

@@ -15,12 +15,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from forerun.backends.interface import NEWEST_FINAL, Model, Segment, Taps, chain
-from forerun.backends.select import load_model
-from forerun.checkpoint.source import open_checkpoint
 from forerun.errors import ForerunError
 from forerun.models.spec import FINAL
 from tests.backends.torch.zoo import WINDOW, make_model, plain_logits, random_tokens, save_model
-from tests.native import slow
+from tests.native import open_model, slow
 from tests.tiny import make_checkpoint
 
 BOTH = ["native-llama", "torch-llama", "native-mistral", "torch-mistral"]
@@ -72,8 +70,8 @@ def subjects(tmp_path_factory):
             make_checkpoint(folder, model_type=model_type, num_hidden_layers=3, **window)
         else:
             save_model(make_model(model_type), folder)
-        model = load_model(
-            open_checkpoint(folder),
+        model = open_model(
+            folder,
             dtype="f32",
             backend=backend,
             device=None,

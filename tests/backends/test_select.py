@@ -10,6 +10,7 @@ import forerun
 from forerun import _kernels
 from forerun.backends.select import choose_backend
 from forerun.checkpoint.source import open_checkpoint
+from forerun.settings import Settings
 from tests.native import instruction_set, open_model, random_tokens
 from tests.tiny import FAMILIES, make_checkpoint, make_family
 from tests.tiny_gguf import convert, make_original
@@ -35,11 +36,12 @@ def test_what_a_spec_cannot_express_goes_to_torch_or_is_refused_by_its_key(tmp_p
 
 def test_a_checkpoints_own_code_runs_if_trusted(tmp_path):
     make_family(tmp_path, "granite", auto_map={"AutoModelForCausalLM": "modeling.Own"})
-    choose = partial(choose_backend, open_checkpoint(tmp_path), backend="auto", device=None)
-    assert choose(dtype="auto") == "native"
-    assert choose(dtype="auto", trust_remote_code=True) == "torch"
+    choose = partial(choose_backend, open_checkpoint(tmp_path))
+    trusting = Settings(trust_remote_code=True)
+    assert choose(Settings(), "auto") == "native"
+    assert choose(trusting, "auto") == "torch"
     with pytest.raises(forerun.ForerunError, match="auto_map"):
-        choose(dtype="q8", trust_remote_code=True)
+        choose(trusting, "q8")
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])

@@ -8,6 +8,7 @@ from forerun.backends.native.machine import choose_kernels, default_threads
 from forerun.checkpoint.filenames import ADAPTER
 from forerun.checkpoint.interface import Checkpoint
 from forerun.errors import ForerunError, UnsupportedError
+from forerun.settings import Settings
 
 QUANTIZED = ("q8", "q5", "q4")
 
@@ -29,15 +30,10 @@ def native_lacks(checkpoint: Checkpoint) -> str | None:
     return None
 
 
-def choose_backend(
-    checkpoint: Checkpoint,
-    *,
-    dtype: str,
-    backend: str,
-    device: str | None,
-    trust_remote_code: bool = False,
-) -> str:
+def choose_backend(checkpoint: Checkpoint, settings: Settings, dtype: str) -> str:
     """Unless a checkpoint's own code is trusted, installing torch changes no answer."""
+    backend, device = settings.backend, settings.device
+    has_own_code = "AutoModelForCausalLM" in str(checkpoint.config.get("auto_map"))
     if backend == "native" and is_gpu(device):
         raise ForerunError(
             f"The native back end runs on the CPU. For {device}, use --backend auto."
@@ -51,7 +47,7 @@ def choose_backend(
         reason = f"--device {device}"
     elif feature := native_lacks(checkpoint):
         reason = f"{checkpoint.name} ({feature})"
-    elif trust_remote_code and "AutoModelForCausalLM" in str(checkpoint.config.get("auto_map")):
+    elif has_own_code and settings.trust_remote_code:
         reason = f"--trust-remote-code, for the code that auto_map names in {checkpoint.name},"
     else:
         return "native"
@@ -72,22 +68,15 @@ def choose_backend(
 
 
 def load_model(
-    checkpoint: Checkpoint,
-    *,
-    dtype: str = "auto",
-    backend: str = "auto",
-    device: str | None = None,
-    threads: int | None = None,
-    memory: int | None = None,
-    context: int | None = None,
-    trust_remote_code: bool = False,
+    checkpoint: Checkpoint, settings: Settings, dtype: str, memory: int | None = None
 ) -> Model:
-    """`memory` is the bytes that the weights may take, in place of what is free."""
+    """`memory` is the bytes that the weights may take, in place of what is free.
+
+    That and `dtype` are apart from `settings`, since a draft's are not those of the target.
+    """
     choose_kernels()
-    threads = threads or default_threads()
-    backend = choose_backend(
-        checkpoint, dtype=dtype, backend=backend, device=device, trust_remote_code=trust_remote_code
-    )
+    threads = settings.threads or default_threads()
+    backend = choose_backend(checkpoint, settings, dtype)
     # transformers applies an adapter that lies in the model's folder, if peft is installed.
     applies = backend == "torch" and importlib.util.find_spec("peft")
     if checkpoint.has(ADAPTER) and not (applies and (checkpoint.folder / ADAPTER).exists()):
@@ -97,16 +86,7 @@ def load_model(
             f"run the weights alone, give a folder without {ADAPTER}."
         )
     if backend == "native":
-        return native.load_model(
-            checkpoint, dtype=dtype, threads=threads, memory=memory, context=context
-        )
+        return native.load_model(checkpoint, dtype, threads, memory, settings.context)
     from forerun.backends.torch import loading
 
-    return loading.load_model(
-        checkpoint,
-        dtype=dtype,
-        device=device,
-        threads=threads,
-        context=context,
-        trust_remote_code=trust_remote_code,
-    )
+    return loading.load_model(checkpoint, settings, dtype, threads)

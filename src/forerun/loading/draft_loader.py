@@ -122,22 +122,13 @@ class _Loader:
         trusts = self.settings.trust_remote_code
         # On a CPU the native kernels draft fastest, whatever runs the target.
         device = None if info.on_cpu or dtype in select.QUANTIZED else info.device
-        backend = select.choose_backend(
-            checkpoint, dtype=dtype, backend="auto", device=device, trust_remote_code=trusts
-        )
+        own = Settings(device=device, threads=self.threads, trust_remote_code=trusts)
+        backend = select.choose_backend(checkpoint, own, dtype)
         foreign_codec = self._foreign_codec(checkpoint)
         if backend == "native" and not checkpoint.quantized:
             # SmolLM2-135M guesses right 72.8% of the time in q8, 72.2% in q5 and 67.9% in q4.
             dtype = fastest_dtype(dtype, checkpoint.spec.active_parameters, info, "q5")
-        model = select.load_model(
-            checkpoint,
-            dtype=dtype,
-            backend=backend,
-            device=device,
-            threads=self.threads,
-            memory=self._memory_left(),
-            trust_remote_code=trusts,
-        )
+        model = select.load_model(checkpoint, own, dtype, self._memory_left())
         if not model.info.rollback:
             raise ForerunError(
                 f"{checkpoint.name} cannot be rolled back, so it cannot draft. Use --draft lookup."
@@ -168,15 +159,10 @@ class _Loader:
                 f"{checkpoint.name} is quantised already, so --draft quantized would cost as much "
                 "as the target. Use --draft auto."
             )
-        dtype = self.settings.draft_dtype
-        copy = native.load_model(
-            checkpoint,
-            dtype="q4" if dtype == "auto" else dtype,
-            threads=self.threads,
-            memory=self._memory_left(),
-            cache_dtype=model.cache_dtype if isinstance(model, NativeModel) else None,
-            context=self.settings.context,
-        )
+        dtype = "q4" if self.settings.draft_dtype == "auto" else self.settings.draft_dtype
+        cache_dtype = model.cache_dtype if isinstance(model, NativeModel) else None
+        memory, context = self._memory_left(), self.settings.context
+        copy = native.load_model(checkpoint, dtype, self.threads, memory, context, cache_dtype)
         return self_drafter("quantized", copy, model, shares_weights=False)
 
     def _skip(self, draft: str) -> Drafter[Any]:

@@ -1,6 +1,7 @@
 """From settings to a running engine."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 from forerun.backends import select
@@ -29,7 +30,7 @@ def load_runtime(settings: Settings) -> Runtime:
     threads = settings.threads or default_threads()
     if isinstance(settings.model, str | os.PathLike):
         checkpoint = open_checkpoint(settings.model)
-        target, model = _from_files(settings, checkpoint, threads)
+        target, model = _from_files(replace(settings, threads=threads), checkpoint)
         generation_config, eos_ids = _with_published(checkpoint), checkpoint.eos_ids
     else:
         target, model = _from_caller(settings, threads)
@@ -58,29 +59,14 @@ def load_runtime(settings: Settings) -> Runtime:
     return runtime
 
 
-def _from_files(settings: Settings, checkpoint: Checkpoint, threads: int) -> tuple[Target, Model]:
+def _from_files(settings: Settings, checkpoint: Checkpoint) -> tuple[Target, Model]:
     if settings.tokenizer is not None:
         raise ForerunError("tokenizer goes with a transformers model. For files, leave it out.")
     refuse_drafter(checkpoint.config, checkpoint.name)
-    backend = select.choose_backend(
-        checkpoint,
-        dtype=settings.dtype,
-        backend=settings.backend,
-        device=settings.device,
-        trust_remote_code=settings.trust_remote_code,
-    )
+    select.choose_backend(checkpoint, settings, settings.dtype)  # its refusals come first
     codec = load_codec(checkpoint, settings.trust_remote_code)
     return_freed_memory()
-    model = select.load_model(
-        checkpoint,
-        dtype=settings.dtype,
-        backend=backend,
-        device=settings.device,
-        threads=threads,
-        memory=settings.memory_bytes,
-        context=settings.context,
-        trust_remote_code=settings.trust_remote_code,
-    )
+    model = select.load_model(checkpoint, settings, settings.dtype, settings.memory_bytes)
     return Target.of(checkpoint, codec, settings), model
 
 

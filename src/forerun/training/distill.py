@@ -22,6 +22,7 @@ from forerun.drafters.trees import one_chain
 from forerun.errors import ForerunError
 from forerun.runtime import Runtime
 from forerun.sampling.guess import Guess
+from forerun.settings import Settings
 from forerun.training.evaluation import Drafts, Replayer
 from forerun.training.recipe import DistillRecipe
 from forerun.training.replies import Example
@@ -108,8 +109,9 @@ class Distillation:
     def start(self, runtime: Runtime) -> Student:
         source, loss, dtype = self._source, self._loss, runtime.settings.draft_dtype
         # How the report will run the draft. A mistake there should not wait until the end.
-        self._device = None if dtype in QUANTIZED else runtime.settings.device
-        choose_backend(source, dtype=dtype, backend="auto", device=self._device)
+        device = None if dtype in QUANTIZED else runtime.settings.device
+        self._settings = Settings(device=device, threads=runtime.settings.threads)
+        choose_backend(source, self._settings, dtype)
         runtime.codec.check_draft(source.codec())
         source.weights()  # fetches the files, and names a missing or damaged one
         self.identity = {"method": "distill", "draft": fingerprint(source), "loss": loss}
@@ -137,9 +139,8 @@ class Distillation:
             shutil.copyfile(path, folder / path.name)
 
     def replayers(self, runtime: Runtime, folder: Path, gamma: int) -> Iterator[Replayer]:
-        dtype, threads = runtime.settings.draft_dtype, runtime.settings.threads
         for checkpoint in self._source, open_checkpoint(folder):
-            model = load_model(checkpoint, dtype=dtype, device=self._device, threads=threads)
+            model = load_model(checkpoint, self._settings, runtime.settings.draft_dtype)
             yield partial(chain_drafts, model, gamma=gamma)
 
 

@@ -11,9 +11,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from forerun.backends.select import load_model
 from forerun.backends.torch.device import using_threads
-from forerun.checkpoint.source import open_checkpoint
 from forerun.checkpoint.weights import Tensor
 from tests.native import open_model, random_tokens, score, slow
 from tests.tiny import FAMILIES, edit_json, make_checkpoint, make_family
@@ -113,7 +111,7 @@ def test_a_multimodal_checkpoint_loads_as_its_text_model(
     np.testing.assert_allclose(score(model, TOKENS), expected, rtol=0, atol=1e-4)
     assert all("language_model" in name or "lm_head" in name for name in read)
     assert "no place" not in caplog.text
-    on_torch = load_model(open_checkpoint(tmp_path), backend="torch", threads=1)
+    on_torch = open_model(tmp_path, backend="torch", threads=1)
     np.testing.assert_allclose(score(on_torch, TOKENS), expected, rtol=0, atol=1e-4)
 
 

@@ -9,9 +9,7 @@ from safetensors.numpy import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import forerun
-from forerun.backends.select import load_model
 from forerun.backends.torch.device import using_threads
-from forerun.checkpoint.source import open_checkpoint
 from forerun.errors import ForerunError
 from tests.backends.native.test_against_transformers import TOKENS, reference
 from tests.native import assert_same_bits, open_model, score, slow
@@ -125,9 +123,9 @@ def test_mxfp4_as_published_is_multiplied_as_it_is(tmp_path):
         smaller.info.weight_bytes < own.info.weight_bytes < open_model(floats).info.weight_bytes / 2
     )
     assert np.linalg.norm(score(own, TOKENS) - expected) < 0.05 * np.linalg.norm(expected)
-    load_model(open_checkpoint(packed), memory=own.info.weight_bytes * 11 // 10)
+    open_model(packed, memory=own.info.weight_bytes * 11 // 10)
     with pytest.raises(ForerunError, match="--memory"):
-        load_model(open_checkpoint(packed), dtype="f32", memory=own.info.weight_bytes * 11 // 10)
+        open_model(packed, dtype="f32", memory=own.info.weight_bytes * 11 // 10)
     with pytest.raises(ForerunError, match="quantised already"):
         forerun.load(packed, draft="quantized")
 

@@ -10,19 +10,19 @@ import torch
 import transformers
 
 from forerun.backends.interface import chain
-from forerun.backends.select import load_model
 from forerun.backends.torch.device import using_threads
 from forerun.backends.torch.loading import load_tokenizer, wrap_model
 from forerun.checkpoint.source import open_checkpoint
 from forerun.errors import ForerunError
 from tests.backends.torch.zoo import make_model, plain_logits
+from tests.native import open_model
 from tests.tiny import byte_tokenizer, edit_json, make_checkpoint, write_json
 
 TOKENS = [5, 6, 7, 8]
 
 
 def load(folder, **changes):
-    return load_model(open_checkpoint(folder), backend="torch", threads=1, **changes)
+    return open_model(folder, backend="torch", threads=1, **changes)
 
 
 def logits_of(model):

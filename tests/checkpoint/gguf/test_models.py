@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from forerun import _kernels
-from forerun.backends.select import load_model
 from forerun.checkpoint.gguf.header import Header
 from forerun.checkpoint.source import open_checkpoint
 from forerun.errors import ForerunError
@@ -256,11 +255,9 @@ def test_floats_are_quantised_on_request_but_nothing_is_quantised_again(tmp_path
 
 def test_the_memory_check_counts_the_quantised_size(tmp_path):
     path = convert(make_original(tmp_path, **WIDE), tmp_path / "model.gguf", "Q4_K")
-    size = load_model(
-        open_checkpoint(path), memory=path.stat().st_size * 11 // 10
-    ).info.weight_bytes
+    size = open_model(path, memory=path.stat().st_size * 11 // 10).info.weight_bytes
     with pytest.raises(ForerunError, match=r"as it is.*smaller quantisation"):
-        load_model(open_checkpoint(path), memory=size * 9 // 10)
+        open_model(path, memory=size * 9 // 10)
 
 
 def test_what_would_change_the_answer_and_cannot_be_applied_is_refused(tmp_path, caplog):

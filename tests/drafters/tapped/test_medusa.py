@@ -9,7 +9,6 @@ from scipy.stats import chisquare
 
 import forerun
 from forerun.backends.interface import Segment, chain
-from forerun.backends.select import load_model
 from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.interface import Ask, Context
 from forerun.drafters.tapped.medusa import (
@@ -23,14 +22,15 @@ from forerun.drafters.tapped.shortlist import Scores
 from forerun.errors import ForerunError
 from forerun.sampling import acceptance
 from tests.drafting import slow_after
+from tests.native import open_model
 from tests.tiny import VOCAB_SIZE, edit_json, make_checkpoint, save_tensors
 
 SIZE = 64
 
 
 def load(folder, dtype="auto", backend="native"):
-    return load_model(
-        open_checkpoint(folder),
+    return open_model(
+        folder,
         dtype=dtype,
         backend=backend,
         device=None,

@@ -15,12 +15,11 @@ _WORKING_BYTES = 128 * 2**20  # activations, logits and a short cache
 
 def load_model(
     checkpoint: Checkpoint,
-    *,
     dtype: str,
     threads: int,
-    memory: int | None = None,
+    memory: int | None,
+    context: int | None,
     cache_dtype: str | None = None,
-    context: int | None = None,
 ) -> NativeModel:
     name, spec = checkpoint.name, for_context(checkpoint.spec, context)
     if checkpoint.quantized and dtype not in FLOATS:

@@ -14,6 +14,7 @@ from transformers.utils import logging as reporting
 from forerun.backends.torch.device import find_device, using_threads, within_memory
 from forerun.checkpoint.interface import Checkpoint
 from forerun.errors import ForerunError, log
+from forerun.settings import Settings
 
 if TYPE_CHECKING:
     from forerun.backends.torch.model import TorchModel
@@ -33,17 +34,11 @@ _SMALLER_MODEL = "choose a smaller model or --dtype bf16, or another --device"
 
 
 def load_model(
-    checkpoint: Checkpoint,
-    *,
-    dtype: str,
-    device: str | None,
-    threads: int | None,
-    trust_remote_code: bool,
-    context: int | None = None,
+    checkpoint: Checkpoint, settings: Settings, dtype: str, threads: int
 ) -> "TorchModel":
-    place = find_device(device or "cpu")
-    source = _source(checkpoint, trust_remote_code)
-    auto_class = _auto_class(checkpoint, trust_remote_code)
+    place = find_device(settings.device or "cpu")
+    source = _source(checkpoint, settings.trust_remote_code)
+    auto_class = _auto_class(checkpoint, settings.trust_remote_code)
     weights = checkpoint.weights()  # downloads them, and names a missing or damaged file
 
     def read() -> Any:
@@ -62,7 +57,7 @@ def load_model(
     with _explained(f"transformers cannot load {checkpoint.name}"):
         module, report = within_memory(read, _SMALLER_MODEL)
     _check_report(checkpoint.name, report)
-    model = _fit(module, checkpoint.name, threads, context)
+    model = _fit(module, checkpoint.name, threads, settings.context)
     if model.info.on_cpu:  # where transformers maps the files, unless it converts them
         model.info = replace(model.info, files=tuple({each.path for each in weights.values()}))
     return model
