@@ -104,3 +104,12 @@ def test_special_tokens_are_hidden_and_stop_only_when_spelled(codec, stop, expec
 def test_ids_past_the_tokenizer_are_empty_even_inside_a_character(codec):
     first, *rest = "雨".encode()
     assert run(TextStream(codec, ["x"]), [first, 300, *rest, 2**40]) == "雨"
+
+
+def test_a_special_token_in_a_stop_counts_however_it_is_spelled(codec):
+    for ids in ([END], b"<|im_end|>"):
+        stream = TextStream(codec, ["<|im_end|>b"])
+        assert run(stream, [ord("a"), *ids, ord("b")]) == "a"
+        assert stream.stop_string == "<|im_end|>b"
+    first, *rest = "雨".encode()
+    assert run(TextStream(codec, ["<|im_end|>b"]), [first, END, *rest]) == "雨"

@@ -38,9 +38,7 @@ _BLEND = np.stack(
     axis=1,
 )
 
-_COLD_PASSES = (
-    2  # the first passes may wait for the disk, so each only sets the whole curve's level
-)
+_COLD_PASSES = 2  # the first ones may wait for the disk, so each only sets the curve's level
 _FREE_ROWS = 10  # the first guess at the curve: bound by memory up to here, and by arithmetic after
 _TAXED = 1 + _ROWS / 5000  # where the curve is flat, fewer rows win the tie
 _HOPE = 0.02  # a stale knot seems this much cheaper, so that it gets tried

@@ -12,7 +12,6 @@ from forerun.chat.template.renderer import template_of
 from forerun.chat.tools import Tools
 from forerun.declared import is_whole
 from forerun.errors import ContextError, RequestError
-from forerun.requests.infill import infill
 from forerun.requests.options import Options
 from forerun.tokenizer.codec import Codec
 from forerun.tokenizer.literal import Literals, Quoter, unquoted
@@ -21,6 +20,22 @@ _PIECE_CHARS = 32_768  # tokenised within some tens of milliseconds
 _TOKENS_PER_CUT = 64  # more than are added by cutting a text in the middle of a token
 _MANY_MESSAGES = 2048
 _USUAL_TOKEN_CHARS = 128  # below this many for each token, the vocabulary need not be searched
+
+# For filling in the middle: the tokens before the prefix, before the suffix and before the middle.
+_FIM_TOKENS = (
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen, CodeGemma, Granite 4
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder, Granite 3
+    ("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),  # SantaCoder
+    ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),  # DeepSeek
+    ("▁<PRE>", "▁<SUF>", "▁<MID>"),  # Code Llama
+    ("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"),  # GLM
+)
+_SUFFIX_FIRST = ("[SUFFIX]", "[PREFIX]")  # Codestral
+# A model that has filled the gap goes on to another file, or ends with a token of its own.
+_FIM_ENDS = (
+    *("<|endoftext|>", "<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<|file_separator|>"),
+    *("<file_sep>", "<fim_pad>", "▁<EOT>"),
+)
 
 
 class Filled(str):
@@ -67,7 +82,7 @@ class PromptEncoder:
         if options.suffix:
             if not isinstance(prompt, str):
                 raise RequestError("suffix goes with a prompt that is text.", "suffix")
-            prompt, end_ids = infill(self._codec, prompt, options.suffix)
+            prompt, end_ids = _infill(self._codec, prompt, options.suffix)
         if not prompt:
             raise RequestError("The prompt is empty. Give some text to answer.", "prompt")
         is_chat_model = self._codec.has_template or self._codec.lost_template
@@ -182,6 +197,21 @@ class PromptEncoder:
             "reply too. Shorten the prompt.",
             "prompt",
         )
+
+
+def _infill(codec: Codec, prefix: str, suffix: str) -> tuple[str, frozenset[int]]:
+    """The prompt that asks for the text between two others, and the tokens that end the reply."""
+    for tokens in (*_FIM_TOKENS, _SUFFIX_FIRST):
+        if all(codec.token_id(token) is not None for token in tokens):
+            texts = (suffix, prefix) if tokens is _SUFFIX_FIRST else (prefix, suffix, "")
+            ends = (codec.token_id(token) for token in (*_FIM_ENDS, *tokens))
+            text = "".join(token + after for token, after in zip(tokens, texts, strict=True))
+            return text, frozenset(i for i in ends if i is not None)
+    raise RequestError(
+        f"{codec.name} has no fill-in-the-middle tokens, so it cannot take a suffix. Use a code "
+        "model that has them, such as Qwen2.5-Coder.",
+        "suffix",
+    )
 
 
 def _quoted_fields(filled: Filled, quote: Quoter) -> str:
