@@ -35,7 +35,7 @@ def check(source: str) -> tuple[str, str]:
     specials = ["</s>", *dict.fromkeys(SPECIAL.findall(source.replace("\\", "")))]
     named = {"bos_token": "", "eos_token": "</s>"}
     codec = Codec(byte_tokenizer(specials), "the model", source, named)
-    preparer = Preparer(codec, codec.size, 10**5, {}, frozenset())
+    preparer = Preparer(codec, codec.tokenizer.get_vocab_size(), 10**5, {}, frozenset())
     first, second = (
         preparer.prepare(chat, Options(tools=TOOLS), lambda: False) for chat in (CHAT[:1], CHAT)
     )

@@ -39,7 +39,7 @@ def main() -> None:
     checkpoint = open_checkpoint(args.model)
     text = "\n\n".join(str(item.prompt) for item in BUILT_IN)
     codec = checkpoint.codec()
-    tokens = codec.encode(text, add_special=True)[: args.tokens]
+    tokens = codec.opened(codec.encode(text))[: args.tokens]
     actual, expected = ours(checkpoint, tokens), theirs(checkpoint, tokens)
     difference = np.abs(actual - expected).max()
     same = (actual.argmax(1) == expected.argmax(1)).sum()

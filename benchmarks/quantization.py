@@ -38,7 +38,7 @@ def main() -> None:
     if args.save_text:
         args.save_text.write_text(text, encoding="utf-8")
     checkpoint = open_checkpoint(args.model)
-    tokens = checkpoint.codec().encode(text, add_special=False)
+    tokens = checkpoint.codec().encode(text)
     chunks = [tokens[i * CHUNK : (i + 1) * CHUNK] for i in range(args.chunks)]
     reference = None
     others = [(checkpoint, "q8"), (checkpoint, "q4")]

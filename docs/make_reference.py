@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from forerun import theory
-from forerun.cli.main import every_command
+from forerun.cli.main import COMMANDS, root_with
 from forerun.declared import Declared, declarations
 from forerun.requests.options import Options
 from forerun.server.metrics import Metrics
@@ -18,6 +18,16 @@ from forerun.settings import Settings
 
 Row = tuple[str, ...]
 FLAG_COLUMNS = ("flag", "default", "meaning")
+
+
+def every_command() -> Iterator[tuple[str, Any]]:
+    """Each command as it is typed, such as "train medusa", with its click command."""
+    for name in COMMANDS:
+        command = root_with(name).commands[name]
+        if subcommands := getattr(command, "commands", None):
+            yield from ((f"{name} {word}", each) for word, each in subcommands.items())
+        else:
+            yield name, command
 
 
 def table(columns: Row, rows: Iterable[Row]) -> str:

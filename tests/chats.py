@@ -5,4 +5,4 @@ from forerun.chat.template.renderer import template_of
 def encode_chat(codec, messages, arguments):
     """The ids that transformers gives a chat, even if the template drops part of it."""
     text = template_of(codec).render(clean_messages(messages), arguments or {})
-    return codec.encode(text, add_special=False)
+    return codec.encode(text)

@@ -35,7 +35,7 @@ class Oracle:
 
 
 def finish(engine, prompt, **options):
-    """The last event, which also tells where the tokens came from."""
+    """The ending, which also tells where the tokens came from."""
     runtime = getattr(engine, "_runtime", engine)
     return runtime.finish(runtime.prepare(prompt, Options(**options)))
 

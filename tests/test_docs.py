@@ -19,7 +19,7 @@ from typing import NamedTuple
 import pytest
 from markdown_it import MarkdownIt
 
-from tests.cases import slow_but
+from forerun.cli.main import COMMANDS
 from tests.tiny import DRAFT_NOISE, make_checkpoint, write_json
 
 ROOT = Path(__file__).parent.parent
@@ -95,14 +95,8 @@ def run_page(page, folder, environment):
     )
 
 
-NEED_TORCH = ("torch.md", "training.md")
-
-
-@pytest.mark.parametrize(
-    "page",
-    slow_but([page for page in PAGES if page.name not in NEED_TORCH], PAGES),
-    ids=lambda page: page.name,
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, environment):
     done = run_page(page, tmp_path, environment)
     assert done.returncode == 0, done.stderr
@@ -139,3 +133,12 @@ def test_the_reference_is_what_the_declarations_give():
     page = runpy.run_path(str(ROOT / "docs/make_reference.py"))["page"]()
     assert "`--top-k K`" in page
     assert (ROOT / "docs/reference.md").read_text(encoding="utf-8") == f"{page}\n"
+
+
+def test_every_flag_is_explained():
+    commands = dict(runpy.run_path(str(ROOT / "docs/make_reference.py"))["every_command"]())
+    assert commands.keys() == {*COMMANDS, "train distill", "train medusa"} - {"train"}
+    for name, command in commands.items():
+        assert command.help.endswith("."), name
+        for flag in command.params:
+            assert flag.hidden or flag.help.endswith("."), (name, flag.name)

@@ -108,7 +108,7 @@ class Reciter:
     """
 
     def __init__(self, codec, text, *, context=4096, trees=True, recent=None, forgiving=False):
-        ids = codec.encode(text, add_special=True)
+        ids = codec.opened(codec.encode(text))
         self._key = lambda tokens: tuple(tokens[-recent:] if recent else tokens)
         self._next = {self._key(ids[:place]): ids[place] for place in range(1, len(ids))}
         self._codec = codec

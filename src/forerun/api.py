@@ -1,10 +1,11 @@
 """The public Python interface."""
 
 from collections.abc import Generator, Iterable, Mapping
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from inspect import signature
-from typing import Any, Self
+from typing import Any
 
+from forerun.drafters.plugin import Plugin as Drafter
 from forerun.engine.results import Chunk, Reply
 from forerun.engine.worker import CLOSED
 from forerun.errors import ForerunError, RequestError
@@ -16,8 +17,10 @@ from forerun.requests.request import Request
 from forerun.runtime import Runtime
 from forerun.settings import Settings
 
+__all__ = ["Chunk", "Drafter", "Engine", "ForerunError", "Reply", "load"]
 
-class Engine:
+
+class Engine(AbstractContextManager["Engine"]):
     """A loaded model, made by `forerun.load`. Calls from several threads are batched together."""
 
     def __init__(self, runtime: Runtime) -> None:
@@ -33,9 +36,7 @@ class Engine:
     def generate(self, prompt: Prompt, **options: Any) -> Reply:
         """Answer text, a list of chat messages or a list of token ids."""
         runtime = self._runtime
-        reply = runtime.finish(runtime.prepare(prompt, Options(**options))).reply
-        assert reply
-        return reply
+        return runtime.finish(runtime.prepare(prompt, Options(**options))).reply
 
     @takes_options(Options)
     def stream(self, prompt: Prompt, **options: Any) -> Generator[Chunk, None, None]:
@@ -58,9 +59,6 @@ class Engine:
         runtime, self._open = self._open, None
         if runtime:
             runtime.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -93,6 +91,4 @@ def _replies(
 
     with closing(runtime.run_many(map(prepare, prompts))) as results:
         for index, result in results:
-            outcome = result if isinstance(result, ForerunError) else result.reply
-            assert outcome
-            yield index, outcome
+            yield index, result if isinstance(result, ForerunError) else result.reply

@@ -25,12 +25,17 @@ class Declaration(NamedTuple):
     help: str
     bounds: Bounds | None  # None if only the option's reader can judge a value
     flag: str | None  # what follows the flag in --help; "" for a switch, None if it has no flag
+    spelling: str | None  # of the flag, if that does not follow from the name
 
 
 def option(
-    help: str, bounds: Bounds | None = None, flag: str | None = None, default: Any = None
+    help: str,
+    bounds: Bounds | None = None,
+    flag: str | None = None,
+    default: Any = None,
+    spelling: str | None = None,
 ) -> Any:
-    return field(default=default, metadata={Declaration: Declaration(help, bounds, flag)})
+    return field(default=default, metadata={Declaration: Declaration(help, bounds, flag, spelling)})
 
 
 @dataclass(frozen=True)

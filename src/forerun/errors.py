@@ -1,8 +1,13 @@
 """The errors that Forerun raises on purpose, and the logger of its notices and warnings."""
 
 import logging
+import math
+import threading
+from collections.abc import Iterable
+from time import monotonic
 
 log = logging.getLogger("forerun")
+MAX_WARNINGS = 20  # in each period of a `WarningLog`
 
 
 class ForerunError(Exception):
@@ -38,3 +43,23 @@ def check_unicode(text: str, field: str) -> None:
             "character, or a byte that is not UTF-8. Send valid Unicode.",
             field,
         ) from error
+
+
+class WarningLog:
+    """Logs each line once in a period, so that no client can flood the log."""
+
+    def __init__(self, period_s: float = math.inf) -> None:
+        self._period_s = period_s
+        self._lock = threading.Lock()
+        self._logged: set[str] = set()
+        self._since = monotonic()
+
+    def write(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            with self._lock:
+                if monotonic() - self._since > self._period_s:
+                    self._logged, self._since = set(), monotonic()
+                if warning in self._logged or len(self._logged) == MAX_WARNINGS:
+                    continue
+                self._logged.add(warning)
+            log.warning("%s", warning)

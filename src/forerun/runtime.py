@@ -3,12 +3,12 @@
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
 from time import perf_counter
-from typing import Any, Self
+from typing import Any, TypeVar
 
 from forerun.backends.interface import Model
 from forerun.drafters.forced import GrammarDrafter
@@ -17,7 +17,7 @@ from forerun.drafters.prediction import PredictionDrafter
 from forerun.engine.budget import cache_capacity, usable_context
 from forerun.engine.job import Emit, Job
 from forerun.engine.loop import Loop
-from forerun.engine.results import Event
+from forerun.engine.results import Ending, Event
 from forerun.engine.scheduler import MAX_RUNNING, Scheduler
 from forerun.engine.speculator import Speculator
 from forerun.engine.worker import Worker
@@ -30,9 +30,10 @@ from forerun.settings import Settings
 from forerun.tokenizer.codec import Codec
 
 _WAKE_S = 0.2
+_Result = TypeVar("_Result", Event, Ending)
 
 
-class Runtime:
+class Runtime(AbstractContextManager["Runtime"]):
     def __init__(
         self,
         settings: Settings,
@@ -91,7 +92,7 @@ class Runtime:
         """`emit` runs on another thread, and must not block. A reply or an error is last.
 
         Requests with one `group` come from one call, which together get a fair share of places.
-        With `hidden_states`, the last event has the target's states.
+        With `hidden_states`, the ending has the target's states.
         """
         gamma = self.settings.gamma if request.gamma is None else request.gamma
         if not self.target.info.rollback:
@@ -112,46 +113,51 @@ class Runtime:
 
     def stream(self, request: Request) -> Generator[Event, None, None]:
         """The work starts with the first `next`, and stops when the generator is closed."""
-        with closing(self.run_many([request], every_event=True)) as events:
+        with closing(self._run([request], lambda event: event)) as events:
             for _, event in events:
                 if isinstance(event, ForerunError):
                     raise event
                 yield event
 
-    def finish(self, request: Request) -> Event:
-        """The request's last event."""
+    def finish(self, request: Request) -> Ending:
         ((_, result),) = self.run_many([request])
         if isinstance(result, ForerunError):
             raise result
         return result
 
     def run_many(
-        self,
-        requests: Iterable[Request | ForerunError],
-        *,
-        every_event: bool = False,
-        hidden_states: bool = False,
-    ) -> Generator[tuple[int, Event | ForerunError], None, None]:
-        """Each request's index and last event, as they finish. It reads one batch ahead.
+        self, requests: Iterable[Request | ForerunError], *, hidden_states: bool = False
+    ) -> Generator[tuple[int, Ending | ForerunError], None, None]:
+        """Each request's index and ending, as they finish. It reads one batch ahead.
 
         If `requests` raises, those under way still finish first.
         """
+        return self._run(requests, lambda event: event.ending, hidden_states)
+
+    def _run(
+        self,
+        requests: Iterable[Request | ForerunError],
+        pick: Callable[[Event], _Result | None],
+        hidden_states: bool = False,
+    ) -> Generator[tuple[int, _Result | ForerunError], None, None]:
         self._worker.check_may_wait()
-        results: SimpleQueue[tuple[int, Event | ForerunError]] = SimpleQueue()
+        results: SimpleQueue[tuple[int, _Result | ForerunError, bool]] = SimpleQueue()
         jobs: dict[int, Job] = {}
 
         def emit(index: int, event: Event | ForerunError) -> None:
-            if every_event or _is_last(event):
-                results.put((index, event))
+            if isinstance(event, ForerunError):
+                results.put((index, event, True))
+            elif result := pick(event):
+                results.put((index, result, event.ending is not None))
 
-        def take() -> tuple[int, Event | ForerunError]:
+        def take() -> tuple[int, _Result | ForerunError]:
             self._worker.check_may_wait()
             while True:  # a Ctrl-C that lands just before a wait begins is seen only when it ends
                 with suppress(Empty):
-                    index, event = results.get(timeout=_WAKE_S)
-                    if _is_last(event):
+                    index, result, is_last = results.get(timeout=_WAKE_S)
+                    if is_last:
                         del jobs[index]
-                    return index, event
+                    return index, result
 
         submit = partial(self.submit, group=object(), hidden_states=hidden_states)
         failure = None
@@ -182,15 +188,8 @@ class Runtime:
         """Fail what is unfinished, and stop the thread."""
         self._worker.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _is_last(event: Event | ForerunError) -> bool:
-    return isinstance(event, ForerunError) or event.reply is not None
 
 
 def _emit_if_fitting(
@@ -217,10 +216,11 @@ def _emit_if_fitting(
             with suppress(Exception):  # the receiver has gone
                 emit(outcome)
 
-    if isinstance(event, Event) and event.reply and event.reply.finish_reason == "stop":
-        was_stopped = bool(event.ending and event.ending.stop_string)
+    ending = event.ending if isinstance(event, Event) else None
+    if ending and ending.reply.finish_reason == "stop":
+        was_stopped = bool(ending.stop_string)
         if was_stopped or not schema.is_enforced:
-            work = partial(check, event.reply.content, was_stopped)
+            work = partial(check, ending.reply.content, was_stopped)
             try:
                 return threading.Thread(target=work, daemon=True).start()
             except RuntimeError:  # there can be no more threads, so the other replies must wait

@@ -73,10 +73,14 @@ def damaged(path: str | os.PathLike[str], fault: str) -> ForerunError:
     return ForerunError(f"{path} {fault}. {remedy}.")
 
 
-def unreadable(path: str | os.PathLike[str], error: OSError) -> ForerunError:
-    return ForerunError(
-        f"Cannot read {path}: {error.strerror}. Check the path and its permissions."
-    )
+@contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turns the system's errors into one that names the file."""
+    try:
+        yield
+    except OSError as error:
+        message = f"Cannot read {path}: {error.strerror}. Check the path and its permissions."
+        raise ForerunError(message) from error
 
 
 @contextmanager
@@ -84,10 +88,8 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[BufferedReader]:
     if os.fspath(path).lower().endswith(_WORKBOOKS):
         raise ForerunError(f"{path} is not text. Export that table as CSV in UTF-8, or JSON Lines.")
     try:
-        with open(os.path.expanduser(path), "rb") as file:
+        with reading(path), open(os.path.expanduser(path), "rb") as file:
             yield file
-    except OSError as error:
-        raise unreadable(path, error) from error
     except ValueError as error:
         raise ForerunError(f"{os.fspath(path)!r} is not a file name. Check the path.") from error
 

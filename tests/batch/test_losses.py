@@ -138,6 +138,7 @@ def test_two_records_with_one_id_are_refused(capsys, source, flags, out):
 
 @pytest.mark.parametrize("mend", ["edited", "removed", "split in two"])
 @pytest.mark.parametrize("place", [0, 2, 6])
+@pytest.mark.slow
 def test_a_mended_record_is_answered_and_the_rest_is_kept(
     capsys, tmp_path, source, flags, out, asked, place, mend
 ):

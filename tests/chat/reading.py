@@ -21,7 +21,9 @@ class Model:
         self.sample = sample = SAMPLES[name]
         template = template or sample.template
         self.codec = codec = Codec(sample.tokenizer(), name, template, {})
-        self._preparer = Preparer(codec, codec.size, 10**6, {}, frozenset([EOS]))
+        self._preparer = Preparer(
+            codec, codec.tokenizer.get_vocab_size(), 10**6, {}, frozenset([EOS])
+        )
 
     def request(self, messages=(QUESTION,), **options):
         return self._preparer.prepare(list(messages), Options(**options), lambda: False)
@@ -30,7 +32,7 @@ class Model:
         return self.codec.decode(self.request(messages, **options).prompt_ids, with_special=True)
 
     def ids(self, text):
-        return self.codec.encode(text, add_special=False)
+        return self.codec.encode(text)
 
     def split(self, reply, request):
         """The reasoning, content and calls of a text or of tokens."""

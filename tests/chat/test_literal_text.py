@@ -29,7 +29,13 @@ EVERY_FIELD = (
 
 
 def ids(codec, prompt, **options):
-    preparer = Preparer(codec, codec.size, 10**6, {}, frozenset([codec.size - 1]))
+    preparer = Preparer(
+        codec,
+        codec.tokenizer.get_vocab_size(),
+        10**6,
+        {},
+        frozenset([codec.tokenizer.get_vocab_size() - 1]),
+    )
     return preparer.tokenize(prompt, Options(**options))
 
 

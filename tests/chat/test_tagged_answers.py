@@ -27,7 +27,9 @@ def model(template=GRANITE):
     subject, tokenizer = Model("granite 3", template), SAMPLES["granite 3"].tokenizer()
     tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("><", ">{", ">So")])
     subject.codec = codec = Codec(tokenizer, "granite", template, {})
-    subject._preparer = Preparer(codec, codec.size, 10**6, {}, frozenset([EOS]))
+    subject._preparer = Preparer(
+        codec, codec.tokenizer.get_vocab_size(), 10**6, {}, frozenset([EOS])
+    )
     return subject
 
 

@@ -51,7 +51,7 @@ def test_the_default_of_several_templates(tmp_path):
 def test_without_a_template_messages_are_refused(tmp_path):
     edit_json(make_checkpoint(tmp_path) / "tokenizer_config.json", drop=["chat_template"])
     codec = Codec.from_folder(tmp_path, "my/model")
-    assert not codec.has_template
+    assert not codec.template_source
     with pytest.raises(RequestError, match="my/model has no chat template"):
         encode_chat(codec, CHAT, {})
 
@@ -59,7 +59,7 @@ def test_without_a_template_messages_are_refused(tmp_path):
 def test_a_broken_template_spoils_only_chats(tmp_path):
     (make_checkpoint(tmp_path) / "chat_template.jinja").write_text("{% for %}")
     codec = Codec.from_folder(tmp_path, "my/model")
-    assert codec.encode("a", add_special=True) == [ord("a")]
+    assert codec.opened(codec.encode("a")) == [ord("a")]
     with pytest.raises(ForerunError, match=r"my/model is not valid Jinja.*--raw"):
         encode_chat(codec, CHAT, {})
 

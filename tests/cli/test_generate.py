@@ -180,6 +180,7 @@ def test_a_terminal_with_no_prompt_is_not_waited_on(flags):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGPIPE, signal.SIGINT])
+@pytest.mark.slow
 def test_a_closed_pipe_or_ctrl_c_ends_it_quietly(endless, ending):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([*COMMAND, *endless], **pipes) as process:

@@ -12,7 +12,7 @@ import typer
 
 from forerun.cli import console, progress
 from forerun.cli.flags import Without, with_flags
-from forerun.cli.main import COMMANDS, every_command
+from forerun.cli.main import COMMANDS
 from forerun.declared import Declared, number, option
 from forerun.errors import ForerunError
 from forerun.requests.options import Options
@@ -119,15 +119,6 @@ def test_every_command_has_help(capsys, name):
     result = call(capsys, name, "--help")
     assert result.status == 0
     assert result.out.startswith(f"Usage: forerun {name} ")
-
-
-def test_every_flag_is_explained():
-    commands = dict(every_command())
-    assert commands.keys() == {*COMMANDS, "train distill", "train medusa"} - {"train"}
-    for name, command in commands.items():
-        assert command.help.endswith("."), name
-        for flag in command.params:
-            assert flag.hidden or flag.help.endswith("."), (name, flag.name)
 
 
 def test_any_declared_options_become_flags():

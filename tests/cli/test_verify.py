@@ -13,7 +13,7 @@ from forerun.drafters.model import ModelDrafter
 from forerun.loading.start import load_runtime
 from forerun.requests.options import Options
 from forerun.sampling import acceptance, sampler
-from forerun.sampling.randomness import FreshRandomness
+from forerun.sampling.sampler import FreshRandomness
 from forerun.settings import Settings
 from tests.tiny import make_checkpoint
 
@@ -66,6 +66,7 @@ def test_a_draft_model_passes_with_every_kind_of_token(verify, tiny_draft):
     assert report["unseeded"]["missable_bias"] == third["missable_bias"]
 
 
+@pytest.mark.slow
 def test_lookup_passes_and_the_report_says_how_sure_it_is(verify, tmp_path):
     status, text = verify("--draft", "lookup", "--plot", tmp_path / "plot.svg", as_json=False)
     assert status == 0
@@ -74,6 +75,7 @@ def test_lookup_passes_and_the_report_says_how_sure_it_is(verify, tmp_path):
     assert "position 3" in (tmp_path / "plot.svg").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_a_drafter_that_misreports_q_fails(verify, tiny_draft, monkeypatch):
     honest = ModelDrafter.propose
 

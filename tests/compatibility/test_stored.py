@@ -62,6 +62,7 @@ def test_a_drafter_still_guesses_the_stored_replies(command, name, origin, least
 
 
 @every_drafter
+@pytest.mark.slow
 def test_a_finished_run_is_not_made_again_and_measures_as_it_did(command, name):
     before = contents(name, "replies")
     released, report, _ = train_again(command, name, name)
@@ -71,6 +72,7 @@ def test_a_finished_run_is_not_made_again_and_measures_as_it_did(command, name):
 
 
 @every_drafter
+@pytest.mark.slow
 def test_an_unfinished_run_resumes_and_ends_near_the_unbroken_one(command, name):
     from safetensors.torch import load_file as load_bf16
 

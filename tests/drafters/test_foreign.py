@@ -58,9 +58,7 @@ def recite(codec, draft_codec, text, *, draft=None, gamma=4, **options):
     """The statistics of a reply that both models know."""
     whole = f"{OPENING} {text}"
     draft = draft or Reciter(draft_codec, whole)
-    length = len(codec.encode(whole, add_special=True)) - len(
-        codec.encode(OPENING, add_special=True)
-    )
+    length = len(codec.opened(codec.encode(whole))) - len(codec.opened(codec.encode(OPENING)))
     with runtime_of(codec, Reciter(codec, whole), draft_codec, draft, gamma=gamma) as runtime:
         reply = finish(runtime, OPENING, raw=True, max_tokens=length, **options).reply
     assert reply.text == f" {text}"
@@ -137,9 +135,9 @@ def test_the_work_of_a_round_does_not_grow_with_the_text(monkeypatch):
     draft, encoded = Reciter(draft_codec, f"{OPENING} {text}"), []
     for each in (codec, draft_codec):
 
-        def encode(text, *, add_special, work=each.encode):
-            encoded.append(0 if add_special else len(text))
-            return work(text, add_special=add_special)
+        def encode(part, work=each.encode):
+            encoded.append(0 if part.endswith(text) else len(part))  # `recite` encodes it whole
+            return work(part)
 
         monkeypatch.setattr(each, "encode", encode)
     stats = recite(codec, draft_codec, text, draft=draft)
@@ -161,7 +159,7 @@ def test_of_a_long_prompt_the_draft_reads_the_end():
     draft = Reciter(draft_codec, text, context=128, recent=40)
     with runtime_of(codec, Reciter(codec, text), draft_codec, draft, gamma=4) as runtime:
         assert_kept(finish(runtime, numbered_lines(35), raw=True, max_tokens=60).reply.stats)
-    assert sum(draft.passes) < 400 < len(draft_codec.encode(text, add_special=True))
+    assert sum(draft.passes) < 400 < len(draft_codec.opened(draft_codec.encode(text)))
 
 
 def test_of_a_prompt_that_fits_but_is_long_it_reads_an_excerpt_once():
@@ -173,7 +171,7 @@ def test_of_a_prompt_that_fits_but_is_long_it_reads_an_excerpt_once():
         assert_kept(finish(runtime, numbered_lines(120), raw=True, max_tokens=30).reply.stats)
         first = sum(draft.passes)
         assert_kept(finish(runtime, numbered_lines(124), raw=True, max_tokens=30).reply.stats)
-    assert len(draft_codec.encode(text, add_special=True)) > 1.5 * LONGEST_READ
+    assert len(draft_codec.opened(draft_codec.encode(text))) > 1.5 * LONGEST_READ
     assert LONGEST_READ < first < LONGEST_READ + 100
     assert sum(draft.passes) - first < 200
 
@@ -275,9 +273,8 @@ def test_greedy_and_seeded_replies_equal_plain_decoding(tmp_path, pair, gamma):
     assert gamma == "auto" or all(each.drafted > 15 for each in stats)
 
 
-@pytest.mark.parametrize(
-    ("odd", "step"), slow_after(len(ODD), [(odd, step) for step in (-1, 1) for odd in ODD])
-)
+@pytest.mark.parametrize(("odd", "step"), [(odd, step) for step in (-1, 1) for odd in ODD])
+@pytest.mark.slow
 def test_an_odd_tokenizer_on_either_side_changes_nothing(tmp_path, odd, step):
     tokenizers = [byte_level(), ODD[odd]()][::step]
     prompts = [[1, 2, 1], *([" ".join(text[:60] for text in TEXTS.values())] if step == 1 else ())]

@@ -81,6 +81,7 @@ def test_generate_many_reads_lazily_and_goes_on_after_a_bad_prompt(watched):
             assert reply.text == engine.generate(f"prompt {index}", max_tokens=5).text
 
 
+@pytest.mark.slow
 def test_a_burst_far_over_the_budget_waits_and_stays_within_it(tiny_target, watched):
     held = []
 

@@ -16,6 +16,7 @@ def overwrite(folder, family):
     shutil.copyfile(other / "model.safetensors", folder / "model.safetensors")
 
 
+@pytest.mark.slow
 def test_a_server_whose_table_is_overwritten_is_unhealthy(tmp_path):
     folder = make_family(tmp_path / "model", "gemma4_text")
     with serve(tmp_path, folder) as server:

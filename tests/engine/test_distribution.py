@@ -15,8 +15,7 @@ from forerun.drafters.lookup import LookupDrafter
 from forerun.policy.draft import Draft
 from forerun.sampling import acceptance, sampler
 from forerun.sampling.params import SamplingParams
-from forerun.sampling.randomness import FreshRandomness
-from tests.cases import slow_but
+from forerun.sampling.sampler import FreshRandomness
 from tests.drafting import Clock, assemble, assert_all_origins, costed, finish
 from tests.enumeration import distribution, largest_error
 from tests.native import open_model, score
@@ -72,10 +71,8 @@ def enumerated_error(pair, monkeypatch, cost, gamma="auto"):
     return largest_error(actual, exact(folder, prompt, 4, **options))
 
 
-@pytest.mark.parametrize(
-    ("cost", "gamma"),
-    slow_but([("flat", "auto")], [*itertools.product(COSTS, ["auto"]), ("flat", 2)]),
-)
+@pytest.mark.parametrize(("cost", "gamma"), [*itertools.product(COSTS, ["auto"]), ("flat", 2)])
+@pytest.mark.slow
 def test_policy_and_rule_together_are_exact(pair, monkeypatch, cost, gamma):
     assert enumerated_error(pair, monkeypatch, cost, gamma) < 1e-6
 
@@ -139,9 +136,8 @@ def p_value(folder, draft, monkeypatch, prompt, options, count):
 FITS = [("model", {"top_k": 3}), ("lookup", {"top_p": 0.7}), ("recycle", {"top_k": 3})]
 
 
-@pytest.mark.parametrize(
-    ("draft", "filters"), slow_but(FITS[:1], [*FITS, ("model", {"top_p": 0.7})])
-)
+@pytest.mark.parametrize(("draft", "filters"), [*FITS, ("model", {"top_p": 0.7})])
+@pytest.mark.slow
 def test_samples_fit_the_target(pair, monkeypatch, draft, filters):
     assert fit(pair, monkeypatch, draft, filters) > 0.001
 

@@ -141,6 +141,7 @@ def test_drafting_may_go_on_and_off(folder, mode):
 
 
 @pytest.mark.parametrize("draft", ["recycle", "skip", "skip:0", "foreign"])
+@pytest.mark.slow
 def test_the_other_drafters(folder, family, tmp_path, draft):
     if draft == "foreign":
         draft = make_family(tmp_path, family, tokenizer=metaspace())

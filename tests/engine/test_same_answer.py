@@ -184,6 +184,7 @@ def test_unseeded_replies_differ(tiny_target, tiny_draft):
     assert len(texts) == 5
 
 
+@pytest.mark.slow
 def test_a_real_model(small_model):
     modes = [{"max_tokens": 24}, {"max_tokens": 24, "temperature": 1, "seed": 1}]
     assert_all_origins(*compare(small_model, modes, draft="quantized", gamma=3))

@@ -29,9 +29,9 @@ def test_a_prompt_is_scored_whole_beside_other_requests_and_a_kept_prefix(
         reply = runtime.finish(usual).reply
         scored = replace(usual, scores_prompt=True, max_tokens=max_tokens)
         events = dict(runtime.run_many([usual, scored, scored]))
-    assert events[0].ending.prompt_logprobs == []
+    assert events[0].prompt_logprobs == []
     for event in events[1], events[2]:
-        scores = event.ending.prompt_logprobs
+        scores = event.prompt_logprobs
         assert [each.token_id for each in scores] == PROMPT[1:]
         assert [each.top[0].token_id for each in scores] == expected[:-1].argmax(1).tolist()
         given = [each.logprob for each in scores]

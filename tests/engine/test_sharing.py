@@ -95,6 +95,7 @@ def test_replies_to_one_long_prompt_read_it_once(folder):
 
 
 @pytest.mark.parametrize("share", [True, False])
+@pytest.mark.slow
 def test_two_clients_with_16_replies_each_make_room_for_a_third(folder, share):
     calls = [(0, [1, 2], 60, 16), (0, [3, 4], 60, 16), (9, [5, 6], 4, 1)]
     passes, ended = play(folder, calls, share_prefixes=share)

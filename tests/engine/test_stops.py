@@ -27,6 +27,7 @@ def drafts(folder, whole):
 
 
 @pytest.mark.parametrize("offset", range(8))
+@pytest.mark.slow
 def test_eos_at_each_offset_of_a_run(tmp_path, whole, offset):
     eos = {"eos_token_id": [258, whole.token_ids[offset]]}
     folder = make_checkpoint(tmp_path, generation_config=eos)

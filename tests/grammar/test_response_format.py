@@ -198,7 +198,7 @@ def test_a_string_may_hold_the_text_of_any_added_token(request, sentencepiece, t
     tokenizer = request.getfixturevalue("llama_tokenizer") if sentencepiece else byte_tokenizer()
     tokenizer.add_tokens([AddedToken("<think>", normalized=False)])
     codec, eos = Codec(tokenizer, "model", None, {}), 2 if sentencepiece else EOS
-    lexicon = Lexicon(codec, codec.size)
+    lexicon = Lexicon(codec, codec.tokenizer.get_vocab_size())
     state, tokens = compiled({"const": text}, lexicon, eos).start(), []
     while eos not in tokens:
         tokens.append(int(np.flatnonzero(state.allowed(()))[-1]))
@@ -210,6 +210,7 @@ def test_a_string_may_hold_the_text_of_any_added_token(request, sentencepiece, t
     assert inside[codec.token_id("<think>")] and not inside[list(codec.special_ids)].any()
 
 
+@pytest.mark.slow
 def test_costly_schemas_are_refused_under_an_address_cap():
     script = """
 import json, resource, sys

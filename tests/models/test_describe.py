@@ -76,11 +76,13 @@ def assert_as_in_transformers(config):
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.slow
 def test_absent_keys_take_the_model_types_own_defaults(model_type):
     assert_as_in_transformers({"model_type": model_type})
 
 
 @pytest.mark.parametrize("model_type", sorted(set(FAMILIES) - set(ALIKE)))
+@pytest.mark.slow
 def test_the_newer_families_have_transformers_defaults_too(model_type):
     theirs = AutoConfig.for_model(model_type)
     with torch.device("meta"):

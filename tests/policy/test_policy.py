@@ -11,8 +11,7 @@ from forerun.backends.interface import Output, WeightShare
 from forerun.drafters.lookup import LookupDrafter
 from forerun.policy.draft import Draft
 from forerun.policy.plan import Plan
-from forerun.policy.planner import Policy
-from forerun.policy.rounds import Demand, Observation, Timing
+from forerun.policy.planner import Demand, Observation, Policy, Timing
 from forerun.requests.options import Options
 from forerun.sampling.guess import Guess
 from forerun.traits import Traits
@@ -82,7 +81,8 @@ def rig(tiny_target, tiny_draft, monkeypatch):
     return Rig()
 
 
-@pytest.mark.parametrize("curve", slow_after(1, CURVES))
+@pytest.mark.parametrize("curve", CURVES)
+@pytest.mark.slow
 def test_auto_is_within_five_percent_of_the_best_fixed_length(rig, curve):
     with_lookup = curve in ("flat to 4", "dear second row", "no free rows")
     runtime = rig.runtime(curve, others=[LookupDrafter()] * with_lookup)
@@ -232,6 +232,7 @@ def test_one_round_in_64_is_plain_even_with_a_perfect_draft(rig, tiny_target, mo
     assert [index for index, count in enumerate(rows[:70]) if count == 1] == [3, 67]
 
 
+@pytest.mark.slow
 def test_lookup_that_costs_more_than_it_yields_is_hardly_asked(rig, monkeypatch):
     asked, propose = [], LookupDrafter.propose
     monkeypatch.setattr(LookupDrafter, "propose", lambda *a: asked.append(a) or propose(*a))

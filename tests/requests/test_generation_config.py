@@ -39,6 +39,7 @@ def usual(tiny_target):
         lambda ids: {"max_new_tokens": None, "max_length": 57},
     ],
 )
+@pytest.mark.slow
 def test_each_key_gives_the_tokens_of_transformers(tmp_path, caplog, usual, make):
     folder = make_checkpoint(tmp_path, generation_config={"max_new_tokens": 120, **make(usual)})
     reply = generate(folder)

@@ -9,9 +9,9 @@ from transformers import AutoTokenizer
 
 import forerun
 from forerun.chat.template import sandbox
-from forerun.errors import ContextError, RequestError
+from forerun.errors import MAX_WARNINGS, ContextError, RequestError
 from forerun.requests.options import Options
-from forerun.requests.prepare import MAX_WARNINGS, Preparer
+from forerun.requests.prepare import Preparer
 from forerun.tokenizer.codec import Codec
 from tests.tiny import CHATML, byte_tokenizer, edit_json, make_checkpoint
 
@@ -33,7 +33,9 @@ def chat(**turns):
 
 def preparer(template=CHATML, tokenizer=None, context=4096, config=None, **named):
     codec = Codec(tokenizer or byte_tokenizer(), "model", template, named)
-    return Preparer(codec, codec.size, context, config or {}, frozenset([256]))
+    return Preparer(
+        codec, codec.tokenizer.get_vocab_size(), context, config or {}, frozenset([256])
+    )
 
 
 def prepare(prompt, template=CHATML, **options):

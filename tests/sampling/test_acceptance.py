@@ -5,7 +5,7 @@ import pytest
 
 from forerun.policy.draft import Node
 from forerun.sampling import acceptance
-from forerun.sampling.randomness import FreshRandomness
+from forerun.sampling.sampler import FreshRandomness
 from tests.enumeration import distribution, largest_error
 
 P, Q = np.float32([0.45, 0.45, 0.10]), np.float32([0.02, 0.38, 0.60])

@@ -8,7 +8,6 @@ import openai
 import psutil
 import pytest
 
-from tests.cases import slow_but
 from tests.server.harness import (
     CHAT,
     ENDLESS,
@@ -61,7 +60,8 @@ def hanging(server, count, **fields):
     wait_until(lambda: server.log.read_text().count("cancelled") == expected)
 
 
-@pytest.mark.parametrize("sent", slow_but(["body"], ["nothing", "headers", "body"]))
+@pytest.mark.parametrize("sent", ["nothing", "headers", "body"])
+@pytest.mark.slow
 def test_more_silent_connections_than_files_lock_nobody_out(patient, sent):
     data = {"nothing": b"", "headers": HEALTH[:20], "body": unfinished_post(100)}[sent]
     expected = patient.text()
@@ -73,6 +73,7 @@ def test_more_silent_connections_than_files_lock_nobody_out(patient, sent):
 
 
 @pytest.mark.parametrize("data", [b"", HEALTH, HEALTH + b"G"], ids=["new", "used", "begun"])
+@pytest.mark.slow
 def test_an_idle_connection_times_out(hasty, data):
     with hasty.connections(1, data) as (raw,):
         read_to_end(raw)
@@ -112,11 +113,13 @@ def test_broken_chunks_close_the_connection_without_a_traceback(patient, answere
     assert "Traceback" not in patient.log.read_text()
 
 
+@pytest.mark.slow
 def test_more_eager_clients_than_connections_are_all_answered(patient):
     with patient.connections(1100, HEALTH) as sockets:
         assert {raw.recv(12) for raw in sockets} == {b"HTTP/1.1 200"}
 
 
+@pytest.mark.slow
 def test_unfinished_bodies_share_one_limit_and_the_largest_gives_way(patient):
     process = psutil.Process(patient.process.pid)
     before = process.memory_info().rss
@@ -149,6 +152,7 @@ def test_a_long_answer_is_sent_as_it_is_encoded(patient):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.slow
 def test_a_client_that_stops_reading_is_closed_cleanly(hasty, stream):
     before = hasty.log.read_text().count("stopped reading")
     body = {"messages": HELLO, "n": 2, "max_tokens": 480, "stream": stream, **ALTERNATIVES}
@@ -177,6 +181,7 @@ def test_a_preparation_without_memory_can_be_tried_again(patient):
         patient.chat(stop="no memory")
 
 
+@pytest.mark.slow
 def test_sigterm_is_honoured_whatever_clients_hold(tmp_path, chat_model):
     with (
         serve_tuned(tmp_path, {"last_read_s": 0.2}, model=chat_model, draft=["none"]) as server,

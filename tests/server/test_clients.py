@@ -198,4 +198,4 @@ def test_a_clients_field_names_stay_text_and_cannot_fill_the_log(with_bos):
         (line,) = warnings_for(with_bos, **{f"f{turn}_{i}": 1 for i in range(1000)})
         assert line.endswith(f"f{turn}_31 and more")
     log = with_bos.log.read_text()
-    assert "f0_29" in log and "f0_30" not in log and "f1_" not in log and "\x1b" not in log
+    assert "f0_0" in log and "f0_20" not in log and "f1_" not in log and "\x1b" not in log

@@ -102,6 +102,7 @@ def test_a_reply_that_fails_midway_leaves_the_others_alone(slow):
     assert streamed_text(bystander) == expected
 
 
+@pytest.mark.slow
 def test_sigterm_finishes_running_replies_and_exits_cleanly(mortal):
     fields = {"max_tokens": 60, **ENDLESS}
     with ThreadPoolExecutor(1) as client:
@@ -114,6 +115,7 @@ def test_sigterm_finishes_running_replies_and_exits_cleanly(mortal):
     assert mortal.process.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_a_second_interrupt_drops_running_replies(mortal):
     stream = mortal.chat(stream=True, **LONG)
     mortal.process.send_signal(signal.SIGINT)
@@ -125,6 +127,7 @@ def test_a_second_interrupt_drops_running_replies(mortal):
         list(stream)
 
 
+@pytest.mark.slow
 def test_if_the_engine_dies_health_and_every_request_fail(mortal):
     mortal.doomed = True
     with closing(mortal.send("POST", CHAT, {**LONG, "n": MAX_RUNNING})) as running:

@@ -103,6 +103,7 @@ def test_a_suffix(tmp_path, plain):
         plain.complete("def f(", suffix="):")
 
 
+@pytest.mark.slow
 def test_flags_set_what_a_request_leaves_out(tmp_path, agent):
     (template := tmp_path / "own.jinja").write_text("{{ mood }}:" + QWEN, encoding="utf-8-sig")
     flags = [

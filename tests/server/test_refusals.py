@@ -214,8 +214,8 @@ def test_a_foreign_host_name_is_refused_unless_there_is_a_key(server, plain, pat
     ("settings", "address", "is_served"),
     [
         ({}, "::1", False),
-        ({"cors_origins": ["http://other.example"]}, "127.0.0.1", False),
-        ({"cors_origins": ["https://box.example:8443"]}, "127.0.0.1", True),
+        ({"cors_origin": ["http://other.example"]}, "127.0.0.1", False),
+        ({"cors_origin": ["https://box.example:8443"]}, "127.0.0.1", True),
         ({"host": "box.example"}, "127.0.1.1", True),
         ({"is_exposed": True}, "127.0.0.1", True),
         ({}, "192.0.2.7", True),
@@ -242,7 +242,7 @@ def test_without_a_key_named_origins_are_admitted(admitted, origin, status):
     async def send(message):
         sent.append(message)
 
-    access = Access(cors_origins=[admitted])
+    access = Access(cors_origin=[admitted])
     check = AccessCheck(Response(), access, (), lambda _, error: Response("", error.status))
     scope = {"type": "http", "path": CHAT, "headers": [(b"origin", origin.encode())]}
     asyncio.run(check(scope, None, send))
@@ -250,7 +250,7 @@ def test_without_a_key_named_origins_are_admitted(admitted, origin, status):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"api_key": ""}, {"api_key": "a\r"}, {"cors_origins": ["http://localhost:3000/"]}]
+    "fields", [{"api_key": ""}, {"api_key": "a\r"}, {"cors_origin": ["http://localhost:3000/"]}]
 )
 def test_a_key_or_origin_that_could_never_match_is_refused(fields):
     with pytest.raises(ForerunError):

@@ -31,12 +31,14 @@ WITH_BOS = (
 def assert_as_in_transformers(folder):
     theirs = AutoTokenizer.from_pretrained(folder)
     for codec in (Codec.from_folder(folder, "model"), Codec.from_transformers(theirs, "model")):
-        assert (codec.size, codec.eos_id) == (len(theirs), theirs.eos_token_id)
+        assert (codec.tokenizer.get_vocab_size(), codec.eos_id) == (
+            len(theirs),
+            theirs.eos_token_id,
+        )
         for text in TEXTS:
-            for add_special in (False, True):
-                ids = theirs.encode(text, add_special_tokens=add_special)
-                assert codec.encode(text, add_special=add_special) == ids
-                assert codec.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
+            assert codec.encode(text) == theirs.encode(text, add_special_tokens=False)
+            assert codec.opened([]) + codec.encode(text) == (ids := theirs.encode(text))
+            assert codec.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
         for chat in (CHAT, CHAT[1:2]):
             expected = theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
             assert encode_chat(codec, chat, None) == expected
@@ -116,26 +118,25 @@ def test_truncation_and_padding_left_from_training_are_ignored(tmp_path):
     theirs = AutoTokenizer.from_pretrained(tmp_path)
     before = theirs.backend_tokenizer.to_str()
     for codec in (Codec.from_folder(tmp_path, "model"), Codec.from_transformers(theirs, "model")):
-        assert codec.encode("abcdefgh", add_special=True) == list(b"abcdefgh")
+        assert codec.opened(codec.encode("abcdefgh")) == list(b"abcdefgh")
     assert json.loads(before)["truncation"]["max_length"] == 4
     assert theirs.backend_tokenizer.to_str() == before
 
 
-@pytest.mark.parametrize("add_special", [False, True])
-def test_a_long_text_encodes_like_a_short_one(any_codec, add_special):
+def test_a_long_text_encodes_like_a_short_one(any_codec):
     text = TEXTS[2] * 400
-    expected = any_codec.tokenizer.encode(text, add_special_tokens=add_special).ids
-    assert any_codec.encode(text, add_special=add_special) == expected
+    expected = any_codec.tokenizer.encode(text, add_special_tokens=False).ids
+    assert any_codec.encode(text) == expected
 
 
 def test_token_bytes_join_to_the_text(any_codec):
-    prompt = any_codec.encode("a", add_special=False)
-    ids = any_codec.encode(f"a {TEXTS[0]}", add_special=False)[len(prompt) :]
+    prompt = any_codec.encode("a")
+    ids = any_codec.encode(f"a {TEXTS[0]}")[len(prompt) :]
     assert b"".join(map(any_codec.token_bytes, ids)) == f" {TEXTS[0]}".encode()
 
 
 def test_a_byte_token_after_a_character_spelled_in_bytes(any_codec):
-    assert any_codec.decode(any_codec.encode("雨\n", add_special=False)) == "雨\n"
+    assert any_codec.decode(any_codec.encode("雨\n")) == "雨\n"
 
 
 def test_token_text(tiny_target):
@@ -143,13 +144,9 @@ def test_token_text(tiny_target):
     assert [codec.token_text(i) for i in (32, 0xE9, 258, 259)] == [" ", "\ufffd", "<|im_end|>", ""]
 
 
-def test_size_counts_holes():
-    assert Codec(Tokenizer(models.BPE({"a": 0, "b": 9}, [])), "model", None, {}).size == 10
-
-
 def test_bad_text_is_the_requests_fault(any_codec):
     with pytest.raises(RequestError, match=r"U\+D83D"):
-        any_codec.encode("a\ud83d", add_special=False)
+        any_codec.encode("a\ud83d")
 
 
 def test_a_draft_may_differ_in_special_tokens():

@@ -21,7 +21,7 @@ def run(stream, ids):
 
 @pytest.mark.parametrize("text", [TEXT, "ok  ok\n\n   ok \ufffd ok "])
 def test_every_chunk_is_whole_characters_and_they_join_to_the_text(any_codec, text):
-    ids = any_codec.encode(text, add_special=True)
+    ids = any_codec.opened(any_codec.encode(text))
     stream, shown = TextStream(any_codec, []), ""
     for token_id in ids:
         shown += stream.push(token_id)
@@ -31,8 +31,8 @@ def test_every_chunk_is_whole_characters_and_they_join_to_the_text(any_codec, te
 
 
 def test_a_continuation_keeps_its_first_space(any_codec):
-    prompt = any_codec.encode("it is", add_special=True)
-    reply = any_codec.encode("it is ok", add_special=True)[len(prompt) :]
+    prompt = any_codec.opened(any_codec.encode("it is"))
+    reply = any_codec.opened(any_codec.encode("it is ok"))[len(prompt) :]
     assert run(TextStream(any_codec, [], prompt), reply) == " ok"
     assert run(TextStream(any_codec, []), reply) == any_codec.tokenizer.decode(reply)
 
@@ -49,7 +49,7 @@ def test_random_ids_stream_as_they_decode(any_codec):
 
 
 def test_a_stop_string_at_any_offset_cuts_the_text_before_it(any_codec):
-    ids = any_codec.encode(TEXT, add_special=False)
+    ids = any_codec.encode(TEXT)
     for start in range(len(TEXT)):
         for end in range(start + 1, len(TEXT) + 1):
             stream = TextStream(any_codec, ["never", TEXT[start:end]])

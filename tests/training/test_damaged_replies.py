@@ -33,6 +33,7 @@ def train(capsys, tiny_target, tmp_path, first_run):
 
 
 @pytest.mark.parametrize("out", ["first", "second"], ids=["the same run", "another run"])
+@pytest.mark.slow
 def test_damaged_replies_are_made_again_before_training(train, tmp_path, out):
     stored = {path: path.read_bytes() for path in sorted(tmp_path.glob("data/*/*"))}
     paths = list(stored)  # the first are held out, and the last are trained on

@@ -137,6 +137,7 @@ def test_trained_heads_refuse_another_target(shop, reports, tmp_path):
         forerun.load(str(other), draft=str(shop.folder / "medusa"), threads=1)
 
 
+@pytest.mark.slow
 def test_repeating_a_command_repeats_only_the_report(shop, reports, capsys, monkeypatch):
     monkeypatch.setattr(pipeline, "fit", None)
     assert run(shop.command("medusa", shop.folder / "medusa")) == 0
@@ -160,6 +161,7 @@ def test_replies_are_reused(shop, reports, tmp_path, capsys):
     assert report["acceptance"]["low"] > 0
 
 
+@pytest.mark.slow
 def test_a_spent_budget_cuts_answering_and_training_short(shop, tmp_path):
     report = shop.train("medusa", tmp_path / "out", "--minutes", 1e-9, "--data", tmp_path / "data")
     assert (report["training_prompts"] + report["held_out_prompts"], report["steps"]) == (10, 1)
@@ -167,6 +169,7 @@ def test_a_spent_budget_cuts_answering_and_training_short(shop, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["distill", "medusa"])
+@pytest.mark.slow
 def test_the_target_is_freed_before_fitting_and_a_full_memory_is_named(
     shop, reports, tmp_path, capsys, monkeypatch, method
 ):
@@ -235,6 +238,7 @@ def test_a_killed_run_resumes_to_the_same_weights(shop, reports, tmp_path, capsy
     assert_resumes(shop, "distill", tmp_path, "model.safetensors", capsys)
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_resumes_even_without_its_replies(
     shop, reports, tmp_path, capsys, monkeypatch
 ):

@@ -12,7 +12,7 @@ from forerun.declared import Declared, number, option, whole
 from forerun.errors import ForerunError
 from forerun.sampling import acceptance
 from forerun.sampling.guess import Guess
-from forerun.sampling.randomness import FreshRandomness
+from forerun.sampling.sampler import FreshRandomness
 from forerun.settings import MAX_GAMMA
 
 _LOGIT_DEVIATION = 2.0

@@ -7,17 +7,17 @@ the target's distribution there, whoever drafted them. A drafter is tested only 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import zip_longest
-from queue import SimpleQueue
+from itertools import repeat, zip_longest
 from typing import Any, Literal
 
 import numpy as np
 
 from forerun.analysis.fit import FALSE_ALARM_RATE, POWER, Cells, Fit, goodness_of_fit, pool
 from forerun.analysis.reference import Reference
-from forerun.engine.results import BONUS, CORRECTED, PLAIN, Event, Token
+from forerun.engine.results import BONUS, CORRECTED, PLAIN, Token
 from forerun.errors import ForerunError
 from forerun.requests.options import Options
 from forerun.requests.request import Request
@@ -34,7 +34,6 @@ LEVEL = FALSE_ALARM_RATE / REPLY_TOKENS  # each position's share of the false al
 
 _TOP_K = 4  # keeps unseeded replies to few enough prefixes that each is seen often
 _MIN_VISITS = 10  # a rarer prefix is not worth a pass of the target
-_WAVE = 64  # requests in the engine at once
 
 # One reply is open-ended; the other repeats its prompt, so that lookup has something to find.
 _PROMPTS = (
@@ -172,7 +171,7 @@ def check_equality(runtime: Runtime, requests: Sequence[Request]) -> Equality:
 
 def _decode(runtime: Runtime, request: Request) -> list[Token]:
     runtime.forget()  # or lookup would replay the plain reply, and no guess would be refused
-    return [token for event in runtime.stream(request) for token in event.tokens]
+    return list(runtime.finish(request).tokens)
 
 
 def _explain(
@@ -198,16 +197,15 @@ def check_distribution(
     """Draw `samples` replies to an unseeded request, calling `step` after each, and test them."""
     request = replace(request, eos_ids=frozenset(), stop=())
     runtime.forget()
-    replies: list[list[Token]] = []
-    while len(replies) < samples:
-        # The first reply runs alone, and leaves the prompt's cache for the others to start from.
-        size = min(_WAVE, samples - len(replies)) if replies else 1
-        inboxes: list[SimpleQueue[Event | ForerunError]] = [SimpleQueue() for _ in range(size)]
-        for inbox in inboxes:
-            runtime.submit(request, inbox.put)
-        for inbox in inboxes:
-            replies.append(list(_collect(inbox)))
-            step()
+    replies: list[Sequence[Token]] = []
+    # The first reply runs alone, and leaves the prompt's cache for the others to start from.
+    for count in min(samples, 1), samples - 1:
+        with closing(runtime.run_many(repeat(request, count))) as results:
+            for _, result in results:
+                if isinstance(result, ForerunError):
+                    raise result
+                replies.append(result.tokens)
+                step()
     reference, random = Reference(runtime.target, request), np.random.default_rng(0)
     positions = [_test(reference, replies, index, random) for index in range(REPLY_TOKENS)]
     telling = [p for p in positions if (p.accepted or p.refused) and p.degrees_of_freedom]
@@ -221,16 +219,8 @@ def check_distribution(
     )
 
 
-def _collect(inbox: SimpleQueue[Event | ForerunError]) -> Iterator[Token]:
-    while not isinstance(event := inbox.get(), ForerunError):
-        yield from event.tokens
-        if event.reply is not None:
-            return
-    raise event
-
-
 def _test(
-    reference: Reference, replies: Sequence[list[Token]], index: int, random: np.random.Generator
+    reference: Reference, replies: list[Sequence[Token]], index: int, random: np.random.Generator
 ) -> Position:
     following: defaultdict[tuple[int, ...], list[Token]] = defaultdict(list)
     for reply in replies:

@@ -9,6 +9,7 @@ from forerun.checkpoint.filenames import ADAPTER
 from forerun.checkpoint.interface import Checkpoint
 from forerun.errors import ForerunError, UnsupportedError
 from forerun.settings import Settings
+from forerun.tokenizer.codec import Codec
 
 QUANTIZED = ("q8", "q5", "q4")
 
@@ -90,3 +91,11 @@ def load_model(
     from forerun.backends.torch import loading
 
     return loading.load_model(checkpoint, settings, dtype, threads)
+
+
+def load_codec(checkpoint: Checkpoint, trust_remote_code: bool) -> Codec:
+    if checkpoint.is_gguf or checkpoint.has("tokenizer.json") or not has_torch():
+        return checkpoint.codec()
+    from forerun.backends.torch.loading import load_tokenizer
+
+    return Codec.from_transformers(load_tokenizer(checkpoint, trust_remote_code), checkpoint.name)

@@ -50,7 +50,6 @@ def answer(
             if runtime.failure:
                 raise runtime.failure
             outcome = result if isinstance(result, ForerunError) else result.reply
-            assert outcome
             item, is_json = running.pop(index)
             if is_json and isinstance(outcome, Reply):
                 outcome = unfinished_json(outcome) or outcome

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from forerun.checkpoint.safetensors import join_mxfp4, read_safetensors
 from forerun.checkpoint.weights import BLOCKS, FLOATS, Weights
 from forerun.checkpoint.zeros import refuse_zeros
 from forerun.errors import ForerunError
-from forerun.textfile import read_json_object, unreadable
+from forerun.textfile import read_json_object, reading
 from forerun.tokenizer.codec import Codec
 
 
@@ -36,11 +37,7 @@ class FolderCheckpoint(Checkpoint):
         self.generation_config: dict[str, Any] = {}
         if self.has("generation_config.json"):
             self.generation_config = read_json_object(folder / "generation_config.json")
-        self._eos_ids = self._read_eos_ids()
-
-    @property
-    def eos_ids(self) -> frozenset[int]:
-        return self._eos_ids
+        self.eos_ids  # noqa: B018  (so that a bad one is refused now)
 
     def codec(self) -> Codec:
         return Codec.from_folder(self.folder, self.name)
@@ -104,7 +101,8 @@ class FolderCheckpoint(Checkpoint):
                 )
         return shards
 
-    def _read_eos_ids(self) -> frozenset[int]:
+    @cached_property
+    def eos_ids(self) -> frozenset[int]:
         """generation_config.json replaces config.json, as in transformers."""
         sources = (
             ("generation_config.json", self.generation_config),
@@ -125,9 +123,7 @@ class FolderCheckpoint(Checkpoint):
         return frozenset()
 
     def _lacks(self, filename: str) -> ForerunError:
-        try:
+        with reading(self.folder):
             files = self._snapshot.files if self._snapshot else os.listdir(self.folder)
-        except OSError as error:
-            return unreadable(self.folder, error)
         diagnosis = filenames.diagnose(filename, files, on_hub=bool(self._snapshot))
         return ForerunError(f"{self.name} has no {filename}{diagnosis}")

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from forerun.checkpoint.weights import FLOATS, Tensor, Weights
 from forerun.errors import ForerunError
-from forerun.textfile import damaged, unreadable
+from forerun.textfile import damaged, reading
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _BLOCK = 32  # values of MXFP4, in half as many bytes
@@ -29,17 +29,14 @@ def read_safetensors(paths: Sequence[Path]) -> Weights:
 
 
 def _read_header(path: Path) -> list[Tensor]:
-    try:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            prefix = file.read(8)
-            _refuse_other_formats(path, prefix)
-            length = int.from_bytes(prefix, "little")
-            if length > min(size - 8, _MAX_HEADER_BYTES):
-                raise damaged(path, "is cut short, or is not a safetensors file")
-            encoded = file.read(length)
-    except OSError as error:
-        raise unreadable(path, error) from error
+    with reading(path), path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        prefix = file.read(8)
+        _refuse_other_formats(path, prefix)
+        length = int.from_bytes(prefix, "little")
+        if length > min(size - 8, _MAX_HEADER_BYTES):
+            raise damaged(path, "is cut short, or is not a safetensors file")
+        encoded = file.read(length)
     try:
         entries = json.loads(encoded)
         entries.pop("__metadata__", None)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from forerun._kernels import Quant
 from forerun.arrays import Floats, Ids
 from forerun.errors import ForerunError
-from forerun.textfile import damaged, unreadable
+from forerun.textfile import damaged, reading
 
 FLOATS = MappingProxyType({"f32": 4, "bf16": 2, "f16": 2})  # bytes
 _INTEGERS = MappingProxyType({"i32": "<i4", "i64": "<i8"})
@@ -116,13 +116,10 @@ class Tensor:
         rows[:] = stored[:, row : row + len(rows)].T
 
     def read_bytes(self, start: int, buffer: NDArray[np.uint8]) -> None:
-        try:
-            # Each call opens the file, so threads share no position and nothing needs closing.
-            with self.path.open("rb") as file:
-                file.seek(self.offset + start)
-                filled = file.readinto(buffer.data)
-        except OSError as error:
-            raise unreadable(self.path, error) from error
+        # Each call opens the file, so threads share no position and nothing needs closing.
+        with reading(self.path), self.path.open("rb") as file:
+            file.seek(self.offset + start)
+            filled = file.readinto(buffer.data)
         if filled != len(buffer):
             raise damaged(self.path, f"ends inside {self.name}")
 
@@ -140,22 +137,18 @@ class Table:
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
-        try:
+        with reading(tensor.path):
             self._handle = os.open(tensor.path, os.O_RDONLY)
-        except OSError as error:
-            raise unreadable(tensor.path, error) from error
         weakref.finalize(self, os.close, self._handle)
         self.look_up([0])  # so that the first reply does not wait for an import
 
     def look_up(self, rows: Sequence[int]) -> Floats:
         """(len(rows), width)."""
         tensor, size = self._tensor, self._tensor.row_bytes
-        try:
+        with reading(tensor.path):
             data = bytearray().join(
                 os.pread(self._handle, size, tensor.offset + i * size) for i in rows
             )
-        except OSError as error:
-            raise unreadable(tensor.path, error) from error
         if len(data) != len(rows) * size:
             raise damaged(tensor.path, f"ends inside {tensor.name}")
         values = (

@@ -75,7 +75,6 @@ _READERS: Mapping[str, tuple[Any, Callable[[Any], Any]]] = {
     "stop": (list[str], tuple),
     "template_args": (list[str], _template_args),
 }
-_SPELLINGS = {"template_args": "--template-arg", "reasoning_format": "--reasoning"}
 
 
 def with_json_schema(options: Options, file: Path | None) -> Options:
@@ -113,7 +112,7 @@ class _Group:
         kind: Any = self._readers.get(field.name, get_args(field.type) or [field.type])[0]
         repeats = get_origin(kind) is list
         option = typer.Option(
-            _SPELLINGS.get(field.name, "--" + field.name.replace("_", "-")),
+            declared.spelling or "--" + field.name.replace("_", "-"),
             metavar=declared.flag or None,
             help=declared.help + " Repeatable." * repeats,
             parser=_large_number if declared.flag == "NUMBER" else None,

@@ -59,7 +59,6 @@ def command(
         request = runtime.prepare(text, options)
         if as_json:
             reply = runtime.finish(request).reply
-            assert reply is not None
             console.print_json({key: getattr(reply, key) for key in _KEYS})
         else:
             reply = ReplyPrinter(show_drafts=show_drafts).stream(runtime, request)

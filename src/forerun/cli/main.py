@@ -1,6 +1,6 @@
 """The `forerun` command: picks a subcommand, and turns its failures into one line."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
@@ -67,22 +67,12 @@ def _dispatch(args: Sequence[str]) -> None:
     if args[0] not in COMMANDS:
         console.error(f"{args[0]!r} is not a command; start with one of {', '.join(COMMANDS)}")
         raise typer.Exit(2)
-    root = _root_with(args[0])
+    root = root_with(args[0])
     with root.make_context("forerun", list(args)) as context:
         root.invoke(context)
 
 
-def every_command() -> Iterator[tuple[str, Any]]:
-    """Each command as it is typed, such as "train medusa", with its click command."""
-    for name in COMMANDS:
-        command = _root_with(name).commands[name]
-        if subcommands := getattr(command, "commands", None):
-            yield from ((f"{name} {word}", each) for word, each in subcommands.items())
-        else:
-            yield name, command
-
-
-def _root_with(name: str) -> Any:
+def root_with(name: str) -> Any:
     """The click group `forerun`, with only this command in it."""
     module = import_module(f"forerun.cli.{name}")
     root = typer.Typer(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from forerun.errors import ForerunError
 from forerun.models.describe import describe
+from forerun.models.multimodal import writer_config
 
 # Against a target any nearer its own size, a draft costs about what it saves.
 _MIN_SIZE_RATIO = 2.5
@@ -50,7 +51,7 @@ _GEMMA_4_TOKENS = 262_144  # a fine-tune with more would refuse the assistant
 
 def assistant(config: Mapping[str, Any]) -> str | None:
     """The hub id of the assistant that was published with this Gemma 4, if it is one."""
-    text = _text(config)
+    text = writer_config(config, "").values
     size = _GEMMA_4.get(text.get("hidden_size", 0))
     is_gemma = str(text.get("model_type")).startswith("gemma4")
     fits = is_gemma and size and text.get("vocab_size") in (None, _GEMMA_4_TOKENS)
@@ -65,7 +66,7 @@ def sibling(
     for family in _FAMILIES:
         token, expected_id = family.landmark
         if (
-            _text(config).get("model_type") in family.model_types.split()
+            writer_config(config, name).values.get("model_type") in family.model_types.split()
             and token_id(token) == expected_id
             and family.name_hint in names
         ):
@@ -91,7 +92,3 @@ def parameters_read(config: Mapping[str, Any]) -> int:
     keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size")
     hidden, inner, layers, vocab = (n if isinstance(n := config.get(k), int) else 0 for k in keys)
     return hidden * (3 * layers * (hidden + inner) + vocab)
-
-
-def _text(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    return nested if isinstance(nested := config.get("text_config"), dict) else config

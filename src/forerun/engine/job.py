@@ -100,17 +100,10 @@ class Job:
         else:
             self._passes += 1
         self._count(rows, choices)
-        if not writer.finish_reason:
-            return choices, Event(tokens=tokens, prompt_logprobs=scores)
-        ending = writer.ending()
-        return choices, Event(
-            tokens=tokens,
-            prompt_logprobs=scores,
-            reply=writer.reply(self._stats(), ending),
-            ending=ending,
-            tally=self.tally,
-            hidden_states=np.array(self._hidden_states, np.float32) if self.taps.layers else None,
-        )
+        ending = None
+        if writer.finish_reason:
+            ending = writer.ending(self._stats(), self.tally, np.array(self._hidden_states, "f4"))
+        return choices, Event(tokens=tokens, prompt_logprobs=scores, ending=ending)
 
     def _count(self, rows: Sequence[Node], choices: Sequence[Choice]) -> None:
         """A pass scored these rows, and added these tokens to the reply."""

@@ -12,7 +12,7 @@ from forerun.engine.speculator import Round, Speculator
 from forerun.errors import ForerunError
 from forerun.policy.costs import Seen
 from forerun.policy.draft import Node
-from forerun.policy.rounds import Timing
+from forerun.policy.planner import Timing
 from forerun.watch import Watch
 
 _News = list[tuple[Job, Event | ForerunError]]

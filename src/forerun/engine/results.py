@@ -93,7 +93,7 @@ class Tally:
     target_s: float = 0.0  # target passes after the first token
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Token:
     id: int
     text: str  # what this token released; empty while text is held back
@@ -103,26 +103,12 @@ class Token:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ending:
-    """What some APIs want to know of a reply besides."""
+class Delta:
+    """Some of a reply, or all of it."""
 
-    parts: Sequence[Part]  # in their order
-    stop_string: str | None  # the one that ended it
-    reasoning_tokens: int
-    prompt_logprobs: Sequence[TokenLogprob] = ()  # if asked for: of every token but the first
-
-
-@dataclass(frozen=True, kw_only=True)
-class Event:
-    """The tokens that one pass added to a reply. The last event has the next three too."""
-
-    tokens: list[Token]
-    reply: Reply | None = None
-    ending: Ending | None = None
-    tally: Tally | None = None
-    # If asked for: the target's state from which each token was picked, (tokens, hidden_size).
-    hidden_states: Floats | None = None
-    prompt_logprobs: Sequence[TokenLogprob] = ()  # as in `Ending`, in the first event only
+    tokens: Sequence[Token] = ()
+    # If asked for, with the reply's start: of every token of the prompt but the first.
+    prompt_logprobs: Sequence[TokenLogprob] = ()
 
     @property
     def text(self) -> str:
@@ -131,3 +117,29 @@ class Event:
     @property
     def parts(self) -> list[Part]:
         return joined(part for token in self.tokens for part in token.parts)
+
+    @property
+    def logprobs(self) -> list[TokenLogprob]:
+        return [token.logprob for token in self.tokens if token.logprob]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ending(Delta):
+    """A whole reply, with what the APIs, the metrics and training want to know of it."""
+
+    reply: Reply
+    tally: Tally
+    stop_string: str | None  # the one that ended it
+    reasoning_tokens: int
+    hidden_states: Floats  # if asked for: the target's state from which each token was picked
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event(Delta):
+    """What one pass added to a reply."""
+
+    ending: Ending | None = None  # if that pass was the last
+
+    @property
+    def reply(self) -> Reply | None:
+        return self.ending.reply if self.ending else None

@@ -160,7 +160,7 @@ class Scheduler:
                 job.marks = place_marks(job.request, inherited, length, shared)
                 job.sequence.context.marks = job.marks.lengths(self._budget.max_saved)
             cache.mark(job.sequence.context.marks)
-        job.sequence.attach(cache)
+        job.sequence.context.target_cache = cache
         if job.cached_tokens is None:
             job.cached_tokens = len(cache)
         self.running.append(job)

@@ -59,10 +59,6 @@ class TokenSequence:
     def decoding(self) -> bool:
         return self.written > 0 and self.unread == 1
 
-    def attach(self, cache: Cache) -> None:
-        """Start or resume, from a cache that holds a prefix of the tokens."""
-        self.context.target_cache = cache
-
     def detach(self) -> Cache:
         """Give up the cache."""
         cache, self.context.target_cache = self.cache, None

@@ -14,8 +14,7 @@ from forerun.engine.job import DraftStates, Job
 from forerun.errors import log
 from forerun.policy.draft import Draft, Node
 from forerun.policy.plan import Plan
-from forerun.policy.planner import Policy
-from forerun.policy.rounds import Demand, Observation, Timing
+from forerun.policy.planner import Demand, Observation, Policy, Timing
 from forerun.settings import MAX_GAMMA
 
 _PREFILL_WITH_STEP = 16  # more unread tokens than this get passes of their own

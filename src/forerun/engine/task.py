@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from forerun.grammar.constraint import Constraint
 from forerun.parts import PartStream
-from forerun.sampling.params import SamplingParams
-from forerun.sampling.rules import Rules
+from forerun.sampling.params import Rules, SamplingParams
 from forerun.tokenizer.codec import Codec
 
 

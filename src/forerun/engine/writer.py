@@ -7,7 +7,16 @@ import numpy as np
 
 from forerun import parts
 from forerun.arrays import Floats
-from forerun.engine.results import Ending, FinishReason, Reply, Stats, Token, TokenLogprob
+from forerun.engine.results import (
+    Delta,
+    Ending,
+    FinishReason,
+    Reply,
+    Stats,
+    Tally,
+    Token,
+    TokenLogprob,
+)
 from forerun.engine.task import Task
 from forerun.tokenizer.codec import Codec
 
@@ -46,25 +55,25 @@ class ReplyWriter:
         self._tokens.append(token)
         return token
 
-    def ending(self) -> Ending:
-        return Ending(
-            parts=parts.joined(part for token in self._tokens for part in token.parts),
-            stop_string=self._stream.stop_string,
-            reasoning_tokens=self._reasoning_tokens,
-            prompt_logprobs=self.prompt_logprobs,
-        )
-
-    def reply(self, stats: Stats, ending: Ending) -> Reply:
+    def ending(self, stats: Stats, tally: Tally, hidden_states: Floats) -> Ending:
         assert self.finish_reason
-        logprobs = [token.logprob for token in self._tokens if token.logprob]
-        return Reply(
-            text="".join(token.text for token in self._tokens),
+        whole = Delta(tokens=self._tokens, prompt_logprobs=self.prompt_logprobs)
+        reply = Reply(
+            text=whole.text,
             token_ids=[token.id for token in self._tokens],
             prompt_token_ids=list(self._request.prompt_ids),
             finish_reason=self.finish_reason,
-            logprobs=None if self._request.logprobs is None else logprobs,
+            logprobs=None if self._request.logprobs is None else whole.logprobs,
             stats=stats,
-            **parts.fields(ending.parts),
+            **parts.fields(whole.parts),
+        )
+        return Ending(
+            **vars(whole),
+            reply=reply,
+            tally=tally,
+            stop_string=self._stream.stop_string,
+            reasoning_tokens=self._reasoning_tokens,
+            hidden_states=hidden_states,
         )
 
     def _logprob(self, token_id: int, logits: Floats, alternatives: int) -> TokenLogprob:

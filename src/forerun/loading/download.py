@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from functools import partial
 
+from forerun.backends import select
 from forerun.checkpoint.filenames import HEADS_FILE
 from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.tapped.medusa import has_heads
-from forerun.loading.drafters import choose_drafts, names_files, obtain, open_draft
-from forerun.loading.target import Target, load_codec
+from forerun.loading.drafters import Target, choose_drafts, names_files, obtain, open_draft
 from forerun.models.drafter_kinds import drafter_kind
 from forerun.settings import Settings
 
@@ -15,7 +15,7 @@ from forerun.settings import Settings
 def download(settings: Settings) -> Iterator[str]:
     """Yields each name once its files are all here."""
     checkpoint = open_checkpoint(settings.model)
-    codec = load_codec(checkpoint, trust_remote_code=False)
+    codec = select.load_codec(checkpoint, trust_remote_code=False)
     checkpoint.weights()
     yield settings.model
     target = Target.of(checkpoint, codec, settings)
@@ -32,5 +32,5 @@ def _fetch(target: Target, draft: str) -> str:
     elif names_files(draft):
         checkpoint.weights()
         if not (checkpoint.is_gguf or drafter_kind(checkpoint.config)):
-            load_codec(checkpoint, trust_remote_code=False)  # a tokenizer may have other files
+            select.load_codec(checkpoint, trust_remote_code=False)  # which may need more files
     return draft

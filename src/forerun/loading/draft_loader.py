@@ -27,8 +27,7 @@ from forerun.drafters.tapped.mtp import Mtp, MtpLayer, find_mtp, is_only_mtp
 from forerun.drafters.tapped.published import Source, not_computed
 from forerun.engine.budget import memory_left
 from forerun.errors import ForerunError, UnsupportedError, log
-from forerun.loading.drafters import choose_drafts, names_files, obtain, open_draft
-from forerun.loading.target import Target, load_codec
+from forerun.loading.drafters import Target, choose_drafts, names_files, obtain, open_draft
 from forerun.models.drafter_kinds import ASSISTANT, DFLASH, DSPARK, EAGLE3, drafter_kind
 from forerun.settings import Settings
 from forerun.tokenizer.codec import Codec
@@ -144,7 +143,7 @@ class _Loader:
         files = [each.fetch(name) for each in (target, draft) if each and each.has(name)]
         if len(files) == 2 and filecmp.cmp(files[0], files[1], shallow=False):
             return None
-        codec = load_codec(draft, self.settings.trust_remote_code)
+        codec = select.load_codec(draft, self.settings.trust_remote_code)
         return None if self.target.codec.first_difference(codec) is None else codec
 
     def _quantized(self) -> Drafter[Any]:

@@ -1,14 +1,22 @@
 """Which drafters the values of `--draft` stand for. Loading and `forerun pull` both follow this."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self, TypeVar
 
+from forerun.backends import select
+from forerun.backends.native.matrix import BYTES_PER_WEIGHT
 from forerun.checkpoint.interface import Checkpoint
 from forerun.checkpoint.source import open_checkpoint
-from forerun.drafters.siblings import assistant, sibling
+from forerun.checkpoint.weights import FLOATS
+from forerun.drafters.siblings import assistant, parameters_read, sibling
+from forerun.drafters.tapped.mtp import MtpLayer, find_mtp
 from forerun.errors import ForerunError, log
-from forerun.loading.target import Target
+from forerun.settings import Settings
+from forerun.tokenizer.codec import Codec
 
 _T = TypeVar("_T")
 _KEYWORDS = ("auto", "none", "lookup", "recycle", "mtp", "quantized", "skip")
@@ -17,6 +25,36 @@ GENERAL_FROM_BYTES = 10**9  # against a smaller target, its step costs over a te
 
 # Alternatives, the best first. Each is some values of --draft, and none of those is "auto".
 Choice = list[list[Any]]
+
+
+@dataclass(frozen=True)
+class Target:
+    """As the choice of drafters sees it, which is the same whether or not it is loaded."""
+
+    name: str
+    config: dict[str, Any]
+    codec: Codec
+    on_cpu: bool
+    pass_bytes: float  # about the weights that one token reads, as loaded
+    checkpoint: Checkpoint | None = None  # None for a model that the caller holds
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, codec: Codec, settings: Settings) -> Self:
+        try:
+            count = parameters_read(checkpoint.config)
+            size = count * checkpoint.bytes_per_weight()
+        except ForerunError:  # only torch knows this model, so all its weights are taken as read
+            tensors = checkpoint.weights().values()
+            count = sum(math.prod(tensor.shape) for tensor in tensors)
+            size = sum(path.stat().st_size for path in {tensor.path for tensor in tensors})
+        if settings.dtype in FLOATS or (settings.dtype != "auto" and not checkpoint.quantized):
+            size = count * BYTES_PER_WEIGHT[settings.dtype]
+        on_cpu = not select.is_gpu(settings.device)
+        return cls(checkpoint.name, checkpoint.config, codec, on_cpu, size, checkpoint)
+
+    @cached_property
+    def mtp(self) -> MtpLayer | None:
+        return find_mtp(self.checkpoint) if self.checkpoint else None
 
 
 def choose_drafts(drafts: Sequence[Any], target: Target) -> list[Choice]:

@@ -16,7 +16,7 @@ from forerun.checkpoint.interface import Checkpoint
 from forerun.checkpoint.source import open_checkpoint
 from forerun.errors import ForerunError, log
 from forerun.loading.draft_loader import load_drafters
-from forerun.loading.target import Target, load_codec
+from forerun.loading.drafters import Target
 from forerun.models.drafter_kinds import refuse_drafter
 from forerun.runtime import Runtime
 from forerun.settings import Settings
@@ -64,7 +64,7 @@ def _from_files(settings: Settings, checkpoint: Checkpoint) -> tuple[Target, Mod
         raise ForerunError("tokenizer goes with a transformers model. For files, leave it out.")
     refuse_drafter(checkpoint.config, checkpoint.name)
     select.choose_backend(checkpoint, settings, settings.dtype)  # its refusals come first
-    codec = load_codec(checkpoint, settings.trust_remote_code)
+    codec = select.load_codec(checkpoint, settings.trust_remote_code)
     return_freed_memory()
     model = select.load_model(checkpoint, settings, settings.dtype, settings.memory_bytes)
     return Target.of(checkpoint, codec, settings), model

@@ -1,9 +1,9 @@
 """One request's guesses in one round, from all drafters, with the chance that each is kept."""
 
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from forerun.policy.hit_rates import HitRates, band
 from forerun.sampling.guess import Guess
 from forerun.sampling.sampler import Mode
 
@@ -15,6 +15,35 @@ _PAIR_BAND = 2.0  # for two drafters' confidences, whose bands multiply
 _AGREEMENT = 2.0  # that two drafters name the same token is evidence in itself
 _DOUBT = 0.15  # no drafter is trusted to be certain
 _ALMOST_ONE = 0.999  # keeps odds finite
+
+
+_PRIOR_WEIGHT = 4.0  # the outcomes that a prior is worth: a handful of real ones outvote it
+_LEAST_PRIOR_WEIGHT = 0.5  # it never fades away, or a run of hits would make a rate exactly 1
+_SUREST = 0.99  # confidences beyond this, or below 1 minus this, are too rare to tell apart
+
+
+class HitRates:
+    def __init__(self, memory: float) -> None:
+        """`memory` is what is left of an outcome's weight after each later one of its kind."""
+        self._memory = memory
+        self._counts: dict[Hashable, tuple[float, float, float]] = {}  # hits, trials, prior weight
+
+    def estimate(self, kind: Hashable, prior: float) -> float:
+        """Starts at `prior`, and moves to what was seen."""
+        hits, trials, weight = self._counts.get(kind, (0.0, 0.0, _PRIOR_WEIGHT))
+        return (hits + weight * prior) / (trials + weight)
+
+    def observe(self, kind: Hashable, hit: bool) -> None:
+        hits, trials, weight = self._counts.get(kind, (0.0, 0.0, _PRIOR_WEIGHT))
+        fade = self._memory
+        weight = max(_LEAST_PRIOR_WEIGHT, weight * fade)
+        self._counts[kind] = (hits * fade + hit, trials * fade + 1, weight)
+
+
+def band(confidence: float, width: float) -> int:
+    """Confidences are grouped by log-odds, which tells 0.9 from 0.99."""
+    bounded = min(max(confidence, 1 - _SUREST), _SUREST)
+    return round(math.log(bounded / (1 - bounded)) / width)
 
 
 @dataclass(eq=False)

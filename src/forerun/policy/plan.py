@@ -10,9 +10,8 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from forerun.policy.draft import Draft, Node
-from forerun.policy.planner import MAX_DRAFT_ROWS, Policy
+from forerun.policy.planner import MAX_DRAFT_ROWS, Demand, Policy
 from forerun.policy.roster import Roster
-from forerun.policy.rounds import Demand
 
 _HOPELESS = 0.01  # a guess less likely than this to be kept is not even ranked
 _WIDTH = 4  # alternatives for a position. A fifth choice is seldom worth a row

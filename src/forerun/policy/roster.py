@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from forerun.policy.costs import Seen
-from forerun.policy.planner import Forecast, Policy
-from forerun.policy.rounds import Demand
+from forerun.policy.planner import Demand, Forecast, Policy
 
 _NEGLIGIBLE = 0.01  # of a pass: a drafter this cheap is always asked
 _PROBE_SHARE = 0.01  # of the time goes to each idle drafter, to see whether it would pay again

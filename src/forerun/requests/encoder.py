@@ -85,7 +85,7 @@ class PromptEncoder:
             prompt, end_ids = _infill(self._codec, prompt, options.suffix)
         if not prompt:
             raise RequestError("The prompt is empty. Give some text to answer.", "prompt")
-        is_chat_model = self._codec.has_template or self._codec.lost_template
+        is_chat_model = self._codec.template_source or self._codec.lost_template
         if isinstance(prompt, str) and not (options.raw or options.suffix) and is_chat_model:
             prompt = [{"role": "user", "content": prompt}]
         is_chat = not isinstance(prompt, str) and not is_whole(prompt[0])
@@ -168,7 +168,7 @@ class PromptEncoder:
                 at_least += len(piece) - _TOKENS_PER_CUT
                 if at_least >= self._context:
                     raise self._too_long(f"at least {at_least} tokens")
-        ids = literals.encode(quoted) if literals else self._codec.encode(text, add_special=False)
+        ids = literals.encode(quoted) if literals else self._codec.encode(text)
         ids = self._codec.opened(ids) if add_special else ids
         if len(ids) >= self._context:
             raise self._too_long(f"{len(ids)} tokens")
@@ -177,7 +177,7 @@ class PromptEncoder:
     def _pieces(self, text: str, check_cancelled: Callable[[], None]) -> Iterator[list[int]]:
         for start in range(0, len(text), _PIECE_CHARS):
             check_cancelled()
-            yield self._codec.encode(text[start : start + _PIECE_CHARS], add_special=False)
+            yield self._codec.encode(text[start : start + _PIECE_CHARS])
 
     def _given_ids(self, ids: Sequence[Any]) -> list[int]:
         if len(ids) >= self._context:

@@ -11,8 +11,7 @@ from typing import Any
 from forerun.declared import whole
 from forerun.errors import ForerunError, RequestError
 from forerun.requests.options import STOPS, Options
-from forerun.sampling.params import SamplingParams
-from forerun.sampling.rules import Rules
+from forerun.sampling.params import Rules, SamplingParams
 
 _AS_THEY_ARE = (
     *("top_k", "top_p", "min_p"),

@@ -55,6 +55,7 @@ class Options(SamplingParams):
     template_args: Mapping[str, Any] | None = option(
         "Variables for the chat template. A flag's value is read as JSON if it is JSON.",
         flag="KEY=VALUE",
+        spelling="--template-arg",
     )
     prediction: str | None = option("A guess at the reply, to draft from.", TEXT)
     response_format: Mapping[str, Any] | type[HasSchema] | None = option(
@@ -71,5 +72,6 @@ class Options(SamplingParams):
         "Whether a model's reasoning is kept apart (the default), or stays in its answer.",
         one_of(*SEPARATE, *INLINE),
         "separate|inline",
+        spelling="--reasoning",
     )
     suffix: str | None = option("The reply goes between a raw prompt and this text.", TEXT)

@@ -1,14 +1,12 @@
 """From a prompt and options to a checked request."""
 
 import math
-import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from time import monotonic
 from typing import Any
 
 from forerun.chat.tools import read_tools
-from forerun.errors import RequestError, log
+from forerun.errors import RequestError, WarningLog
 from forerun.grammar.compiler import Compiler
 from forerun.grammar.lexicon import Lexicon
 from forerun.requests.encoder import PromptEncoder
@@ -17,12 +15,9 @@ from forerun.requests.options import Options, Prompt
 from forerun.requests.request import Request
 from forerun.requests.shaping import reasoning_openers, shaped
 from forerun.sampling.params import SamplingParams
-from forerun.tokenizer.codec import Codec
-from forerun.tokenizer.ends import ENDS
+from forerun.tokenizer.codec import ENDS, Codec
 
 MAX_COUNTED = 2**18  # tokens in a text that is only to be counted, unless the context is longer
-MAX_WARNINGS = 20  # logged in each period
-_PERIOD_S = 60.0
 
 
 class Preparer:
@@ -51,7 +46,7 @@ class Preparer:
         self._encoder = PromptEncoder(codec, context)
         self._counter = PromptEncoder(codec, max(context, MAX_COUNTED))
         self._lexicon = Lexicon(codec, vocab_size)
-        self._log = _WarningLog()
+        self._log = WarningLog(period_s=60)
 
     def prepare(self, prompt: Prompt, options: Options, cancelled: Callable[[], bool]) -> Request:
         def check_cancelled() -> None:
@@ -126,22 +121,3 @@ class Preparer:
                 f"{self._vocab_size - 1}.",
                 name,
             )
-
-
-class _WarningLog:
-    """Logs each line once in a period, so that no client can flood the log."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._logged: set[str] = set()
-        self._since = monotonic()
-
-    def write(self, warnings: Iterable[str]) -> None:
-        for warning in warnings:
-            with self._lock:
-                if monotonic() - self._since > _PERIOD_S:
-                    self._logged, self._since = set(), monotonic()
-                if warning in self._logged or len(self._logged) == MAX_WARNINGS:
-                    continue
-                self._logged.add(warning)
-            log.warning("%s", warning)

@@ -11,7 +11,7 @@ import numpy as np
 
 from forerun.arrays import Floats
 from forerun.sampling.guess import Guess
-from forerun.sampling.randomness import FreshRandomness
+from forerun.sampling.sampler import FreshRandomness
 
 Walk = Iterator[tuple[int, Guess | None]]
 

@@ -1,9 +1,12 @@
-"""The sampling options. One that is declared here is a flag, a keyword and a request field."""
+"""What a reply's sampling follows: the request's options, and the rules of the model's files."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 
+import numpy as np
+
+from forerun.arrays import Floats
 from forerun.declared import Bounds, Declared, is_whole, number, option, whole
 
 _ADDED = number(-100, 100)  # to a logit
@@ -18,7 +21,10 @@ _BIASES = Bounds(
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams(Declared):
-    """An option that is None was not given. With none given, decoding is greedy."""
+    """An option that is declared here is a flag, a keyword and a request field.
+
+    One that is None was not given. With none given, decoding is greedy.
+    """
 
     temperature: float | None = option("How freely to sample. 0 is greedy.", number(0, 1e6), "T")
     top_k: int | None = option("Sample from the K likeliest tokens. 0 is off.", whole(-1), "K")
@@ -47,3 +53,28 @@ class SamplingParams(Declared):
 
 
 SAMPLING_OPTIONS = tuple(each.name for each in fields(SamplingParams))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """What a generation config forbids or favours, as transformers' logits processors do."""
+
+    biases: Mapping[tuple[int, ...], float]  # on a sequence's last token, after its others
+    not_first: Sequence[int]  # tokens that may not start the reply
+    ends: Sequence[int]  # tokens that may not come until
+    least: int  # the reply has this many
+    ngram: int  # no run of this many tokens may occur twice; 0 is off
+
+    def apply(self, scores: Floats, tokens: Sequence[int], written: int) -> None:
+        """`tokens` end with the `written` ones of the reply."""
+        for (*before, last), bias in self.biases.items():
+            if list(tokens[len(tokens) - len(before) :]) == before:
+                scores[last] += bias
+        if not written:
+            scores[list(self.not_first)] = -np.inf
+        if written < self.least:
+            scores[list(self.ends)] = -np.inf
+        if 0 < self.ngram <= len(tokens):
+            runs = np.lib.stride_tricks.sliding_window_view(np.array(tokens), self.ngram)
+            repeats = (runs[:, :-1] == runs[-1, 1:]).all(axis=1)
+            scores[runs[repeats, -1]] = -np.inf

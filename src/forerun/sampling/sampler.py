@@ -15,11 +15,24 @@ from forerun import _kernels
 from forerun.arrays import Floats
 from forerun.errors import ForerunError, RequestError
 from forerun.grammar.constraint import Constraint
-from forerun.sampling.params import SamplingParams
-from forerun.sampling.randomness import FreshRandomness
-from forerun.sampling.rules import Rules
+from forerun.sampling.params import Rules, SamplingParams
 
 Mode = Literal["greedy", "seeded", "unseeded"]
+
+
+class FreshRandomness:
+    """All random choices of unseeded sampling, so that tests can enumerate them. Each is new."""
+
+    def __init__(self, generator: np.random.Generator | None = None) -> None:
+        self._generator = generator or np.random.default_rng()
+
+    def flip(self, chance: float) -> bool:
+        """True with probability min(1, chance); never at 0."""
+        return self._generator.random() < chance
+
+    def draw(self, probs: Floats) -> int:
+        """An index with probability proportional to `probs`; never one of weight 0."""
+        return _kernels.draw(probs, self._generator.random())
 
 
 class Sampler:

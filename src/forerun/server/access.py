@@ -3,37 +3,66 @@
 import hashlib
 import hmac
 import ipaddress
+import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from forerun.declared import Declared, option, whole
 from forerun.errors import ForerunError
 from forerun.server.protocol import HttpError
+from forerun.settings import Settings
 
 KEY_VARIABLE = "FORERUN_API_KEY"
 
 
-@dataclass(frozen=True)
-class Access:
-    api_key: str | None = field(default=None, repr=False)
-    cors_origins: Sequence[str] = ()
-    host: str = "localhost"  # as --host names it
+@dataclass(frozen=True, kw_only=True, repr=False)  # which would show the key
+class Access(Declared):
+    """The flags that only a server has: where it listens, whom it admits, and what they share."""
+
+    host: str = option("Where to listen. 0.0.0.0 is everywhere.", None, "ADDRESS", "127.0.0.1")
+    port: int = option("0 takes any free port.", whole(0, 65535), "N", 8000)
+    api_key: str | None = option(
+        f"Ask clients for this key. Prefer {KEY_VARIABLE}, which ps does not show.", flag="KEY"
+    )
+    cors_origin: list[str] | None = option("Admit web pages from this origin.", flag="ORIGIN")
+    share_prefixes: bool = option(
+        "Let a request reuse the start of another from the same client.",
+        flag="",
+        default=True,
+        spelling="--share-prefixes/--no-share-prefixes",
+    )
+    share_replies: bool = option(
+        "Let drafters learn from other requests' replies. Statistics can then reveal them.",
+        flag="",
+        default=False,
+        spelling="--share-replies/--no-share-replies",
+    )
+    alias: str | None = option("The model's name in /v1/models and replies.", flag="NAME")
     is_exposed: bool = False  # whether it listens beyond loopback, under names that we cannot know
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.api_key is None:
+            object.__setattr__(self, "api_key", os.environ.get(KEY_VARIABLE) or None)
         if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
             raise ForerunError("the API key must be printable ASCII, not empty and without spaces")
-        for origin in self.cors_origins:
+        for origin in self.cors_origin or ():
             if not re.fullmatch(r"\*|file://|[a-z][a-z0-9+.-]*://[^/\s*]+", origin):
                 raise ForerunError(
                     "a CORS origin is * or a scheme and host without a path, such as "
                     f"http://localhost:3000, not {origin!r}"
                 )
+
+    def sharing(self, settings: Settings) -> Settings:
+        return replace(
+            settings, share_prefixes=self.share_prefixes, share_replies=self.share_replies
+        )
 
 
 @dataclass(frozen=True)
@@ -65,7 +94,7 @@ class AccessCheck:
             )
             return HttpError(401, problem, "invalid_api_key")
         origin, host = headers.get("origin"), headers.get("host", "")
-        admitted = {*self.access.cors_origins}
+        admitted = {*(self.access.cors_origin or ())}
         if {origin, "*"} & admitted:
             return None
         is_own = _is_own_name(host, self.access.host)

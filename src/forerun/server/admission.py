@@ -11,12 +11,11 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, WarningLog
 from forerun.server.access import keys_of, route
 from forerun.server.call import Call, NeedsCompiling, parse_body
 from forerun.server.exchange import Exchange
 from forerun.server.metrics import Metrics
-from forerun.server.notices import Notices
 from forerun.server.protocol import Api, HttpError, Writer, engine_down, error_status
 from forerun.server.service import Service
 
@@ -34,7 +33,7 @@ class Admission:
         self._metrics = metrics
         self._limits = limits = service.limits
         self._taken = 0  # places in the queue
-        self._notices = Notices()
+        self._log = WarningLog()
         # Large bodies and schemas have threads of their own, so other calls never wait for them.
         # The threads are few, since they compete with the kernels.
         self._small = _Pool(2, "forerun-prepare")
@@ -58,7 +57,7 @@ class Admission:
             try:
                 writer = await self._prepare(Request(scope, receive), api)
                 with self._places(len(writer.requests)):
-                    warnings = self._notices.report(writer.ignored, writer.requests)
+                    warnings = writer.warning_headers(self._log)
                     async with _while_connected(receive), self._logprobs.share() as count:
                         return await exchange.run(writer, warnings, count)
             except ForerunError as error:

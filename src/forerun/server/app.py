@@ -17,8 +17,14 @@ from forerun.server.access import Access, AccessCheck, route
 from forerun.server.admission import Admission
 from forerun.server.apis import anthropic, chat, completions, page, responses, tokens
 from forerun.server.metrics import Metrics
-from forerun.server.notices import WARNING_HEADER
-from forerun.server.protocol import HttpError, engine_down, error_status, json_response, openai_form
+from forerun.server.protocol import (
+    WARNING_HEADER,
+    HttpError,
+    engine_down,
+    error_status,
+    json_response,
+    openai_form,
+)
 from forerun.server.service import Service
 
 _PUBLIC = {
@@ -62,10 +68,10 @@ def create_app(service: Service, access: Access) -> Starlette:
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_route, Exception: _fault})
     # Older Starlettes fail on positional arguments.
     app.add_middleware(AccessCheck, access=access, unguarded={"/health", *files}, refuse=_refuse)
-    if access.cors_origins:  # added last, so outermost: a preflight carries no key
+    if access.cors_origin:  # added last, so outermost: a preflight carries no key
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=access.cors_origins,
+            allow_origins=access.cors_origin,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
             expose_headers=[WARNING_HEADER],

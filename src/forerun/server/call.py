@@ -12,9 +12,9 @@ from forerun.grammar.response_format import in_openai_form
 from forerun.requests.options import Options, Prompt
 from forerun.requests.request import Request
 from forerun.server.fields import Body, Json
-from forerun.server.notices import MAX_NAMED
 from forerun.server.service import Limits, Service
 
+MAX_NAMED = 32  # of the fields that have no effect, in one response
 _Body = TypeVar("_Body", bound=Body)
 
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from starlette.types import Send
 
-from forerun.engine.results import Event
+from forerun.engine.results import Ending, Event
 from forerun.errors import ForerunError, RequestError, log
 from forerun.server.fields import Json
 from forerun.server.metrics import Metrics
-from forerun.server.protocol import Finished, Writer, json_response, to_json
+from forerun.server.protocol import Writer, json_response, to_json
 from forerun.server.service import Service
 
 _Headers = Sequence[tuple[bytes, bytes]]
@@ -37,7 +37,7 @@ class Exchange:
         # None asks for a keep-alive.
         self._inbox: asyncio.Queue[tuple[int, Event | ForerunError] | None] = asyncio.Queue()
         self._cancels: dict[int, Callable[[], None]] = {}  # of the replies that have not ended
-        self._replies: dict[int, Finished] = {}
+        self._replies: dict[int, Ending] = {}
 
     async def run(self, writer: Writer, warnings: _Headers, count: Callable[[int], None]) -> None:
         """`count` is told of the log-probabilities that the call comes to hold."""
@@ -118,7 +118,7 @@ class Exchange:
 
         def deliver(event: Event | ForerunError) -> None:
             if isinstance(event, Event):
-                count(sum(1 + len(t.logprob.top) for t in event.tokens if t.logprob))
+                count(sum(1 + len(each.top) for each in event.logprobs))
             self._inbox.put_nowait((index, event))
 
         def emit(event: Event | ForerunError) -> None:  # on the engine's thread
@@ -145,13 +145,13 @@ class Exchange:
             if not isinstance(event, RequestError):
                 log.warning("a reply failed: %s", event)
             raise event
-        if event.reply and event.ending and event.tally:
+        if event.ending:
             del self._cancels[index]
-            self._replies[index] = event.reply, event.ending
-            self._metrics.record(event.reply, event.tally)
+            self._replies[index] = event.ending
+            self._metrics.record(event.ending)
         return event
 
-    def _in_order(self) -> list[Finished]:
+    def _in_order(self) -> list[Ending]:
         return [self._replies[index] for index in sorted(self._replies)]
 
 

@@ -4,7 +4,7 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from forerun.engine.results import Reply, Tally
+from forerun.engine.results import Ending
 from forerun.runtime import Runtime
 
 # The histograms' buckets, for a reply's first token and for its later ones.
@@ -40,10 +40,10 @@ class Metrics:
         self._drafted_at = counter("drafted_tokens_by_position", "Guesses scored", ["position"])
         self._accepted_at = counter("accepted_tokens_by_position", "Guesses kept", ["position"])
 
-    def record(self, reply: Reply, tally: Tally) -> None:
+    def record(self, ending: Ending) -> None:
         """Count a finished reply."""
-        stats = reply.stats
-        self.replies.labels(reply.finish_reason).inc()
+        stats, tally = ending.reply.stats, ending.tally
+        self.replies.labels(ending.reply.finish_reason).inc()
         self._prompt_tokens.inc(stats.prompt_tokens)
         self._cached_tokens.inc(stats.cached_tokens)
         self._passes.inc(stats.target_passes)

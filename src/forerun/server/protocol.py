@@ -7,12 +7,14 @@ from typing import ClassVar, NamedTuple
 
 from starlette.responses import Response
 
-from forerun.engine.results import Ending, Event, Reply
-from forerun.errors import ContextError, ForerunError, RequestError
-from forerun.server.call import Call
+from forerun.engine.results import Ending, Event
+from forerun.errors import ContextError, ForerunError, RequestError, WarningLog
+from forerun.server.call import MAX_NAMED, Call
 from forerun.server.fields import Json
 
-Finished = tuple[Reply, Ending]
+WARNING_HEADER = "X-Forerun-Warning"
+# With these, the headers stay under the 4 KiB that nginx takes from a server by default.
+_NAME_CHARS, _WARNING_CHARS, _MAX_WARNINGS = 48, 300, 5
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -70,11 +72,24 @@ class Writer:
 
     def __init__(self, call: Call, stream: bool = False, answer: Json | None = None) -> None:
         """`answer` has the fields that are known before any reply. For some routes that is all."""
-        self.requests, self.ignored = call.requests, call.ignored
+        self.requests, self._ignored = call.requests, call.ignored
         self.stream = stream
         self._answer = answer or {}
 
-    def whole(self, replies: Sequence[Finished]) -> Json:
+    def warning_headers(self, log: WarningLog) -> list[tuple[bytes, bytes]]:
+        """What in the call had no effect. The engine has logged its requests' warnings itself."""
+        names = [_printable(name, _NAME_CHARS) for name in self._ignored[:MAX_NAMED]]
+        log.write(f"ignored the request field {name}" for name in names)
+        warnings = dict.fromkeys(each for request in self.requests for each in request.warnings)
+        lines = [_printable(warning, _WARNING_CHARS) for warning in warnings]
+        if len(lines) > _MAX_WARNINGS:
+            lines[_MAX_WARNINGS:] = [f"and {len(lines) - _MAX_WARNINGS} more warnings"]
+        if names:
+            more = " and more" if len(self._ignored) > len(names) else ""
+            lines.insert(0, f"ignored fields: {', '.join(names)}{more}")
+        return [(WARNING_HEADER.lower().encode(), line.strip().encode()) for line in lines]
+
+    def whole(self, replies: Sequence[Ending]) -> Json:
         return self._answer
 
     def opening(self) -> Iterable[Json]:
@@ -84,7 +99,7 @@ class Writer:
         """What one pass adds to the reply of this index."""
         return ()
 
-    def closing(self, replies: Sequence[Finished]) -> Iterable[Json]:
+    def closing(self, replies: Sequence[Ending]) -> Iterable[Json]:
         return ()
 
     def failure(self, error: Json) -> Json:
@@ -107,3 +122,9 @@ class Api(NamedTuple):
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
+
+
+def _printable(text: str, limit: int) -> str:
+    """Printable ASCII, so that a client's text cannot end a header or steer a terminal."""
+    escaped = "".join(c if " " <= c <= "~" else ascii(c)[1:-1] for c in text[: limit + 1])
+    return escaped if len(escaped) <= limit else escaped[:limit] + "..."

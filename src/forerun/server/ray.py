@@ -2,15 +2,14 @@
 
 import logging
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import fields, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError, create_model
+from pydantic import BeforeValidator, ConfigDict, ValidationError, create_model
 from starlette.applications import Starlette
 
-from forerun.declared import declarations
+from forerun.declared import Declared, declarations
 from forerun.errors import ForerunError
 from forerun.loading.start import load_runtime
 from forerun.requests.options import Options
@@ -24,32 +23,23 @@ __all__ = ["build"]
 
 # Requests with one x-session-id header go to one replica, which has their prefix.
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
-_SPELLINGS = {"template_args": "template_arg", "reasoning_format": "reasoning"}
-# Where a setting's own type takes more than a config can mean.
-_TYPES = {"model": str, "draft": str | list[str], "gamma": int | Literal["auto"]}
-
-
-class _OwnArgs(BaseModel):
-    """The flags that only `forerun serve` has, but for host and port, which Ray decides."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    share_replies: bool = False
-    share_prefixes: bool = True
-    api_key: str | None = None
-    cors_origin: str | list[str] = []
-    alias: str | None = None
+_NOT_ARGUMENTS = ("threads", "host", "port", "raw")  # `raw` is a request's; the rest are Ray's
+# Where a field's own type is not what a config can mean.
+_TYPES = {
+    "model": str,
+    "draft": str | list[str],
+    "gamma": int | Literal["auto"],
+    "cors_origin": Annotated[
+        list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
+    ],
+}
 
 
 class _Replica:
-    def __init__(
-        self, settings: Settings, access: Access, alias: str | None, defaults: Options
-    ) -> None:
+    def __init__(self, settings: Settings, defaults: Options, access: Access) -> None:
         import ray
 
-        if access.api_key is None:
-            access = replace(access, api_key=os.environ.get(KEY_VARIABLE) or None)
-        self._access = access
+        self._access = access = replace(access)  # without a key, it looks for one on this node
         log = logging.getLogger("forerun")  # into the replica's own log
         log.setLevel(logging.INFO)
         log.handlers, log.propagate = list(logging.getLogger("ray.serve").handlers), False
@@ -66,8 +56,8 @@ class _Replica:
                 "set ray_actor_options.num_gpus"
             )
         threads = max(1, math.floor(reserved.get("CPU", 1)))
-        self._runtime = load_runtime(replace(settings, threads=threads))
-        self._service = Service(self._runtime, alias=alias, defaults=defaults)
+        self._runtime = load_runtime(replace(access.sharing(settings), threads=threads))
+        self._service = Service(self._runtime, alias=access.alias, defaults=defaults)
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return create_app(self._service, self._access)
@@ -99,17 +89,19 @@ def build(args: Mapping[str, Any]) -> Any:
     return deployment(serve.ingress()(_Replica)).bind(settings, *others)
 
 
-def _read(args: Mapping[str, Any]) -> tuple[Settings, Access, str | None, Options]:
+def _read(args: Mapping[str, Any]) -> tuple[Settings, Options, Access]:
+    """The arguments are the flags of `forerun serve`."""
     if "threads" in args:
         raise ForerunError("a replica's threads are its CPUs; set ray_actor_options.num_cpus")
-    # `serve run` passes its arguments as strings, which pydantic turns into the declared types.
-    declared: dict[str, Any] = {
-        _SPELLINGS.get(field.name, field.name): (_TYPES.get(field.name, field.type), field.default)
-        for kind in (Settings, Options)
-        for field, declaration in declarations(kind)
-        if declaration.flag is not None and field.name not in ("threads", "raw")
+    flags = {
+        (declared.spelling or field.name).partition("/")[0].lstrip("-").replace("-", "_"): field
+        for kind in (Settings, Options, Access)
+        for field, declared in declarations(kind)
+        if declared.flag is not None and field.name not in _NOT_ARGUMENTS
     }
-    model = create_model("Args", __base__=_OwnArgs, **declared)
+    # `serve run` passes its arguments as strings, which pydantic turns into the declared types.
+    types: Any = {flag: (_TYPES.get(f.name, f.type), f.default) for flag, f in flags.items()}
+    model = create_model("Args", __config__=ConfigDict(extra="forbid"), **types)
     try:
         given = model.model_validate({name.replace("-", "_"): v for name, v in args.items()})
     except ValidationError as error:
@@ -119,16 +111,17 @@ def _read(args: Mapping[str, Any]) -> tuple[Settings, Access, str | None, Option
             f"the arguments are {', '.join(model.model_fields)}"
         ) from None
 
-    def values(kind: type[Settings | Options]) -> dict[str, Any]:
-        names = {field.name: _SPELLINGS.get(field.name, field.name) for field in fields(kind)}
-        return {name: getattr(given, flag) for name, flag in names.items() if hasattr(given, flag)}
+    def values(kind: type[Declared]) -> dict[str, Any]:
+        return {
+            field.name: getattr(given, flag)
+            for flag, field in flags.items()
+            if field in fields(kind)
+        }
 
     settings = Settings(**values(Settings))
     if settings.chat_template is not None:  # a file, where `build` runs
         settings = replace(settings, chat_template=read_text(settings.chat_template))
-    key = given.api_key if given.api_key is not None else os.environ.get(KEY_VARIABLE) or None
-    origins = [given.cors_origin] if isinstance(given.cors_origin, str) else given.cors_origin
-    return settings, Access(key, origins), given.alias, Options(**values(Options))
+    return settings, Options(**values(Options)), Access(**values(Access))
 
 
 def _wants_any_gpu(settings: Settings) -> bool:

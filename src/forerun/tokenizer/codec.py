@@ -14,6 +14,11 @@ from tokenizers import Encoding, Tokenizer
 from forerun.errors import ForerunError, RequestError, check_unicode
 from forerun.tokenizer import saved
 
+# How the tokens are spelled that end a message in a chat, or any text.
+TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<turn|>")
+ENDS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<｜end▁of▁sentence｜>", *TURN_ENDS)
+
+
 # Byte-level vocabularies spell a visible Latin-1 byte as itself and the others from U+0100 up.
 _VISIBLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
 _BYTE_OF = MappingProxyType(
@@ -85,10 +90,6 @@ class Codec:
             for_tools,
         )
 
-    @property
-    def has_template(self) -> bool:
-        return self.template_source is not None
-
     def use_template(self, source: str) -> None:
         """In place of the model's own, before any chat is rendered."""
         if not saved.is_jinja(source):
@@ -101,30 +102,23 @@ class Codec:
         return {self._added[i]: i for i in sorted(self.special_ids)}
 
     @cached_property
-    def size(self) -> int:
-        """The highest id, plus one. A model's embeddings may be padded beyond it."""
-        return int(max(self.tokenizer.get_vocab().values(), default=-1)) + 1
-
-    @cached_property
     def longest_token(self) -> int:
         """No token stands for more characters than this."""
         return max(map(len, self.tokenizer.get_vocab()), default=1)
 
     def ids_past_the_end(self, vocab_size: int) -> Iterator[int]:
-        """Those of a model's ids that are above the tokenizer's. Far quicker than `size`."""
+        """Those of a model's ids that are above the tokenizer's."""
         return takewhile(lambda i: self._spelling(i) is None, reversed(range(vocab_size)))
 
     def token_id(self, text: str) -> int | None:
         token_id: int | None = self.tokenizer.token_to_id(text)
         return token_id
 
-    def encode(self, text: str, *, add_special: bool) -> list[int]:
-        """`add_special` adds what the tokenizer puts before a text, such as BOS."""
-        ids = self.encode_with(self.tokenizer, text)
-        return self._opening + ids if add_special else ids
+    def encode(self, text: str) -> list[int]:
+        return self.encode_with(self.tokenizer, text)
 
     def opened(self, ids: list[int]) -> list[int]:
-        """A prompt with that opening, which it may have spelled out itself, just once."""
+        """With what the tokenizer puts before a text, such as BOS, unless it is there already."""
         return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
 
     @cached_property
@@ -167,7 +161,7 @@ class Codec:
         return [c for c in sorted(absent)[:_MAX_SUSPECTS] if not self._can_spell(c)]
 
     def _can_spell(self, character: str) -> bool:
-        ids = self.encode(character, add_special=False)
+        ids = self.encode(character)
         text = self.decode(ids)
         return bool(ids) and "\ufffd" not in text and (bool(text) or character.isspace())
 

@@ -130,7 +130,7 @@ class Literals:
     def encode(self, quoted: str) -> list[int]:
         """The tokenizer's own ids, unless it would read a token that the template did not write."""
         if _MARK not in quoted:
-            ids = self._codec.encode(quoted, add_special=False)
+            ids = self._codec.encode(quoted)
             found = Counter(filter(self._spelled.__contains__, ids))
             # A normaliser can make one of other characters, such as full-width brackets.
             if all(count <= quoted.count(self._spelled[i]) for i, count in found.items()):

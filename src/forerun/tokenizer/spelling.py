@@ -69,8 +69,8 @@ class Speller:
         """SentencePiece adds a space at the start of a text, so it is also tried after another."""
         for before in ("", _NO_WORD):
             with suppress(RequestError):  # a word that the vocabulary lacks
-                skipped = len(self.codec.encode(before, add_special=False)) if before else 0
-                yield self.codec.encode(before + text, add_special=False)[skipped:]
+                skipped = len(self.codec.encode(before)) if before else 0
+                yield self.codec.encode(before + text)[skipped:]
         if (token := self.codec.token_id(text)) is not None:
             yield [token]
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from forerun.analysis.bench.race import prepare_cases
-from forerun.engine.results import Event
+from forerun.engine.results import Ending
 from forerun.errors import ForerunError, log
 from forerun.requests.options import Options
 from forerun.requests.prompt_file import TaskPrompt
@@ -24,17 +24,15 @@ TOP_K = 20
 _F16_MAX = float(np.finfo(np.float16).max)
 
 
-def _example(event: Event) -> Example:
+def _example(ending: Ending) -> Example:
     """Each token's hidden state comes with the reply, so that none is run twice."""
-    reply, states = event.reply, event.hidden_states
-    assert reply is not None and reply.logprobs is not None and states is not None
-    tops = [entry.top for entry in reply.logprobs]
+    reply, tops = ending.reply, [entry.top for entry in ending.logprobs]
     return Example(
         prompt=np.array(reply.prompt_token_ids, np.int32),
         reply=np.array(reply.token_ids, np.int32),
         top_ids=np.array([[choice.token_id for choice in top] for top in tops], np.int32),
         top_probs=np.exp(np.array([[choice.logprob for choice in top] for top in tops], "f4")),
-        hidden=states[:-1].clip(-_F16_MAX, _F16_MAX).astype(np.float16),
+        hidden=ending.hidden_states[:-1].clip(-_F16_MAX, _F16_MAX).astype(np.float16),
     )
 
 
@@ -78,8 +76,8 @@ def answer(
         progress("replies", len(requests), done=num_stored, logged=True, seconds=seconds) as step,
         closing(runtime.run_many(in_time(), hidden_states=True)) as results,
     ):
-        for index, event in results:
-            if isinstance(event, ForerunError):
-                raise event
-            replies.add(missing[index], _example(event))
+        for index, result in results:
+            if isinstance(result, ForerunError):
+                raise result
+            replies.add(missing[index], _example(result))
             step()

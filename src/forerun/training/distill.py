@@ -14,6 +14,7 @@ from torch import Tensor
 from forerun.backends.interface import Model
 from forerun.backends.prefill import prefill_logits
 from forerun.backends.select import QUANTIZED, choose_backend, load_model
+from forerun.backends.torch.loading import explained
 from forerun.checkpoint.filenames import SMALL_FILES
 from forerun.checkpoint.interface import fingerprint
 from forerun.checkpoint.source import open_checkpoint
@@ -116,16 +117,10 @@ class Distillation:
         source.weights()  # fetches the files, and names a missing or damaged one
         self.identity = {"method": "distill", "draft": fingerprint(source), "loss": loss}
         self._copied = [source.fetch(name) for name in _COPIED if source.has(name)]
-        transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-        try:
+        with explained(f"give --draft another model, since transformers cannot load {source.name}"):
             model: Any = transformers.AutoModelForCausalLM.from_pretrained(
                 source.folder, dtype="auto", use_safetensors=True, trust_remote_code=False
             )
-        except (ValueError, RuntimeError) as error:
-            cause = str(error).partition("\n")[0]
-            raise ForerunError(
-                f"transformers cannot load {source.name} ({cause}); give --draft another model"
-            ) from None
         self._dtype = model.dtype
         return Student(model.float(), LOSSES[loss], self._context)
 
@@ -133,6 +128,7 @@ class Distillation:
         return (num_prompt + num_reply) / BATCH_TOKENS if num_prompt <= self._context else 0
 
     def save(self, module: Student, folder: Path) -> None:
+        transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         module.model.to("cpu", self._dtype).save_pretrained(folder)
         (folder / "generation_config.json").unlink(missing_ok=True)
         for path in self._copied:

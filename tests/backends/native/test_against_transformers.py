@@ -84,6 +84,7 @@ def test_tiny_checkpoints(tmp_path, case):
 )
 @pytest.mark.parametrize("tied", [False, *slow(True)])
 @pytest.mark.parametrize("published_names", [True, False])
+@pytest.mark.slow
 def test_a_multimodal_checkpoint_loads_as_its_text_model(
     tmp_path, caplog, monkeypatch, family, text_config, vision_config, tied, published_names
 ):

@@ -56,6 +56,7 @@ def add_tensors(folder, tensors):
 
 
 @pytest.mark.parametrize("name", [*VARIANTS, *slow(*UNUSUAL)])
+@pytest.mark.slow
 def test_a_variant_as_published_and_as_transformers_saves_it(tmp_path, caplog, name):
     family, config = (VARIANTS | UNUSUAL)[name]
     folder = make_family(tmp_path / "published", family, **config)

@@ -78,6 +78,7 @@ def test_concurrent_requests_each_get_their_own_reply(model_type, draft):
 
 
 @pytest.mark.parametrize("model_type", ["mamba", "qwen3_5_text"])
+@pytest.mark.slow
 def test_recurrent_models_decode_plainly_and_say_so(model_type, caplog):
     module = make_model(model_type, max_position_embeddings=1024)
     long = random_tokens(530)  # more than one prompt chunk

@@ -103,6 +103,7 @@ class OwnModel(LlamaForCausalLM):
 """
 
 
+@pytest.mark.slow
 def test_remote_code_runs_only_when_trusted(tmp_path, tiny_target, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", tmp_path / "modules")
     monkeypatch.syspath_prepend(tmp_path / "modules")

@@ -119,6 +119,7 @@ def test_sampling_defaults_and_eos_come_from_the_file(tmp_path):
         ("llama", "SmolLM2 1.7B Instruct", {}),
     ],
 )
+@pytest.mark.slow
 def test_a_file_that_lost_its_sampling_gets_its_familys(tmp_path, caplog, family, name, expected):
     def text(model, **options):
         return reply(model, max_tokens=40, **options).text

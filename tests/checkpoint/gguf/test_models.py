@@ -188,6 +188,7 @@ def test_splits_and_a_blob_without_a_suffix_read_alike(tmp_path):
 
 
 @pytest.mark.parametrize("kind", [*QUANTS, "F16", "BF16", mixed])
+@pytest.mark.slow
 def test_the_weights_that_are_multiplied_are_the_files(tmp_path, kind):
     folder = make_original(tmp_path / "original", **WIDE)
     held = shutil.copytree(folder, tmp_path / "held")

@@ -55,7 +55,7 @@ def test_byte_level_vocabularies(tmp_path, model, pre, added):
     path = convert(folder, tmp_path / "m.gguf", metadata={"tokenizer.ggml.pre": pre})
     ours, theirs = open_checkpoint(path).codec(), open_checkpoint(folder).codec()
     for text in varied_texts(*added):
-        ids = ours.encode(text, add_special=True)
+        ids = ours.opened(ours.encode(text))
         assert ids == original.encode(text).ids
         assert ours.decode(ids) == theirs.decode(ids)
     assert ours.special_ids == theirs.special_ids
@@ -96,7 +96,7 @@ def test_sentencepiece_vocabularies(tmp_path, space_first):
     original, keys = trained(space_first)
     codec = checkpoint_with(tmp_path, keys).codec()
     for text in varied_texts():
-        ids = codec.encode(text, add_special=True)
+        ids = codec.opened(codec.encode(text))
         assert ids == [1, *original.encode(text)]
         assert codec.decode(ids) == text
 
@@ -112,7 +112,7 @@ def spaced(*pieces, **keys):
 def test_without_scores_lower_ids_merge_first_and_spaces_last(tmp_path):
     keys = spaced("▁▁", "bc", "ab", "▁a", "▁", "a", "b", "c", scores=[-1000.0] * 12)
     codec = checkpoint_with(tmp_path, keys).codec()
-    assert codec.encode(" abc", add_special=False) == [8, 7, 5]
+    assert codec.encode(" abc") == [8, 7, 5]
 
 
 @pytest.mark.parametrize(
@@ -121,13 +121,13 @@ def test_without_scores_lower_ids_merge_first_and_spaces_last(tmp_path):
 def test_stored_merges_over_spaces_as_in_gemma_4(tmp_path, named):
     keys = spaced("▁", "a", "b", "▁a", "ab", merges=["a b", "▁ a"], **named)
     codec = checkpoint_with(tmp_path, keys).codec()
-    assert codec.encode("a ab a", add_special=True) == [1, 5, 4, 8, 7]
+    assert codec.opened(codec.encode("a ab a")) == [1, 5, 4, 8, 7]
 
 
 @pytest.mark.parametrize(("family", "ids"), [("llama", [3, 4, 5, 6]), ("phi3", [3, 4, 6])])
 def test_phi_3_drops_space_after_a_special_token(tmp_path, family, ids):
     codec = checkpoint_with(tmp_path, spaced("▁", "\n", "a"), family).codec()
-    assert codec.encode("<|end|>\na", add_special=False) == ids
+    assert codec.encode("<|end|>\na") == ids
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_phi_3_drops_space_after_a_special_token(tmp_path, family, ids):
 )
 def test_what_goes_round_a_raw_prompt(tmp_path, keys, ids):
     codec = checkpoint_with(tmp_path, spaced("▁a", "▁", "a", eos_token_id=2, **keys)).codec()
-    assert codec.encode("a", add_special=True) == ids
+    assert codec.opened(codec.encode("a")) == ids
 
 
 def test_a_reply_ends_at_stated_ids_and_at_special_tokens_that_end_a_turn(tmp_path):
@@ -174,7 +174,7 @@ def test_every_pre_tokenizer_keeps_all_of_a_text(tiny_target, tmp_path):
     for pre in {splitting: name for name, splitting in SPLITTINGS.items()}.values():
         path = convert(tiny_target, tmp_path / "m.gguf", metadata={"tokenizer.ggml.pre": pre})
         codec = open_checkpoint(path).codec()
-        assert codec.decode(codec.encode(text, add_special=False)) == text
+        assert codec.decode(codec.encode(text)) == text
 
 
 @pytest.mark.parametrize(
@@ -184,9 +184,7 @@ def test_every_pre_tokenizer_keeps_all_of_a_text(tiny_target, tmp_path):
 def test_nfc_follows_the_file_or_else_the_family(tiny_target, tmp_path, pre, stated, composed):
     metadata = {"tokenizer.ggml.pre": pre, "tokenizer.ggml.normalizer.nfc": stated}
     codec = open_checkpoint(convert(tiny_target, tmp_path / "m.gguf", metadata=metadata)).codec()
-    assert bytes(codec.encode("e\u0301", add_special=False)).decode() == (
-        "é" if composed else "e\u0301"
-    )
+    assert bytes(codec.encode("e\u0301")).decode() == ("é" if composed else "e\u0301")
 
 
 @pytest.mark.parametrize("kind", [1, 4])
@@ -195,7 +193,7 @@ def test_tokens_that_end_a_turn_are_special_whatever_their_type(tmp_path, tiny_t
     keys["tokenizer.ggml.token_type"][256:] = [kind] * 3
     checkpoint = open_checkpoint(convert(tiny_target, tmp_path / "m.gguf", metadata=keys))
     assert checkpoint.eos_ids == {256, 257, 258}
-    assert checkpoint.codec().encode("<|im_start|><|im_end|>", add_special=False) == [257, 258]
+    assert checkpoint.codec().encode("<|im_start|><|im_end|>") == [257, 258]
 
 
 def test_words_without_merges_are_refused(tmp_path, tiny_target):

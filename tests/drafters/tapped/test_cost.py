@@ -7,7 +7,7 @@ import pytest
 from forerun.backends.native.recorder import Recorder
 from forerun.checkpoint.source import open_checkpoint
 from forerun.loading.draft_loader import load_drafters
-from forerun.loading.target import Target
+from forerun.loading.drafters import Target
 from forerun.requests.options import Options
 from forerun.settings import Settings
 from tests.drafters.tapped import clockwork

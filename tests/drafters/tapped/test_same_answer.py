@@ -11,7 +11,7 @@ from scipy.stats import chisquare
 import forerun
 from forerun.drafters.tapped import shortlist
 from forerun.sampling import sampler
-from forerun.sampling.randomness import FreshRandomness
+from forerun.sampling.sampler import FreshRandomness
 from tests.drafters.tapped import published
 from tests.drafters.tapped.published import CASES
 from tests.drafting import assert_all_origins, finish, outcome, slow_after

@@ -73,8 +73,7 @@ def race(
         lead = index % len(gammas)
         for gamma in [*gammas[lead:], *gammas[:lead]]:
             runtime.forget()  # or this run would replay the last one's prefix and reply
-            event = runtime.finish(replace(case.request, gamma=gamma))
-            assert event.reply is not None and event.tally is not None
-            runs[gamma].append(Run(case, event.reply, event.tally))
+            ending = runtime.finish(replace(case.request, gamma=gamma))
+            runs[gamma].append(Run(case, ending.reply, ending.tally))
             on_run()
     return runs

@@ -54,7 +54,7 @@ def load_model(
             output_loading_info=True,
         )
 
-    with _explained(f"transformers cannot load {checkpoint.name}"):
+    with explained(f"transformers cannot load {checkpoint.name}"):
         module, report = within_memory(read, _SMALLER_MODEL)
     _check_report(checkpoint.name, report)
     model = _fit(module, checkpoint.name, threads, settings.context)
@@ -87,7 +87,7 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     if not (files or trust_remote_code or checkpoint.has("tokenizer.json")):
         # transformers would make an empty tokenizer.
         raise ForerunError(f"{checkpoint.name} has no tokenizer.json; save its tokenizer beside it")
-    with _explained(f"transformers cannot load the tokenizer of {checkpoint.name}"):
+    with explained(f"transformers cannot load the tokenizer of {checkpoint.name}"):
         return transformers.AutoTokenizer.from_pretrained(**_source(checkpoint, trust_remote_code))
 
 
@@ -96,7 +96,7 @@ def _fit(module: Any, name: str, threads: int | None, context: int | None) -> "T
     from forerun.backends.torch.probe import fit_model
 
     count = threads or torch.get_num_threads()
-    with _explained(f"{name} fails on a trial pass"), using_threads(count):
+    with explained(f"{name} fails on a trial pass"), using_threads(count):
         return within_memory(lambda: fit_model(module, name, count, context), _SMALLER_MODEL)
 
 
@@ -167,7 +167,7 @@ def _without_peft(model: Any) -> Any:
 
 
 @contextmanager
-def _explained(failure: str) -> Iterator[None]:
+def explained(failure: str) -> Iterator[None]:
     """Hold back transformers' progress bars and advice, and make its exceptions one line."""
     verbosity = reporting.get_verbosity()
     reporting.set_verbosity(reporting.log_levels["critical"])

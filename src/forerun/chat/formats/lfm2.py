@@ -1,16 +1,65 @@
-"""LFM2: a Python list of calls."""
+"""LFM2: a Python list of calls, with keyword arguments: [weather(city='Paris', days=[1, 2])]."""
 
+import json
+import re
 from dataclasses import replace
+from typing import Any
 
 from forerun.chat.format import Format, Frame
-from forerun.chat.notations.python import PYTHON
+from forerun.chat.notations import shapes
+from forerun.chat.notations.nested import BARE_KEY, Nested
+from forerun.grammar.lark import Lark, literal
+from forerun.grammar.schema import Schema
+from forerun.tokenizer.specials import Marks
+
+_STRING = re.compile(r"""(['"])((?:(?!\1)[^\\]|\\.)*+)\1""", re.DOTALL)
+_AS_JSON = {r"\'": "'", '"': r"\""}
+_SINGLE_QUOTED = r"""/'([^'\\]|\\['"\\bfnrt]|\\u[0-9a-cA-C][0-9a-fA-F]{3})*'/"""
+
+
+class _Python(Nested):
+    texts = ()
+    brackets = ("(", ")")
+    space = " "
+
+    def read_string(self, text: str, at: int, marks: Marks) -> tuple[str, int] | None:
+        if not (match := _STRING.match(text, at)):
+            return None
+        inside = re.sub(r'\\.|"', lambda found: _AS_JSON.get(found[0], found[0]), match[2])
+        return json.loads(f'"{inside}"', strict=False), match.end()
+
+    def write_string(self, value: str) -> str:
+        return json.dumps(value, ensure_ascii=False)
+
+    def spellings(self, value: Any) -> list[str]:
+        spellings = super().spellings(value)
+        if isinstance(value, str) and not re.search(r"['\\]", value):
+            return [*spellings, f"'{value}'"]
+        return spellings[::-1]  # True before true
+
+    def string_rule(self, lark: Lark, branch: Schema) -> str:
+        limits = {key: branch[key] for key in shapes.STRING_KEYS if key in branch}
+        double_quoted = lark.json({"type": "string", **limits})
+        return double_quoted if limits else lark.either([double_quoted, _SINGLE_QUOTED])
+
+    def write_key(self, key: str, *, top: bool) -> str:
+        bare = top and re.fullmatch(BARE_KEY, key)
+        return (key if bare else self.write_string(key)) + ("=" if top else ": ")
+
+    def key_rule(self, lark: Lark, key: str | None, *, top: bool) -> str:
+        if top:
+            return f'/{BARE_KEY}/ "="' if key is None else literal(self.write_key(key, top=True))
+        if key is None:
+            return f'{self.string_rule(lark, {})} ":" {lark.gap(" ")}'
+        return f'{lark.either(map(literal, self.spellings(key)))} ":" {lark.gap(" ")}'
+
 
 _LFM2 = Format(
     signs=("<|tool_call_start|>",),
     unlike=("<function=",),
     triggers=("<|tool_call_start|>",),
     frames=(Frame("<|tool_call_start|>[", "NAMEARGUMENTS", "]<|tool_call_end|>", ", "),),
-    notation=PYTHON,
+    notation=_Python(),
     between="",
 )
 # Most of its templates never write a call, and are known by how they list the tools.

@@ -21,8 +21,7 @@ from forerun.models.gguf.conversion import Conversion, usual_names
 from forerun.models.gguf.sampling import published_sampling
 from forerun.models.spec import Part, map_parts
 from forerun.textfile import damaged
-from forerun.tokenizer.codec import Codec
-from forerun.tokenizer.ends import ENDS, TURN_ENDS
+from forerun.tokenizer.codec import ENDS, TURN_ENDS, Codec
 from forerun.tokenizer.saved import is_jinja
 
 _MAX_ROPE_FACTORS = 2**15
@@ -124,7 +123,7 @@ class GgufCheckpoint(Checkpoint):
         return codec
 
     def _tokenizer_json(self) -> str:
-        metadata = self._metadata.holding(self._header.all_metadata())
+        metadata = self._metadata.holding(self._header.parsed[0])
         return tokenizer_json(metadata, self._dialect, self._ids("bos", "eos", "eot", "eom"))
 
     def _ids(self, *kinds: str) -> list[int]:

@@ -33,9 +33,6 @@ class Header:
             for name, dtype, shape, offset in entries
         ]
 
-    def all_metadata(self) -> dict[str, Any]:
-        return self._parsed[0]
-
     def tensors(self) -> list[Tensor]:
         """Each is of a known type, and has bytes of its own within the file."""
         for tensor in self._tensors:
@@ -67,11 +64,11 @@ class Header:
         return text
 
     def _summary(self) -> str:
-        metadata, entries = self._parsed
+        metadata, entries = self.parsed
         return json.dumps([{k: v for k, v in metadata.items() if k not in _LONG_ARRAYS}, entries])
 
     @cached_property
-    def _parsed(self) -> tuple[dict[str, Any], list[Any]]:
+    def parsed(self) -> tuple[dict[str, Any], list[Any]]:
         from forerun.checkpoint.gguf import reader  # importing `gguf` takes a tenth of a second
 
         return reader.read(self.path)

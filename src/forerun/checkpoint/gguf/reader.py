@@ -13,7 +13,7 @@ import numpy as np
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from forerun.errors import ForerunError
-from forerun.textfile import damaged, unreadable
+from forerun.textfile import damaged, reading
 
 MAX_HEADER_BYTES = 128 * 2**20  # the largest vocabularies take about 16 MB
 MAX_ITEMS = 2**22  # in all arrays together
@@ -30,12 +30,10 @@ Entry = tuple[str, str, list[int], int]  # a tensor's name, type, shape and plac
 def read(path: Path) -> tuple[dict[str, Any], list[Entry]]:
     """The metadata as Python values, and the tensors, whose types may be unknown ones."""
     try:
-        with path.open("rb") as file:
+        with reading(path), path.open("rb") as file:
             _check_start(path, file.read(4), file.read(4))
             with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
                 return _Parser(path, data).header()
-    except OSError as error:
-        raise unreadable(path, error) from error
     except ValueError as error:
         fault = "text that is not UTF-8" if isinstance(error, UnicodeDecodeError) else str(error)
         raise damaged(path, f"has a damaged header ({fault})") from error

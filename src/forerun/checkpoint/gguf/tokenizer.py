@@ -11,7 +11,7 @@ from forerun.checkpoint.gguf.pretokenizers import SPLITTINGS
 from forerun.errors import ForerunError
 from forerun.models.fields import Fields
 from forerun.models.gguf.dialect import Dialect
-from forerun.tokenizer.ends import ENDS
+from forerun.tokenizer.codec import ENDS
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # GGUF's types of token
 _SPACE = "▁"

@@ -152,7 +152,7 @@ class ForeignState(DraftState):
         data, unfinished = split_unfinished(self._text(recent))
         text = (chat if chat and recent == first else "") + data.decode(errors="replace")
         try:
-            ids = codec.encode(text, add_special=chat is None)
+            ids = codec.opened(codec.encode(text)) if chat is None else codec.encode(text)
         except RequestError:  # it has a word that the vocabulary lacks, so start from the reply
             ids = []
         return [i for i in ids if i < self._drafter.model.info.vocab_size], unfinished
@@ -226,7 +226,7 @@ def _crosses(token: int, codec: Codec, other: Codec) -> bool:
 
 def _render_chat(codec: Codec, chat: Chat | None, window: int) -> str | None:
     """The recent turns in the draft's own template; None if it has none that takes them."""
-    if chat is None or not codec.has_template:
+    if chat is None or not codec.template_source:
         return None
     with suppress(ForerunError):
         template = template_of(codec)

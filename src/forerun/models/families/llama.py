@@ -18,9 +18,10 @@ DEFAULTS = {
 GGUF = Dialect("llama", interleaved=True)
 
 
-def describe(config: Fields, windows: list[int] | None = None) -> ModelSpec:
-    """A family that builds on this one gives each layer's window."""
-    rope, bias = read_rope(config, blocks.head_dim(config)), config.flag("attention_bias")
+def describe(config: Fields, windows: list[int] | None = None, theta: float = 1e4) -> ModelSpec:
+    """A family that builds on this one gives each layer's window, and its default for RoPE."""
+    rope = read_rope(config, blocks.head_dim(config), theta=theta)
+    bias = config.flag("attention_bias")
     layers = [
         Layer(
             blocks.attention(config, i, rope, window, qkv_bias=bias, out_bias=bias),

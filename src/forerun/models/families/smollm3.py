@@ -1,13 +1,13 @@
 """SmolLM3: Llama with no RoPE in every fourth layer."""
 
+from dataclasses import replace
 from typing import Any
 
 from forerun.models import blocks
 from forerun.models.families import llama
 from forerun.models.fields import Fields
 from forerun.models.gguf.dialect import Dialect
-from forerun.models.rope import read_rope
-from forerun.models.spec import NO_ROPE, Layer, ModelSpec
+from forerun.models.spec import NO_ROPE, ModelSpec
 
 DEFAULTS = llama.DEFAULTS | {
     "vocab_size": 128_256,
@@ -22,19 +22,11 @@ DEFAULTS = llama.DEFAULTS | {
 
 
 def describe(config: Fields) -> ModelSpec:
-    rope, rotates = read_rope(config, blocks.head_dim(config), theta=2e6), _rotates(config)
+    rotates = _rotates(config)
     window = config.count("sliding_window", 0, low=0) if config.flag("use_sliding_window") else 0
-    bias = config.flag("attention_bias")
-
-    def layer(i: int, window: int) -> Layer:
-        positions = rope if rotates[i] else NO_ROPE
-        return Layer(
-            blocks.attention(config, i, positions, window, qkv_bias=bias, out_bias=bias),
-            blocks.mlp(config, i, bias=config.flag("mlp_bias")),
-        )
-
-    windows = blocks.windows(config, window, lambda i: not rotates[i])
-    return blocks.decoder(config, [layer(*each) for each in enumerate(windows)])
+    spec = llama.describe(config, blocks.windows(config, window, lambda i: not rotates[i]), 2e6)
+    turns = iter(rotates)
+    return spec.with_attention(lambda each: each if next(turns) else replace(each, rope=NO_ROPE))
 
 
 def _rotates(config: Fields) -> list[bool]:

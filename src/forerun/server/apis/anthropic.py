@@ -9,13 +9,14 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
+from forerun.engine.results import Ending
 from forerun.errors import ContextError, ForerunError, RequestError
 from forerun.parts import Content, Part, Thought, ToolCall
 from forerun.requests.options import Options
 from forerun.server.apis.blocks import BlockWriter, Item, Turns, response_format
 from forerun.server.call import Call
 from forerun.server.fields import LACKING, SAMPLING, TEMPLATE_ARGS, Body, Fields, Json, Many
-from forerun.server.protocol import Api, Finished, Writer, error_status, new_id
+from forerun.server.protocol import Api, Writer, error_status, new_id
 
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _ERROR_TYPES = {
@@ -167,8 +168,8 @@ def error_form(error: ForerunError) -> Json:
 class _Writer(BlockWriter):
     keep_alive = b'event: ping\ndata: {"type":"ping"}\n\n'
 
-    def whole(self, replies: Sequence[Finished]) -> Json:
-        content = list(map(_block, replies[0][1].parts))
+    def whole(self, replies: Sequence[Ending]) -> Json:
+        content = list(map(_block, replies[0].parts))
         return self._answer | {"content": content, **_stop_reason(*replies), **_figures(*replies)}
 
     def opening(self) -> list[Json]:
@@ -176,7 +177,7 @@ class _Writer(BlockWriter):
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [{"type": "message_start", "message": self._answer | empty}]
 
-    def closing(self, replies: Sequence[Finished]) -> list[Json]:
+    def closing(self, replies: Sequence[Ending]) -> list[Json]:
         delta = {"type": "message_delta", "delta": _stop_reason(*replies), **_figures(*replies)}
         return [*self._close(), delta, {"type": "message_stop"}]
 
@@ -209,17 +210,16 @@ def _block(part: Part, signature: str = _SIGNATURE) -> Json:
     return {"type": "tool_use", "id": part.id, "name": part.name, "input": arguments}
 
 
-def _stop_reason(finished: Finished) -> Json:
-    reply, ending = finished
-    reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(reply.finish_reason)
+def _stop_reason(ending: Ending) -> Json:
+    reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(ending.reply.finish_reason)
     if reason is None and ending.stop_string is not None:
         return {"stop_reason": "stop_sequence", "stop_sequence": ending.stop_string}
     return {"stop_reason": reason or "end_turn", "stop_sequence": None}
 
 
-def _figures(finished: Finished) -> Json:
+def _figures(ending: Ending) -> Json:
     """Unlike OpenAI's, `input_tokens` leaves out those that were cached."""
-    stats = finished[0].stats
+    stats = ending.reply.stats
     usage = {
         "input_tokens": stats.prompt_tokens - stats.cached_tokens,
         "cache_read_input_tokens": stats.cached_tokens,

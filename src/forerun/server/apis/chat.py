@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from forerun.engine.results import Event, TokenLogprob
+from forerun.engine.results import Delta, Event, TokenLogprob
 from forerun.errors import RequestError
 from forerun.parts import Content, Part, fields
 from forerun.requests.request import Request
-from forerun.server.apis.choices import LEAST_LOGPROB, ChoicesBody, ChoiceWriter, Delta
+from forerun.server.apis.choices import LEAST_LOGPROB, ChoicesBody, ChoiceWriter
 from forerun.server.call import Call
 from forerun.server.fields import TEMPLATE_ARGS, Json, Many, named_alike
 from forerun.server.protocol import Api, Writer

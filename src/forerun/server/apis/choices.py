@@ -7,17 +7,16 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from forerun.engine.results import Event, Reply, TokenLogprob
+from forerun.engine.results import Delta, Ending, Event, Reply
 from forerun.errors import check_unicode
-from forerun.parts import Part
 from forerun.server.apis.blocks import Item
 from forerun.server.call import Call
 from forerun.server.fields import LACKING, SAMPLING, Body, Fields, Json, named_alike
-from forerun.server.protocol import Finished, Writer, new_id
+from forerun.server.protocol import Writer, new_id
 
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
 
@@ -52,15 +51,6 @@ class ChoicesBody(Body):
         return text
 
 
-class Delta(NamedTuple):
-    """Some of a reply, or all of it."""
-
-    text: str = ""
-    parts: Sequence[Part] = ()
-    logprobs: Sequence[TokenLogprob] = ()
-    prompt_logprobs: Sequence[TokenLogprob] = ()
-
-
 class ChoiceWriter(Writer, ABC):
     id_prefix: str
     whole_kind: str
@@ -78,23 +68,19 @@ class ChoiceWriter(Writer, ABC):
         self._include_usage = bool(given.stream_options and given.stream_options.include_usage)
         self._token_bytes = cache(call.service.runtime.codec.token_bytes)
 
-    def whole(self, replies: Sequence[Finished]) -> Json:
-        choices = []
-        for index, (reply, ending) in enumerate(replies):
-            delta = Delta(reply.text, ending.parts, reply.logprobs or (), ending.prompt_logprobs)
-            choices.append(self._choice(index, delta, reply))
+    def whole(self, replies: Sequence[Ending]) -> Json:
+        choices = [self._choice(index, each, each.reply) for index, each in enumerate(replies)]
         return self._object(self.whole_kind, choices, usage=self._usage(replies))
 
     def events(self, index: int, event: Event) -> list[Json]:
         """As at OpenAI, the finish has a chunk of its own."""
-        logprobs = [token.logprob for token in event.tokens if token.logprob]
-        delta = Delta(event.text, event.parts, logprobs, event.prompt_logprobs)
-        choices = [self._choice(index, delta, None)] if any(delta) else []
+        has_news = event.text or event.parts or event.logprobs or event.prompt_logprobs
+        choices = [self._choice(index, event, None)] if has_news else []
         if event.reply:
             choices.append(self._choice(index, Delta(), event.reply))
         return self._chunks(choices)
 
-    def closing(self, replies: Sequence[Finished]) -> list[Json]:
+    def closing(self, replies: Sequence[Ending]) -> list[Json]:
         last = self._object(self.chunk_kind, [], usage=self._usage(replies))
         return [last] if self._include_usage else []
 
@@ -116,8 +102,8 @@ class ChoiceWriter(Writer, ABC):
     def _content(self, index: int, delta: Delta, *, last: bool) -> Json:
         """The part of a choice in which the two routes differ."""
 
-    def _usage(self, replies: Sequence[Finished]) -> Json:
-        every = [reply.stats for reply, _ in replies]
+    def _usage(self, replies: Sequence[Ending]) -> Json:
+        every = [ending.reply.stats for ending in replies]
         per_prompt = every[:: self._n]
         prompt_tokens = sum(stats.prompt_tokens for stats in per_prompt)
         completion_tokens = sum(stats.completion_tokens for stats in every)
@@ -127,7 +113,7 @@ class ChoiceWriter(Writer, ABC):
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(s.cached_tokens for s in per_prompt)},
             "completion_tokens_details": {
-                "reasoning_tokens": sum(ending.reasoning_tokens for _, ending in replies),
+                "reasoning_tokens": sum(ending.reasoning_tokens for ending in replies),
                 "accepted_prediction_tokens": sum(s.accepted_prediction_tokens for s in every),
                 "rejected_prediction_tokens": sum(s.rejected_prediction_tokens for s in every),
             },

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from forerun.declared import is_whole
-from forerun.engine.results import TokenLogprob
+from forerun.engine.results import Delta, TokenLogprob
 from forerun.errors import RequestError
-from forerun.server.apis.choices import LEAST_LOGPROB, ChoicesBody, ChoiceWriter, Delta
+from forerun.server.apis.choices import LEAST_LOGPROB, ChoicesBody, ChoiceWriter
 from forerun.server.call import Call
 from forerun.server.fields import Json, Many, named_alike
 from forerun.server.protocol import Api, Writer

@@ -8,12 +8,13 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
+from forerun.engine.results import Ending
 from forerun.errors import RequestError
 from forerun.parts import Content, Part, Thought, ToolCall
 from forerun.server.apis.blocks import BlockWriter, Item, Turns, response_format
 from forerun.server.call import Call
 from forerun.server.fields import LACKING, SAMPLING, TEMPLATE_ARGS, Body, Fields, Json, Many
-from forerun.server.protocol import Api, Finished, Writer, new_id
+from forerun.server.protocol import Api, Writer, new_id
 
 _SEND_ALL = "this server stores nothing; send the earlier turns in input"
 _STATEFUL = {
@@ -163,19 +164,19 @@ class _Writer(BlockWriter):
         self._id = ""  # of the open item
         self._status = "completed"  # of an item as it closes
 
-    def whole(self, replies: Sequence[Finished]) -> Json:
-        *_, last = *self._add(replies[0][1].parts), *self.closing(replies)
+    def whole(self, replies: Sequence[Ending]) -> Json:
+        *_, last = *self._add(replies[0].parts), *self.closing(replies)
         return dict(last["response"])
 
     def opening(self) -> list[Json]:
         return [self._response(kind, "in_progress") for kind in ("created", "in_progress")]
 
-    def closing(self, replies: Sequence[Finished]) -> Iterator[Json]:
-        ((reply, ending),) = replies
+    def closing(self, replies: Sequence[Ending]) -> Iterator[Json]:
+        (ending,) = replies
         if not ending.parts:  # even an empty reply has a message, since clients look for one
             yield from self._add([Content("")])
-        stats, cut = reply.stats, None
-        if reply.finish_reason == "length":
+        stats, cut = ending.reply.stats, None
+        if ending.reply.finish_reason == "length":
             self._status, cut = "incomplete", {"reason": "max_output_tokens"}
         yield from self._close()
         usage = {

@@ -46,7 +46,7 @@ def _tokenize(call: Call) -> Writer:
     if len(prompts) != 1:
         raise RequestError("send exactly one of content, prompt and messages", "content")
     if prompts[0] == "":  # which is no prompt, but is a text
-        ids = runtime.codec.encode("", add_special=bool(options.add_special_tokens))
+        ids = runtime.codec.opened([]) if options.add_special_tokens else []
     else:
         ids = call.tokenize(prompts[0], replace(options, raw=given.messages is None))
     names = map(runtime.codec.tokenizer.id_to_token, ids)
