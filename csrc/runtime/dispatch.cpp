@@ -17,13 +17,15 @@ std::vector<const Kernels*> supported_kernels() {
   __builtin_cpu_init();
   unsigned extensions = 0, ebx, ecx, edx;
   __get_cpuid_count(7, 1, &extensions, &ebx, &ecx, &edx);
-  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
   // No processor has AVX2 and FMA without F16C.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#if defined(FORERUN_AVX512)
+  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
   if (avx512) found.push_back(&kAvx512);
   // The bf16 dot product has been timed, and found to pay, only on AMD.
   if (avx512 && extensions >> 5 & 1) found.insert(__builtin_cpu_is("amd") ? found.begin() : found.end(), &kAvx512Bf16);
+#endif
 #if defined(FORERUN_EVEX_VNNI)
   if (avx512) found.push_back(&kAvxVnni);
 #elif defined(FORERUN_AVXVNNI)
