@@ -28,10 +28,9 @@ if(FORERUN_SANITIZE)
   target_link_options(core PUBLIC -fsanitize=${FORERUN_SANITIZE})
 endif()
 if(FORERUN_SANITIZE STREQUAL address AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-  # With inline checks, and the scope of each local tracked, the unrolled tiles take minutes to compile.
+  # Tracking the scope of each local makes the unrolled tiles take minutes to compile.
   file(GLOB tiles csrc/isa/*.cpp)
-  set_source_files_properties(${tiles} PROPERTIES COMPILE_FLAGS
-    "--param=asan-instrumentation-with-call-threshold=0 -fno-sanitize-address-use-after-scope")
+  set_source_files_properties(${tiles} PROPERTIES COMPILE_FLAGS -fno-sanitize-address-use-after-scope)
 endif()
 
 # Only these files get wider instructions, and dispatch.cpp calls them only where they can run.
