@@ -14,3 +14,14 @@ def slow_but(quick, cases):
         )
         for case in cases
     ]
+
+
+def slow_after(count, cases):
+    """The same, where the first `count` are the quick ones."""
+    cases = list(cases)
+    return slow_but(cases[:count], cases)
+
+
+def slow(*cases):
+    """More cases, of which none is quick."""
+    return slow_but([], cases)

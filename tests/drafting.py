@@ -4,22 +4,12 @@ import random
 from collections import Counter
 from time import perf_counter
 
-import pytest
-
 from forerun.drafters.model import ModelDrafter
 from forerun.engine.results import BONUS, CORRECTED
 from forerun.requests.options import Options
 from forerun.runtime import Runtime
 from forerun.settings import Settings
 from forerun.tokenizer.codec import Codec
-
-
-def slow_after(count, cases):
-    """Parameters of which only the first `count` are in the default run."""
-    cases = [case if isinstance(case, tuple) else (case,) for case in cases]
-    return [
-        pytest.param(*case, marks=[pytest.mark.slow] * (i >= count)) for i, case in enumerate(cases)
-    ]
 
 
 class Oracle:

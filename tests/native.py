@@ -3,7 +3,6 @@
 from contextlib import contextmanager
 
 import numpy as np
-import pytest
 
 from forerun import _kernels
 from forerun.backends.interface import chain
@@ -12,11 +11,6 @@ from forerun.checkpoint.source import open_checkpoint
 from forerun.settings import Settings
 
 DTYPES = ("f32", "bf16", "f16", "q8", "q5", "q4")
-
-
-def slow(*values):
-    """More values of one parameter, which the default run leaves out."""
-    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def open_model(folder, dtype="auto", threads=1, memory=None, **settings):

@@ -18,7 +18,8 @@ from forerun.backends.interface import NEWEST_FINAL, Model, Segment, Taps, chain
 from forerun.errors import ForerunError
 from forerun.models.spec import FINAL
 from tests.backends.torch.zoo import WINDOW, make_model, plain_logits, random_tokens, save_model
-from tests.native import open_model, slow
+from tests.cases import slow
+from tests.native import open_model
 from tests.tiny import make_checkpoint
 
 BOTH = ["native-llama", "torch-llama", "native-mistral", "torch-mistral"]

@@ -2,8 +2,6 @@
 
 from functools import cache
 
-import pytest
-
 from forerun import parts
 from forerun.requests.options import Options
 from forerun.requests.prepare import Preparer
@@ -54,8 +52,3 @@ class Model:
 
 
 shared = cache(Model)  # which keeps the grammars that it has compiled
-
-
-def slow_but(names, *quick):
-    """Parameters, of which only `quick` are in the default run."""
-    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]

@@ -12,7 +12,8 @@ from forerun.chat.calls import write_calls
 from forerun.chat.formats import recognise
 from forerun.chat.tools import MAX_CHARS, MAX_TOOLS
 from forerun.errors import RequestError
-from tests.chat.reading import EOS, shared, slow_but
+from tests.cases import slow_but
+from tests.chat.reading import EOS, shared
 from tests.chat.samples import ARGUMENTS, INTEGER, OSLO, PARIS, SAMPLES, STRING, TOOLS, tool
 
 NOTATIONS = ["json", "xml", "gemma 4", "lfm2"]
@@ -60,7 +61,7 @@ def walk(request, rng):
     pytest.fail("the grammar never lets the reply end")
 
 
-@pytest.mark.parametrize("name", slow_but(SAMPLES, *NOTATIONS))
+@pytest.mark.parametrize("name", slow_but(NOTATIONS, SAMPLES))
 def test_random_tokens_make_calls_that_fit(name):
     model, rng = shared(name), np.random.default_rng(0)
     request = model.request(tools=BOUNDED, tool_choice="required", reasoning_effort="none")
@@ -124,7 +125,7 @@ def test_json_may_escape_any_character():
     assert model.split(reply, request)[2] == [("weather", {"city": "São 🦙"})]
 
 
-@pytest.mark.parametrize("name", slow_but([*NOTATIONS, "mistral nemo"], "json"))
+@pytest.mark.parametrize("name", slow_but(["json"], [*NOTATIONS, "mistral nemo"]))
 @pytest.mark.parametrize(
     ("options", "allowed"),
     [
@@ -179,7 +180,7 @@ def test_refusals(options, cause):
         shared("json").request(**options)
 
 
-@pytest.mark.parametrize("name", slow_but(NOTATIONS, "json"))
+@pytest.mark.parametrize("name", slow_but(["json"], NOTATIONS))
 def test_a_bad_schema_is_refused(name):
     for schema, cause in (
         ({"type": "word"}, "word"),
@@ -190,7 +191,7 @@ def test_a_bad_schema_is_refused(name):
             shared(name).request(tools=[tool("f", {"a": schema})])
 
 
-@pytest.mark.parametrize("name", slow_but(NOTATIONS, "xml"))
+@pytest.mark.parametrize("name", slow_but(["xml"], NOTATIONS))
 def test_as_many_tools_as_the_limit_allows(name):
     model = shared(name)
     many = [tool(f"f{i}", {f"a{i}": STRING, "n": INTEGER}, [f"a{i}"]) for i in range(MAX_TOOLS)]
@@ -208,7 +209,7 @@ def test_a_drafted_path_is_judged_as_if_it_had_been_written():
     assert state.allowed(())[EOS]
 
 
-@pytest.mark.parametrize("name", slow_but(NOTATIONS, "xml"))
+@pytest.mark.parametrize("name", slow_but(["xml"], NOTATIONS))
 @pytest.mark.parametrize(
     ("properties", "arguments"),
     [
@@ -244,7 +245,7 @@ class Adoption(BaseModel):
     others: list[Cat] = Field(default=[], max_length=1)
 
 
-@pytest.mark.parametrize("name", slow_but(NOTATIONS, "json"))
+@pytest.mark.parametrize("name", slow_but(["json"], NOTATIONS))
 def test_pydantic_reads_every_call_to_its_own_schema(name):
     model, rng = shared(name), np.random.default_rng(0)
     function = {"name": "adopt", "parameters": Adoption.model_json_schema()}

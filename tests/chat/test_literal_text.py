@@ -14,7 +14,8 @@ from forerun.records.record import Record
 from forerun.requests.options import Options
 from forerun.requests.prepare import Preparer
 from forerun.tokenizer.codec import Codec
-from tests.chat.reading import Model, slow_but
+from tests.cases import slow_but
+from tests.chat.reading import Model
 from tests.chat.samples import JSON_CALLS, QWEN, SAMPLES, STRING, THINKS, call, chatml, tool
 from tests.tiny import CHATML, byte_tokenizer
 from tests.vocabularies import TEXTS, byte_level, metaspace
@@ -70,7 +71,7 @@ def sample_for(format):
     return byte_tokenizer(["<|im_start|>", "<|im_end|>", *special]), " ".join(format.signs)
 
 
-@pytest.mark.parametrize("shows_calls", slow_but([True, False], True))
+@pytest.mark.parametrize("shows_calls", slow_but([True], [True, False]))
 @pytest.mark.parametrize("format", known_formats(), ids=lambda format: " ".join(format.signs))
 def test_no_field_changes_the_number_of_control_tokens(format, shows_calls):
     tokenizer, signs = sample_for(format)

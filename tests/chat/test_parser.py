@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from forerun.chat.formats import known_formats, recognise
 from forerun.chat.parser import Kind
-from tests.chat.reading import Model, shared, slow_but
+from tests.cases import slow_but
+from tests.chat.reading import Model, shared
 from tests.chat.samples import OPENS_THINKING, PARIS, QWEN, SAMPLES, TOOLS
 
 seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -36,7 +37,7 @@ def test_each_format_is_read_and_allowed(name):
     assert not request.warnings
 
 
-@pytest.mark.parametrize("name", slow_but(SAMPLES, "json, with tags in pieces", "gpt-oss"))
+@pytest.mark.parametrize("name", slow_but(["json, with tags in pieces", "gpt-oss"], SAMPLES))
 @seeded
 @given(st.data())
 def test_any_chunking_gives_the_same_parts_and_loses_nothing(name, data):
@@ -63,7 +64,7 @@ def test_any_chunking_gives_the_same_parts_and_loses_nothing(name, data):
     assert parts(text[a:b] for a, b in pairwise(cuts)) == parts([text]) == parts(text)
 
 
-@pytest.mark.parametrize("name", slow_but(SAMPLES, "json", "xml", "gpt-oss"))
+@pytest.mark.parametrize("name", slow_but(["json", "xml", "gpt-oss"], SAMPLES))
 def test_a_reply_that_is_cut_anywhere_keeps_its_words(name):
     model, request = with_tools(name)
     ids = model.ids(model.sample.reply)

@@ -6,7 +6,8 @@ import pytest
 
 import forerun
 from forerun.loading import drafters as draft_sources
-from tests.drafting import outcome, slow_after
+from tests.cases import slow_after
+from tests.drafting import outcome
 from tests.tiny import make_checkpoint
 from tests.vocabularies import metaspace
 

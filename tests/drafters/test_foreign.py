@@ -14,7 +14,8 @@ from forerun.requests.options import Options
 from forerun.runtime import Runtime
 from forerun.settings import Settings
 from tests import vocabularies
-from tests.drafting import Clock, Wrapped, costed, finish, outcome, slow_after
+from tests.cases import slow_after
+from tests.drafting import Clock, Wrapped, costed, finish, outcome
 from tests.tiny import CHATML, byte_tokenizer, letter_tokenizer, make_checkpoint
 from tests.vocabularies import TEXTS, Reciter, byte_level, make_codec, metaspace
 

@@ -6,7 +6,8 @@ from forerun.backends.interface import Output
 from forerun.drafters import recycle
 from forerun.drafters.interface import Ask, Context
 from forerun.drafters.recycle import RecycleDrafter
-from tests.drafting import assert_all_origins, finish, outcome, slow_after
+from tests.cases import slow_after
+from tests.drafting import assert_all_origins, finish, outcome
 
 
 def start(drafter, prompt):

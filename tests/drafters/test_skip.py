@@ -4,7 +4,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import forerun
-from tests.drafting import slow_after
+from tests.cases import slow_after
 from tests.tiny import make_checkpoint, save_tensors
 from tests.vocabularies import whole_words
 

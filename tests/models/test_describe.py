@@ -12,7 +12,7 @@ from forerun.errors import ForerunError, UnsupportedError
 from forerun.models.describe import FAMILIES, describe
 from forerun.models.spec import NO_ROPE, Linear
 from tests import tiny
-from tests.native import slow
+from tests.cases import slow
 from tests.tiny import make_checkpoint
 from tests.tiny_shapes import ALIKE
 

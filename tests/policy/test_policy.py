@@ -15,16 +15,8 @@ from forerun.policy.planner import Demand, Observation, Policy, Timing
 from forerun.requests.options import Options
 from forerun.sampling.guess import Guess
 from forerun.traits import Traits
-from tests.drafting import (
-    Clock,
-    Wrapped,
-    assemble,
-    assert_all_origins,
-    costed,
-    finish,
-    outcome,
-    slow_after,
-)
+from tests.cases import slow_after
+from tests.drafting import Clock, Wrapped, assemble, assert_all_origins, costed, finish, outcome
 from tests.native import open_model, random_tokens
 from tests.tiny import DRAFT_NOISE, make_checkpoint
 

@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 
 import forerun
+from tests.cases import slow_but
 from tests.chat import agent as script
-from tests.chat.reading import slow_but
 from tests.chat.samples import DROPS_CALLS, OPENS_THINKING, OSLO, PARIS, STRING, TOOLS, read, tool
 from tests.drafting import Oracle, assert_all_origins, finish, outcome
 from tests.tiny import CHATML, SPECIAL_TOKENS, byte_tokenizer, make_checkpoint
@@ -149,7 +149,7 @@ def test_a_call_that_the_limit_cuts_is_text(plain):
     assert '"book"' in reply.content
 
 
-@pytest.mark.parametrize("gamma", slow_but([0, 7, 64], 7))
+@pytest.mark.parametrize("gamma", slow_but([7], [0, 7, 64]))
 def test_a_schema_and_a_stop_apply_after_the_reasoning_even_within_a_draft(agent, plain, gamma):
     with forerun.load(agent, draft=Knows(plain.generate(script.FACT)), gamma=gamma) as engine:
         town = CITY | {

@@ -13,7 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from forerun.backends.torch.device import using_threads
 from forerun.checkpoint.weights import Tensor
-from tests.native import open_model, random_tokens, score, slow
+from tests.cases import slow
+from tests.native import open_model, random_tokens, score
 from tests.tiny import FAMILIES, edit_json, make_checkpoint, make_family
 
 TOKENS = random_tokens(150)

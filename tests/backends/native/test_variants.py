@@ -12,7 +12,8 @@ import forerun
 from forerun.backends.torch.device import using_threads
 from forerun.errors import ForerunError
 from tests.backends.native.test_against_transformers import TOKENS, reference
-from tests.native import assert_same_bits, open_model, score, slow
+from tests.cases import slow
+from tests.native import assert_same_bits, open_model, score
 from tests.tiny import edit_json, make_family, save_tensors
 from tests.variants import VARIANTS, make_mxfp4, split_experts
 

@@ -16,7 +16,7 @@ from tests.backends.torch.zoo import (
     random_tokens,
     save_model,
 )
-from tests.native import slow
+from tests.cases import slow
 
 PROMPT = random_tokens(5)
 LENGTH = 3 * WINDOW

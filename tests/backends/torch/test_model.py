@@ -8,7 +8,7 @@ from forerun.backends.interface import Segment, chain
 from forerun.backends.torch.loading import wrap_model
 from forerun.errors import ForerunError
 from tests.backends.torch.zoo import make_model, plain_logits, random_tokens
-from tests.native import slow
+from tests.cases import slow
 
 
 def holding(model, tokens):

@@ -11,8 +11,8 @@ from forerun.backends.interface import Output
 from forerun.backends.torch import output
 from forerun.backends.torch.model import TorchModel
 from forerun.backends.torch.output import DeviceOutput
+from tests.cases import slow
 from tests.drafting import outcome
-from tests.native import slow
 from tests.tiny import VOCAB_SIZE
 
 

@@ -13,9 +13,9 @@ from forerun.drafters.tapped import shortlist
 from forerun.engine.speculator import Speculator
 from forerun.models.spec import FINAL
 from forerun.requests.options import Options
+from tests.cases import slow_after
 from tests.drafters.tapped import clockwork
 from tests.drafters.tapped.clockwork import KINDS, text
-from tests.drafting import slow_after
 from tests.tiny import save_tensors
 
 GAMMA, ROUNDS = 4, 9

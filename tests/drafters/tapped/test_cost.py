@@ -10,8 +10,9 @@ from forerun.loading.draft_loader import load_drafters
 from forerun.loading.drafters import Target
 from forerun.requests.options import Options
 from forerun.settings import Settings
+from tests.cases import slow_after
 from tests.drafters.tapped import clockwork
-from tests.drafting import Clock, assemble, costed, slow_after
+from tests.drafting import Clock, assemble, costed
 from tests.native import open_model, random_tokens
 
 STEP = {"eagle3": 0.03, "dspark": 0.2}  # in passes of one row

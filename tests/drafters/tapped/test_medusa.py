@@ -21,7 +21,7 @@ from forerun.drafters.tapped.medusa import (
 from forerun.drafters.tapped.shortlist import Scores
 from forerun.errors import ForerunError
 from forerun.sampling import acceptance
-from tests.drafting import slow_after
+from tests.cases import slow_after
 from tests.native import open_model
 from tests.tiny import VOCAB_SIZE, edit_json, make_checkpoint, save_tensors
 

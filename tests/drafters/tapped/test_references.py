@@ -13,9 +13,9 @@ from forerun.drafters.tapped import states
 from forerun.drafters.tapped.dflash import DFlash
 from forerun.drafters.tapped.shortlist import Scores
 from forerun.sampling.guess import Guess
+from tests.cases import slow_after
 from tests.drafters.tapped import published
 from tests.drafters.tapped.published import CASES, ONE_OF_EACH, PROMPT
-from tests.drafting import slow_after
 from tests.tiny import VOCAB_SIZE
 from tests.tiny_gguf import convert
 

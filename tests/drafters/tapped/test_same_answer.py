@@ -12,9 +12,10 @@ import forerun
 from forerun.drafters.tapped import shortlist
 from forerun.sampling import sampler
 from forerun.sampling.sampler import FreshRandomness
+from tests.cases import slow_after
 from tests.drafters.tapped import published
 from tests.drafters.tapped.published import CASES
-from tests.drafting import assert_all_origins, finish, outcome, slow_after
+from tests.drafting import assert_all_origins, finish, outcome
 from tests.engine.test_distribution import exact
 
 LETTERS = 6
