@@ -47,7 +47,6 @@ def with_sizes_of(model: str, work: Workload) -> Workload:
     Of experts, it counts those that one token chooses, so a batch reads more than this says.
     """
     from forerun.checkpoint.source import open_checkpoint
-    from forerun.models.spec import Attention
 
     checkpoint = open_checkpoint(model, config_only=True)
     try:
@@ -57,8 +56,7 @@ def with_sizes_of(model: str, work: Workload) -> Workload:
             f"cannot count the weights of {model} from its config ({error.feature}); in place of "
             "--model, give --parameters, --layers and --kv-width"
         ) from None
-    mixers = (layer.mixer for layer in spec.layers)
-    kv_values = sum(m.num_kv_heads * m.head_dim for m in mixers if isinstance(m, Attention))
+    kv_values = sum(each.num_kv_heads * each.head_dim for each in spec.attentions)
     return replace(
         work,
         parameters=work.parameters or spec.active_parameters,

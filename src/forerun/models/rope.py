@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from forerun.models.fields import Fields
-from forerun.models.spec import Attention, ModelSpec, Rope
+from forerun.models.spec import ModelSpec, Rope
 
 _TRAINED = "original_max_position_embeddings"
 _LONGEST = 2**31 - 1
@@ -92,8 +92,7 @@ def for_context(spec: ModelSpec, context: int | None) -> ModelSpec:
 
     Changing them as a text grows would spoil its cached keys.
     """
-    mixers = (layer.mixer for layer in spec.layers)
-    if not any(isinstance(each, Attention) and each.rope.long_frequencies for each in mixers):
+    if not any(each.rope.long_frequencies for each in spec.attentions):
         return spec
     if (context or 0) <= spec.context:
         return replace(spec, max_context=spec.context)

@@ -265,6 +265,10 @@ class ModelSpec:
     layer_inputs: LayerInputs | None = None
     spare: tuple[str, ...] = ()  # how the names start of tensors that may be there and do nothing
 
+    @property
+    def attentions(self) -> list[Attention]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
+
     def with_attention(self, change: Callable[[Attention], Attention]) -> "ModelSpec":
         layers = (
             replace(layer, mixer=change(layer.mixer))

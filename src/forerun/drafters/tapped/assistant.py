@@ -18,7 +18,7 @@ from forerun.backends.native.matrix import padded
 from forerun.backends.native.model import NativeModel
 from forerun.checkpoint.weights import Tensor
 from forerun.drafters.interface import Answer, Ask
-from forerun.drafters.tapped.published import GEMMA, Source, attentions, gemma_decoder
+from forerun.drafters.tapped.published import GEMMA, Source, gemma_decoder
 from forerun.drafters.tapped.shortlist import OutputLayer, PackedTable, Scores, Shortlist
 from forerun.drafters.tapped.states import NewestState
 from forerun.drafters.tapped.stepwise import Joining, StepDrafter
@@ -127,7 +127,7 @@ def _attached(spec: ModelSpec, source: Source) -> tuple[ModelSpec, dict[int, Lay
         return replace(own, k_proj=None, v_proj=None, k_norm=None, v_norm=None, shares=index)
 
     spec = spec.with_attention(attach)
-    return spec, {a.shares: layers[a.shares] for a in attentions(spec) if a.shares is not None}
+    return spec, {a.shares: layers[a.shares] for a in spec.attentions if a.shares is not None}
 
 
 def _side_by_side(pair: tuple[Floats, Floats]) -> Floats:

@@ -22,7 +22,7 @@ from forerun.backends.native.mixers import remember
 from forerun.drafters.interface import Answer, Ask, Context, Path
 from forerun.drafters.tapped import published
 from forerun.drafters.tapped.drafter import TappedDrafter
-from forerun.drafters.tapped.published import Source, attentions, read_taps
+from forerun.drafters.tapped.published import Source, read_taps
 from forerun.drafters.tapped.shortlist import Scores, Shortlist
 from forerun.drafters.tapped.states import ReadingState
 from forerun.drafters.trees import MAX_NODES, Ranking, best_tree
@@ -84,7 +84,7 @@ class DFlash(TappedDrafter[ReadingState]):
     def _record_reading(self, fc: Linear) -> None:
         ops, norm = self.reading, replace(self.spec.norm, name="hidden_norm")
         fused = ops.project("fused", ops.input(fc.inputs), None, fc)
-        for index, attention in enumerate(attentions(self.spec)):
+        for index, attention in enumerate(self.spec.attentions):
             remember(attention, ops, fused, norm, self._layout.attention[index])
 
     def _sight(self, attention: Attention) -> Sight:

@@ -19,7 +19,7 @@ from forerun.backends.native.tensors import ModelTensors
 from forerun.checkpoint.weights import Weights
 from forerun.drafters.interface import Drafter, Footprint, State
 from forerun.drafters.model import fastest_dtype
-from forerun.drafters.tapped.published import Source, attentions, not_computed
+from forerun.drafters.tapped.published import Source, not_computed
 from forerun.drafters.tapped.shortlist import OutputLayer, PackedTable, Table, common_size
 from forerun.errors import ForerunError
 from forerun.models.spec import FINAL, Attention, Layer, Linear, ModelSpec
@@ -96,7 +96,7 @@ class TappedDrafter(Drafter[State]):
         The first attention reads `joined`, if that is given. `reading` stops at the last keys.
         """
         spec, program = self.spec, ops.program
-        for index, (layer, a) in enumerate(zip(spec.layers, attentions(spec), strict=True)):
+        for index, (layer, a) in enumerate(zip(spec.layers, spec.attentions, strict=True)):
             source, norm = (x, a.pre_norm) if index or joined is None else (joined, None)
             part = self._layout.attention[index if a.shares is None else a.shares]
             is_last = index == len(spec.layers) - 1

@@ -43,7 +43,7 @@ class Eagle3(EagleDrafter):
         # The original and SpecForge call their one layer `midlayer`.
         prefix = "midlayer." if any(n.startswith("midlayer.") for n in weights) else "layers.0."
         spec = published.renamed(spec, "layers.0.", prefix)
-        first, size, width = published.attentions(spec)[0], spec.hidden_size, info.hidden_size
+        first, size, width = spec.attentions[0], spec.hidden_size, info.hidden_size
         assert first.k_proj and first.v_proj
         q, k, v = (replace(p, inputs=2 * size) for p in (first.q_proj, first.k_proj, first.v_proj))
         joined = replace(first, q_proj=q, k_proj=k, v_proj=v)

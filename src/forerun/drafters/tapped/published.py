@@ -10,7 +10,7 @@ from forerun.errors import ForerunError
 from forerun.models import blocks
 from forerun.models.describe import import_family
 from forerun.models.fields import Fields
-from forerun.models.spec import Attention, Linear, ModelSpec, Norm, Part, Values, map_parts
+from forerun.models.spec import Linear, ModelSpec, Norm, Part, Values, map_parts
 
 GEMMA = ("gemma4_text", "gemma4_unified_text")
 _MAX_TAPS = 64
@@ -104,11 +104,6 @@ def gemma_decoder(config: Fields, prefix: str = "") -> ModelSpec:
     for key in ("hidden_size_per_layer_input", "num_kv_shared_layers", "enable_moe_block"):
         config.refuse(key, "more than Gemma's plain layers")
     return decoder(config.updated(hidden_size_per_layer_input=0), GEMMA, prefix)
-
-
-def attentions(spec: ModelSpec) -> list[Attention]:
-    """One for each layer, since a drafter has no other mixer."""
-    return [layer.mixer for layer in spec.layers if isinstance(layer.mixer, Attention)]
 
 
 def renamed(holder: Part, old: str, new: str) -> Part:
