@@ -12,9 +12,6 @@ namespace forerun {
 // tile out of each other's cache sets.
 constexpr int kStride = kChunk + 16;
 
-// A cache page holds kPage slots. For each layer and head it has the keys as two panels
-// [dimension][slot], then the values as panels [slot][dimension].
-constexpr int kPage = 64;
 enum PageKind { kWhole, kSliding, kPageKinds };  // layers with a window have pages of their own
 constexpr int kMaxQueries = 24;  // per attention task, so that their scores stay in L1
 // Attention weighs each section of this many positions alone, and merges the results in order.
@@ -53,6 +50,9 @@ struct NormView {
   float eps = 0;
 };
 
+// How weights are fetched ahead of their use: into L1, into L2, or into L1 in several streams.
+enum class Prefetch { near, far, spread };
+
 struct Product {
   Packed weights;
   const uint8_t* staged;
@@ -61,7 +61,7 @@ struct Product {
   Finish finish;
   float* out;
   size_t out_stride;
-  bool may_spread;  // its prefetch: the processor gains by that, and each thread reads enough in a row
+  Prefetch prefetch;  // that the processor gains by, where a tile has the choice
 };
 
 // Where one token of a pass sits. It sees the positions up to `last`, which as a rule is its own.
@@ -91,9 +91,9 @@ struct Attention {
   float scale;    // of each query
   float softcap;  // of each score; 0 for none
   Stores stores;
-  Dtype cache_dtype;
+  HeadLayout cached;
   PageKind kind;
-  size_t layer_offset, key_bytes, head_bytes;
+  size_t layer_offset;
   NormView query_norm, key_norm, value_norm;
   const float* sinks;  // for each head, a score that takes weight and has no value; may be null
   const Place* places;

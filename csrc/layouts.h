@@ -1,4 +1,4 @@
-// The sizes of packed matrices, and of the quantised blocks that they can be filled from.
+// The sizes of packed matrices, of the quantised blocks that they can be filled from, and of caches.
 #pragma once
 
 #include <cstddef>
@@ -60,5 +60,37 @@ struct Packed {
   Dtype dtype;
   int inputs;  // before padding
 };
+
+constexpr int kPage = 64;  // the slots in a page of a cache
+
+// In i16, each key and each value is 16-bit levels and a float scale.
+enum class CacheDtype { f32, i16 };
+
+// One head's part of a page: its keys as panels [dimension][slot], its values as panels
+// [slot][dimension], and any scales, those of the keys first. In i16, two neighbours along the first
+// index share a 32-bit word. All places are in bytes.
+struct HeadLayout {
+  bool operator==(const HeadLayout&) const = default;
+
+  CacheDtype dtype = CacheDtype::f32;
+  int per_word = 1, key_words = 0;
+  size_t values_at = 0, scales_at = 0, bytes = 0;
+};
+
+static constexpr HeadLayout head_layout(CacheDtype dtype, int head_dim) {
+  const int per_word = dtype == CacheDtype::f32 ? 1 : 2, key_words = ceil_div(head_dim, per_word);
+  const size_t values_at = size_t(key_words) * kPage * 4, scales_at = values_at + size_t(padded(head_dim)) / per_word * kPage * 4;
+  return {dtype, per_word, key_words, values_at, scales_at, scales_at + (dtype == CacheDtype::f32 ? 0 : 2 * kPage * sizeof(float))};
+}
+static constexpr size_t key_at(const HeadLayout& head, unsigned slot, size_t word) {
+  return ((slot % kPage / kPanel * head.key_words + word) * kPanel + slot % kPanel) * 4;
+}
+template <int per_word>
+static constexpr size_t value_at(const HeadLayout& head, unsigned slot, size_t dimension) {
+  const size_t line = (dimension / kPanel * kPage + slot % kPage) / per_word;
+  return head.values_at + (line * kPanel + dimension % kPanel) * 4 + slot % per_word * 2;
+}
+static constexpr size_t key_scale_at(const HeadLayout& head, unsigned slot) { return head.scales_at + slot % kPage * sizeof(float); }
+static constexpr size_t value_scale_at(const HeadLayout& head, unsigned slot) { return key_scale_at(head, slot) + kPage * sizeof(float); }
 
 }  // namespace forerun

@@ -138,6 +138,7 @@ NB_MODULE(_kernels, m) {
   m.attr("PANEL") = kPanel;
   m.attr("PAGE") = kPage;
 
+  nb::enum_<CacheDtype>(m, "CacheDtype").value("f32", CacheDtype::f32).value("i16", CacheDtype::i16);
   nb::enum_<Dtype> dtypes(m, "Dtype");
   for (int i = 0; i < kNumFormats; i++) dtypes.value(kFormats[i].name, Dtype(i));
   nb::enum_<Quant> quants(m, "Quant");
@@ -187,7 +188,7 @@ NB_MODULE(_kernels, m) {
   nb::class_<ConvolutionShape>(m, "ConvolutionShape").def(nb::init<int, int>());
   nb::class_<DeltaShape>(m, "DeltaShape").def(nb::init<int, int, int, int, bool>());
   nb::class_<CacheShape>(m, "CacheShape")
-      .def(nb::init<std::vector<KeysAndValues>, std::vector<ConvolutionShape>, std::vector<DeltaShape>, Dtype>())
+      .def(nb::init<std::vector<KeysAndValues>, std::vector<ConvolutionShape>, std::vector<DeltaShape>, CacheDtype>())
       .def_prop_ro("whole_page_bytes", [](const CacheShape& shape) { return shape.page_bytes[kWhole]; })
       .def_prop_ro("sliding_page_bytes", [](const CacheShape& shape) { return shape.page_bytes[kSliding]; })
       .def_ro("window", &CacheShape::window)

@@ -40,7 +40,7 @@ struct Source<Quant::iq4_xs> {
       U groups[kGroups];
       from.nibbles(8 + 16 * b, groups);
       Levels<4>::write(block, groups);
-      store(block.block + Format<Dtype::iq4>::kScalesAt + at.column * 2, to_f16(__builtin_convertvector(scale, F)));
+      store(block.block + Format<Dtype::iq4>::kScalesAt + at.column * 2, to_f16(to_floats(scale)));
     }
   }
 };

@@ -5,7 +5,7 @@ namespace forerun {
 namespace {
 
 template <>
-struct Format<Dtype::q4_k> : WithChunkScales<4> {};
+struct Format<Dtype::q4_k> : TwoSteps<4, 0> {};
 
 template <>
 struct Source<Quant::q4_k> {

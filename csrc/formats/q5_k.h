@@ -5,7 +5,7 @@ namespace forerun {
 namespace {
 
 template <>
-struct Format<Dtype::q5_k> : WithChunkScales<5> {};
+struct Format<Dtype::q5_k> : TwoSteps<5, 0> {};
 
 template <>
 struct Source<Quant::q5_k> {

@@ -5,12 +5,8 @@ namespace forerun {
 namespace {
 
 template <>
-struct Format<Dtype::q6_k> : Quantized<6, 32> {
+struct Format<Dtype::q6_k> : TwoSteps<6, 32> {
   static constexpr int kParts = 2;
-
-  static FORERUN_INLINE F scale(Reading at, int part) {
-    return read_f16(at.header, 0, at.column) * read_int8(at.block + kScalesAt, part, at.column);
-  }
 };
 
 // 128 bytes of nibbles, 64 of the upper two bits, 16 scales and the f16. Four blocks share 64 bytes

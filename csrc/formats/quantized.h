@@ -9,9 +9,7 @@ namespace {
 FORERUN_INLINE F read_f16(const uint8_t* arrays, int array, int column) {
   return from_f16(load<Halves>(arrays + (array * kPanel + column) * 2));
 }
-FORERUN_INLINE F read_int8(const uint8_t* arrays, int array, int column) {
-  return __builtin_convertvector(load_bytes(arrays + array * kPanel + column), F);
-}
+FORERUN_INLINE I read_int8(const uint8_t* arrays, int array, int column) { return load_bytes(arrays + array * kPanel + column); }
 FORERUN_INLINE void write_16_bits(uint8_t* arrays, int array, int column, U values) {
   store(arrays + (array * kPanel + column) * 2, __builtin_convertvector(values, Halves));
 }
@@ -23,11 +21,13 @@ FORERUN_INLINE void write_8_bits(uint8_t* arrays, int array, int column, U value
 template <int bits, int zero>
 struct Quantized {
   using Stored = Levels<bits>;
-  static constexpr int kLines = bits, kScalesAt = bits * kLine;
+  static constexpr int kScalesAt = bits * kLine;
   static constexpr int kBits = bits;  // of what `levels` returns. With 8, kZero must be 128
   static constexpr int kZero = zero;
   static constexpr int kParts = 1;          // of a block, each with a scale of its own
   static constexpr bool kMinimum = false;  // whether there is a `minimum(at)`. If so, kZero is 0
+  static constexpr bool kTwoSteps = false;  // see TwoSteps
+  static constexpr int kSpan = 1;           // the blocks whose activations share a scale
 
   static FORERUN_INLINE U levels(Reading at, int group) { return Stored::read(at, group); }
   static FORERUN_INLINE F scale(Reading at, int /* part */) { return read_f16(at.block + kScalesAt, 0, at.column); }
@@ -69,16 +69,19 @@ struct WithMinimum : Quantized<bits, 0> {
   static FORERUN_INLINE F minimum(Reading at) { return read_f16(at.block + WithMinimum::kScalesAt, 1, at.column); }
 };
 
-// A byte for the scale and one for the minimum, which multiply two f16 values in the chunk's header.
-template <int bits>
-struct WithChunkScales : Quantized<bits, 0> {
-  static constexpr bool kMinimum = true;
-  static FORERUN_INLINE F scale(Reading at, int) { return factor(at, 0); }
-  static FORERUN_INLINE F minimum(Reading at) { return factor(at, 1); }
+// K-quants. A scale or minimum is a whole number in the block, its multiple, times an f16 in the
+// chunk's header, its unit. So a whole chunk can be summed in integers.
+template <int bits, int zero>
+struct TwoSteps : Quantized<bits, zero> {
+  static constexpr bool kTwoSteps = true;
+  static constexpr int kSpan = zero ? 4 : 8;
+  static constexpr bool kMinimum = zero == 0;  // whose multiple and unit follow the scale's
 
-  static FORERUN_INLINE F factor(Reading at, int array) {
-    return read_f16(at.header, array, at.column) * read_int8(at.block + WithChunkScales::kScalesAt, array, at.column);
-  }
+  static FORERUN_INLINE I multiple(Reading at, int array) { return read_int8(at.block + TwoSteps::kScalesAt, array, at.column); }
+  static FORERUN_INLINE F unit(Reading at, int array) { return read_f16(at.header, array, at.column); }
+
+  static FORERUN_INLINE F scale(Reading at, int part) { return unit(at, 0) * to_floats(multiple(at, part)); }
+  static FORERUN_INLINE F minimum(Reading at) { return unit(at, 1) * to_floats(multiple(at, 1)); }
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 #define FORERUN_LANES 8
+#define FORERUN_FEW_REGISTERS
 #include "isa/vectors.h"
 
 namespace forerun {
@@ -19,8 +20,11 @@ FORERUN_INLINE Halves to_f16(F x) { return (Halves)_mm256_cvtps_ph(x, _MM_FROUND
 
 FORERUN_INLINE I load_bytes(const uint8_t* from) { return (I)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
 // GCC would convert the lanes one at a time.
+FORERUN_INLINE Halves to_shorts(I x) {
+  return (Halves)_mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+}
 FORERUN_INLINE Bytes to_bytes(I x) {
-  const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+  const __m128i halves = (__m128i)to_shorts(x);
   const __m128i bytes = _mm_packs_epi16(halves, halves);
   return load<Bytes>(&bytes);
 }

@@ -9,8 +9,7 @@
 namespace forerun {
 namespace {
 
-// 12 x 2 sums, two weights and a broadcast; or 6 x 2 integer sums and as many float ones.
-constexpr int kFloatRows = 12, kIntRows = 6;
+constexpr int kFloatRows = 12;  // 12 x 2 sums, two weights and a broadcast
 constexpr int kAccumulators = 24;
 constexpr int kQ8Offset = 128;
 
@@ -21,6 +20,7 @@ FORERUN_INLINE Halves to_f16(F x) {
 }
 
 FORERUN_INLINE I load_bytes(const uint8_t* from) { return (I)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from)); }
+FORERUN_INLINE Halves to_shorts(I x) { return __builtin_convertvector(x, Halves); }
 FORERUN_INLINE Bytes to_bytes(I x) { return __builtin_convertvector(x, Bytes); }
 FORERUN_INLINE U look_up(Table table, U nibbles) {
   return (U)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, (__m128i)table), (__m512i)nibbles);
@@ -32,6 +32,10 @@ FORERUN_INLINE I dot_narrow(I sum, U weights, I x) {
   return sum;
 }
 FORERUN_INLINE I dot_q8(I sum, U weights, I x) { return dot_narrow(sum, weights, x); }
+FORERUN_INLINE I dot_shorts(I sum, I a, I b) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
 
 }  // namespace
 }  // namespace forerun

@@ -1,5 +1,6 @@
 // AVX-512 with the bf16 dot product, which does two of the reference's multiply-adds at once.
 #define FORERUN_BF16_DOT
+#define FORERUN_WINOGRAD
 #include "isa/avx512.h"
 
 namespace forerun {

@@ -4,8 +4,6 @@
 namespace forerun {
 namespace {
 
-constexpr int kIntRows = 6;
-
 // AVX-512 has the same instruction in another encoding, with which its processors can test this file.
 #ifdef FORERUN_EVEX_VNNI
 #define FORERUN_ENCODING ""
@@ -18,6 +16,10 @@ FORERUN_INLINE I dot_narrow(I sum, U weights, I x) {
   return sum;
 }
 FORERUN_INLINE I dot_q8(I sum, U weights, I x) { return dot_narrow(sum, weights, x); }
+FORERUN_INLINE I dot_shorts(I sum, I a, I b) {
+  asm(FORERUN_ENCODING "vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
 
 }  // namespace
 }  // namespace forerun

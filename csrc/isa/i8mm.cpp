@@ -5,7 +5,6 @@
 namespace forerun {
 namespace {
 
-constexpr int kIntRows = 8;
 constexpr int kQ8Offset = 128;
 
 FORERUN_INLINE I dot_narrow(I sum, U weights, I x) {

@@ -4,7 +4,6 @@
 namespace forerun {
 namespace {
 
-constexpr int kIntRows = 5;
 constexpr int kQ8Offset = 0;
 
 FORERUN_INLINE I dot_narrow(I sum, U weights, I x) {

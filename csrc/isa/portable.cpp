@@ -5,7 +5,7 @@
 namespace forerun {
 namespace {
 
-constexpr int kFloatRows = 4, kIntRows = 2;  // the most rows in a tile
+constexpr int kFloatRows = 4;  // the most rows in a tile of floats
 constexpr int kAccumulators = 8;
 constexpr int kQ8Offset = 128;  // what dot_q8 leaves in the weights, for the caller to correct
 
@@ -33,6 +33,7 @@ FORERUN_INLINE Halves to_f16(F x) {
 
 // A signed byte for each lane.
 FORERUN_INLINE I load_bytes(const uint8_t* from) { return __builtin_convertvector(load<Bytes>(from), I); }
+FORERUN_INLINE Halves to_shorts(I x) { return __builtin_convertvector(x, Halves); }
 FORERUN_INLINE Bytes to_bytes(I x) { return __builtin_convertvector(x, Bytes); }
 
 // Replaces each byte, which is below 16, with that entry of the table.
@@ -49,6 +50,11 @@ FORERUN_INLINE I dot_narrow(I sum, U weights, I x) {
   return sum;
 }
 FORERUN_INLINE I dot_q8(I sum, U weights, I x) { return dot_narrow(sum, weights, x); }
+
+// Adds to each lane the two products of its signed 16-bit halves.
+FORERUN_INLINE I dot_shorts(I sum, I a, I b) {
+  return (I)((U)sum + (U)(((I)((U)a << 16) >> 16) * ((I)((U)b << 16) >> 16)) + (U)((a >> 16) * (b >> 16)));
+}
 
 }  // namespace
 }  // namespace forerun

@@ -39,6 +39,7 @@ FORERUN_INLINE void store(void* to, T value) {
 
 FORERUN_INLINE F splat(float x) { return x - F{}; }  // not +, which would lose the sign of -0
 FORERUN_INLINE I splat(int32_t x) { return x + I{}; }
+FORERUN_INLINE F to_floats(I x) { return __builtin_convertvector(x, F); }
 
 }  // namespace
 }  // namespace forerun

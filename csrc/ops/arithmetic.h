@@ -85,6 +85,12 @@ struct RowSum {
   }
 };
 
+FORERUN_INLINE I lane_numbers() {
+  I numbers;
+  FORERUN_EACH(i, kLanes) numbers[i] = i;
+  return numbers;
+}
+
 template <class Mask, class Lanes = std::make_index_sequence<kLanes>>
 struct Shuffle;
 template <class Mask, size_t... lane>
@@ -111,15 +117,20 @@ FORERUN_INLINE F greatest(F x) {
   return x;
 }
 
-// RMS normalisation of a row that is padded with zeros, as its weights are.
-void normalize(const float* x, const float* weight, int size, float eps, float* out) {
+// Of a row that is padded with zeros.
+FORERUN_INLINE float sum_of_squares(const float* x, int size) {
   RowSum squares;
   for (int i = 0; i < padded(size); i += kSumLanes)
     for (int v = 0; v < RowSum::kVectors; v++) {
       F value = load<F>(x + i + v * kLanes);
       squares.parts[v] = fma(value, value, squares.parts[v]);
     }
-  float scale = 1.f / __builtin_sqrtf(squares.total() / float(size) + eps);
+  return squares.total();
+}
+
+// RMS normalisation of such a row. Its weights are padded too.
+void normalize(const float* x, const float* weight, int size, float eps, float* out) {
+  float scale = 1.f / __builtin_sqrtf(sum_of_squares(x, size) / float(size) + eps);
   for (int i = 0; i < padded(size); i += kLanes)
     store(out + i, load<F>(x + i) * scale * load<F>(weight + i));
 }

@@ -1,85 +1,143 @@
-// The integer sums of one part of a quantised block, for R rows and C vectors of outputs. They are
-// exact in any order, so each kind of instruction has its own way. `start(r)` is what a row's sums
-// start from, and `levels(group, weights)` reads a group for each vector.
+// The integer sums of a quantised block. They are exact in any order and by any method, so each kind
+// of instruction has its own way.
 #pragma once
 
 namespace forerun {
 namespace {
 
+constexpr int kChunkBlocks = kChunk / kBlock;
+
+// What the dot product leaves in each level, for a sum's start to cancel.
 template <Dtype dtype>
-FORERUN_INLINE const int8_t* group_of(const QuantizedChunk<dtype>& x, int b, int group) {
-  return x.quants + b * kBlock + group * 4;
+constexpr int kExcess = Format<dtype>::kBits == 8 ? kQ8Offset : Format<dtype>::kZero;
+
+// Whether a lane holds two 16-bit sums, of the first and the last two inputs of each group.
+template <Dtype dtype>
+constexpr bool kPairedSums =
+#ifdef FORERUN_SHORT_SUMS
+    Format<dtype>::kBits < 8;
+#else
+    false;
+#endif
+
+// The groups in one sum. A 16-bit sum may wrap on the way, but must end within its range, which holds
+// 128 times a level's greatest distance from kZero for each of two inputs in this many groups.
+template <Dtype dtype>
+constexpr int kRun = kPairedSums<dtype> && Format<dtype>::kMinimum ? 128 >> Format<dtype>::kBits : kGroups / Format<dtype>::kParts;
+
+// Winograd's inner product (1968) folds two products into one:
+//   x0 w0 + x1 w1 = (x0 + 128 + w1) (x1 + w0) - (x0 + 128) x1 - (128 + w1) w0
+// The second term is known once for a row, and the third once for all rows. That trades a multiplication for
+// two additions, and so pays only where adders stand idle. Folding three of a block's four pairs of
+// groups keeps all four vector pipes of Zen 5 busy.
+template <Dtype dtype>
+constexpr bool kFolds =
+#ifdef FORERUN_WINOGRAD
+    Format<dtype>::kBits == 4;
+#else
+    false;
+#endif
+constexpr int kFoldedPairs = 3;
+
+// One chunk of one row of activations.
+template <Dtype dtype>
+struct QuantizedChunk {
+  using From = Format<dtype>;
+
+  int8_t quants[kChunk];
+  int32_t starts[From::kParts + kFolds<dtype>][kChunkBlocks];  // of each part's sum, and then of a folded one
+  std::conditional_t<From::kTwoSteps, int16_t, float> totals[kChunkBlocks];  // of each block, for its minimum to multiply
+  float scales[kChunkBlocks];
+
+  FORERUN_INLINE const int8_t* group(int block, int g) const { return quants + block * kBlock + g * 4; }
+  FORERUN_INLINE I broadcast(int block, int g) const { return splat(load<int32_t>(group(block, g))); }
+};
+
+// A factor as `add_multiple` takes it.
+template <Dtype dtype>
+FORERUN_INLINE I as_factor(I factor) { return kPairedSums<dtype> ? (I)(((U)factor & 0xffff) | (U)factor << 16) : factor; }
+
+template <Dtype dtype>
+FORERUN_INLINE I add_multiple(I total, I sums, I factor) {
+  return kPairedSums<dtype> ? dot_shorts(total, sums, factor) : (I)((U)total + (U)sums * (U)factor);
 }
 
-#if defined(FORERUN_SHORT_SUMS)
+FORERUN_INLINE I add_bytes(I a, U b) {
+  typedef uint8_t Each __attribute__((vector_size(sizeof a)));
+  return (I)((Each)a + (Each)b);
+}
 
-template <int groups, Dtype dtype, int R, int C>
-FORERUN_INLINE void dot_groups(const QuantizedChunk<dtype>* x, int b, int first, I (&dots)[R][C], auto start, auto levels) {
-  constexpr bool wide = Format<dtype>::kBits == 8;
-  constexpr int run = 128 >> Format<dtype>::kBits;  // groups that fit in 16 bits, at 2 * 127 times the top level each
-  I running[R][C];
-  FORERUN_EACH(r, R) FORERUN_EACH(c, C) running[r][c] = wide ? start(r) : I{};
-  FORERUN_EACH(i, groups) {
-    U weights[C];
-    levels(first + i, weights);
-    FORERUN_EACH(c, C) asm("" : "+x"(weights[c]));  // or the compiler loads them for each row
-    FORERUN_EACH(r, R) {
-      const I inputs = splat(load<int32_t>(group_of(x[r], b, first + i)));
-      FORERUN_EACH(c, C) {
-        I& sum = running[r][c];
-        sum = wide ? dot_q8(sum, weights[c], inputs) : dot_narrow(sum, weights[c], inputs);
-        asm("" : "+x"(sum));  // or the compiler regroups the sums, and spills them
-        if constexpr (wide) dots[r][c] = sum;
-        else if ((i + 1) % run == 0) dots[r][c] = (i < run ? start(r) : dots[r][c]) + widen(sum), sum = I{};
+// A strip is this many vectors of a panel's outputs, and a step is a few rows that meet it at once.
+// With 32 registers, a block's strip stays in half of them. With 16 it is read from L1, by longer steps.
+constexpr int kStripVectors = 2;
+#ifdef FORERUN_FEW_REGISTERS
+constexpr int kStepRows = 4;
+FORERUN_INLINE void keep_in_memory(auto& values) { asm("" : "+m"(values)); }
+FORERUN_INLINE void keep_in_register(auto& value) { asm("" : "+x"(value)); }
+#else
+constexpr int kStepRows = 2;
+FORERUN_INLINE void keep_in_memory(auto&) {}
+FORERUN_INLINE void keep_in_register(auto&) {}
+#endif
+
+// The levels of one strip of a block. If `unpacked`, that is done once for all steps.
+template <Dtype dtype, bool unpacked, bool folded>
+struct BlockLevels {
+  static constexpr int C = kStripVectors;
+  const Reading at;
+  U groups[kGroups][C];
+
+  FORERUN_INLINE explicit BlockLevels(Reading at) : at(at) {
+    if constexpr (unpacked)
+      FORERUN_EACH(g, kGroups) FORERUN_EACH(c, C) groups[g][c] = read(g, c) | in_each_byte(is_folded(g) && g % 2 ? 128 : 0);
+  }
+
+  static constexpr bool is_folded(int group) { return folded && group < 2 * kFoldedPairs; }
+
+  // What folding adds to the sum of every row.
+  FORERUN_INLINE I surplus(int c) const {
+    I sum = {};
+    if constexpr (folded) FORERUN_EACH(p, kFoldedPairs) sum = dot_narrow(sum, groups[2 * p + 1][c], (I)groups[2 * p][c]);
+    return sum;
+  }
+
+  // The sums of R rows over the kRun groups from `first` on. It calls `at_group` before every other one.
+  template <int R>
+  FORERUN_INLINE void dot(const QuantizedChunk<dtype>* x, int block, int first, I (&sums)[R][C], auto at_group) {
+    if constexpr (unpacked) keep_in_memory(groups);
+    FORERUN_EACH(r, R) FORERUN_EACH(c, C)
+      sums[r][c] = folded || kExcess<dtype> ? splat(x[r].starts[folded + first / kRun<dtype>][block]) : I{};
+#ifdef FORERUN_ROW_PAIRS
+    constexpr int paired = R / 2 * 2;
+    FORERUN_EACH(p, R / 2) FORERUN_EACH(c, C) {
+      RowPair pair = RowPair::of(sums[2 * p][c], sums[2 * p + 1][c]);
+      FORERUN_UNROLL for (int g = first; g < first + kRun<dtype>; g += 2)
+        pair.add(levels(g, c), levels(g + 1, c), x[2 * p].group(block, g), x[2 * p + 1].group(block, g));
+      sums[2 * p][c] = pair.first(), sums[2 * p + 1][c] = pair.second();
+    }
+#else
+    constexpr int paired = 0;
+#endif
+    FORERUN_UNROLL for (int g = first; g < first + kRun<dtype>; g++) {
+      if (g % 2 == 0) at_group(g);
+      U weights[C];
+      FORERUN_EACH(c, C) weights[c] = levels(g, c), keep_in_register(weights[c]);  // or each row loads them
+      FORERUN_UNROLL for (int r = paired; r < R; r++) {
+        const I inputs = x[r].broadcast(block, g);
+        FORERUN_EACH(c, C) {
+          I& sum = sums[r][c];
+          if (!is_folded(g)) sum = Format<dtype>::kBits == 8 ? dot_q8(sum, weights[c], inputs) : dot_narrow(sum, weights[c], inputs);
+          else if (g % 2) sum = dot_narrow(sum, (U)add_bytes(x[r].broadcast(block, g - 1), weights[c]), add_bytes(inputs, levels(g - 1, c)));
+          keep_in_register(sum);  // or the compiler regroups the sums, and spills them
+        }
       }
     }
   }
-}
 
-#else
-
-template <Dtype dtype, int C>
-FORERUN_INLINE void dot_row(const QuantizedChunk<dtype>& x, int b, int group, const U (&weights)[C], I (&dots)[C]) {
-  const I four = splat(load<int32_t>(group_of(x, b, group)));
-  FORERUN_EACH(c, C) dots[c] = Format<dtype>::kBits == 8 ? dot_q8(dots[c], weights[c], four) : dot_narrow(dots[c], weights[c], four);
-}
-
-#if defined(FORERUN_ROW_PAIRS)
-
-template <int groups, Dtype dtype, int R, int C>
-FORERUN_INLINE void dot_groups(const QuantizedChunk<dtype>* x, int b, int first, I (&dots)[R][C], auto start, auto levels) {
-  RowPair pairs[(R + 1) / 2][C];
-  FORERUN_EACH(c, C) {
-    FORERUN_EACH(p, R / 2) pairs[p][c] = RowPair::of(start(2 * p), start(2 * p + 1));
-    dots[R - 1][c] = start(R - 1);
-  }
-  FORERUN_EACH(i, groups / 2) {
-    const int group = first + 2 * i;
-    U weights[2][C];
-    FORERUN_EACH(half, 2) {
-      levels(group + half, weights[half]);
-      if (R % 2) dot_row(x[R - 1], b, group + half, weights[half], dots[R - 1]);
-    }
-    FORERUN_EACH(p, R / 2) FORERUN_EACH(c, C)
-      pairs[p][c].add(weights[0][c], weights[1][c], group_of(x[2 * p], b, group), group_of(x[2 * p + 1], b, group));
-  }
-  FORERUN_EACH(p, R / 2) FORERUN_EACH(c, C) dots[2 * p][c] = pairs[p][c].first(), dots[2 * p + 1][c] = pairs[p][c].second();
-}
-
-#else
-
-template <int groups, Dtype dtype, int R, int C>
-FORERUN_INLINE void dot_groups(const QuantizedChunk<dtype>* x, int b, int first, I (&dots)[R][C], auto start, auto levels) {
-  FORERUN_EACH(r, R) FORERUN_EACH(c, C) dots[r][c] = start(r);
-  FORERUN_EACH(i, groups) {
-    U weights[C];
-    levels(first + i, weights);
-    FORERUN_EACH(r, R) dot_row(x[r], b, first + i, weights, dots[r]);
-  }
-}
-
-#endif
-#endif
+ private:
+  FORERUN_INLINE U read(int g, int c) const { return Format<dtype>::levels({at.header, at.block, at.column + c * kLanes}, g); }
+  FORERUN_INLINE U levels(int g, int c) const { return unpacked ? groups[g][c] : read(g, c); }
+};
 
 }  // namespace
 }  // namespace forerun

@@ -5,7 +5,6 @@ namespace forerun {
 namespace {
 
 constexpr int kPrefetchBytes = 4096;
-constexpr int kRowsAtOnce = 96;  // their sums stay in L1 beside two chunks of weights
 constexpr int kCachedRows = 16;  // the outputs of so few are still in a near cache
 
 // The most rows at which a spread prefetch is used. On Zen 3 it made passes 8 to 15% faster in q8
@@ -64,8 +63,7 @@ void multiply_as(const Product& product, int panel) {
   const int inputs = padded(product.weights.inputs);
   for (int first = 0; first < product.rows; first += kRowsAtOnce) {
     const int rows = lesser(kRowsAtOnce, product.rows - first);
-    const Tiling<dtype> tiling(rows);
-    const bool spread = product.may_spread && product.rows <= spread_rows(dtype);
+    const bool spread = product.prefetch == Prefetch::spread && product.rows <= spread_rows(dtype);
     const uint8_t* weights = product.weights.data + panel * product.weights.panel_bytes;
     for (int k = 0; k < inputs; k += kChunk) {
       const int size = lesser(kChunk, inputs - k);
@@ -76,9 +74,13 @@ void multiply_as(const Product& product, int panel) {
           product.staged + (size_t(k / kChunk) * product.rows + first) * staged_bytes<dtype>();
       if (rows > kCachedRows) prefetch_outputs(product, panel, first + int64_t(rows) * k / inputs, first + int64_t(rows) * (k + size) / inputs);
       const Tile tile{weights, staged, size, sums, kPanel, k == 0, uintptr_t(weights) + (spread ? kSpreadWindow : lead), 0};
-      if (spread) tiling.template run<(spread_rows(dtype) > 0)>(tile, bytes);
-      else if (!unpacks_chunks<dtype>() || rows < kUnpackedRows) tiling.run(tile, bytes);
-      else if constexpr (unpacks_chunks<dtype>()) run_unpacked<dtype>(tile, rows, bytes);
+      auto run = [&]<Prefetch mode>() {
+        if constexpr (is_quantized(dtype)) run_quantized<dtype, mode>(tile, rows);
+        else Tiling<dtype>(rows).template run<mode>(tile, bytes);
+      };
+      if (spread) run.template operator()<spread_rows(dtype) ? Prefetch::spread : kUsualPrefetch>();
+      else if (product.prefetch == Prefetch::near) run.template operator()<kLanes == 16 && is_quantized(dtype) ? Prefetch::near : kUsualPrefetch>();
+      else run.template operator()<kUsualPrefetch>();
       weights += bytes;
     }
     for (int r = 0; r < rows; r++)

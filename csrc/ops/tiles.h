@@ -30,39 +30,35 @@ constexpr int tile_width(int rows) {
 // spread prefetch walks each window of this many bytes as four streams, a cache line at a time.
 constexpr uintptr_t kSpreadWindow = 32 << 10;
 
-// A prefetch into L1 holds one of its few miss buffers until the line arrives, and the arithmetic of
-// several rows then waits behind it. So those prefetch into L2. On Zen 4 that made the products of 8
-// rows in q8 cost what one row's do, in place of 1.5 times as much. It has not been timed on Arm.
-constexpr bool prefetches_into_l2([[maybe_unused]] int rows, [[maybe_unused]] bool spread) {
+// For any tile but the quantised ones on AVX-512. `Prefetch::far` has not been timed on Arm.
 #ifdef __x86_64__
-  return rows > 1 && !spread;
+constexpr Prefetch kUsualPrefetch = Prefetch::far;
 #else
-  return false;
+constexpr Prefetch kUsualPrefetch = Prefetch::near;
 #endif
-}
 
-template <int R, bool spread>
+template <int R, Prefetch mode>
 FORERUN_INLINE void prefetch_line(uintptr_t address) {
-  constexpr int kLocality = prefetches_into_l2(R, spread) ? 2 : 3;
+  constexpr int kLocality = R > 1 && mode == Prefetch::far ? 2 : 3;
   const uintptr_t line = address % kSpreadWindow / 64;
-  if (spread) address += line % 4 * (kSpreadWindow / 4) + line / 4 * 64 - line * 64;
+  if (mode == Prefetch::spread) address += line % 4 * (kSpreadWindow / 4) + line / 4 * 64 - line * 64;
   __builtin_prefetch((const void*)address, 0, kLocality);
 }
 
-template <int bytes, int R, bool spread>
+template <int bytes, int R, Prefetch mode>
 FORERUN_INLINE void prefetch(uintptr_t& ahead, int pace) {
   if constexpr (bytes < 64) {
-    prefetch_line<R, spread>(ahead);
+    prefetch_line<R, mode>(ahead);
     ahead += pace / (64 / bytes);
   } else {
     FORERUN_EACH(line, bytes / 64) {
-      prefetch_line<R, spread>(ahead);
+      prefetch_line<R, mode>(ahead);
       ahead += pace;
     }
   }
 }
 
-template <Dtype dtype, int R, bool spread>
+template <Dtype dtype, int R, Prefetch mode>
 void float_tile(const Tile& tile) {
   constexpr int C = tile_width(R);
   constexpr int step = dtype == Dtype::bf16 ? 2 : 1, size = dtype == Dtype::f16 ? 2 : 4;
@@ -84,7 +80,7 @@ void float_tile(const Tile& tile) {
       }
     };
     for (int k = 0; k < inputs; k += step, w += kPanel * size) {
-      prefetch<C * kLanes * size, R, spread>(ahead, pace);
+      prefetch<C * kLanes * size, R, mode>(ahead, pace);
       if constexpr (dtype != Dtype::bf16) {
         multiply_add(0, [](const uint8_t* at) { return load_floats<dtype>(at); });
         x += 4;
@@ -110,89 +106,64 @@ void float_tile(const Tile& tile) {
   }
 }
 
-// The integer sums have first call on the registers. The float sums are touched once for each
-// scale, and stay in L1 if the tile is too tall for both.
-// Inlined, it loses half its speed to spills.
-template <Dtype dtype, int R, bool spread, bool packed = true>
-__attribute__((noinline)) void quantized_tile(const Tile& tile) {
-  using From = std::conditional_t<packed, Format<dtype>, Unpacked<dtype>>;
-  constexpr int C = tile_width(R), kScaleBytes = block_bytes(dtype) - From::kScalesAt;
-  constexpr bool in_registers = 2 * R * C <= kAccumulators;
-  const auto* x = (const QuantizedChunk<dtype>*)tile.staged;
+#ifndef FORERUN_SHORT_SUM
+struct ShortSum {
+  I sum = {};
+
+  FORERUN_INLINE void add(I a, I b) { sum = dot_shorts(sum, a, b); }
+  FORERUN_INLINE I total() const { return sum; }
+};
+#endif
+
+// The same as an f32 tile, but each word of input is two 16-bit levels, and the sums are integers.
+template <int R>
+void short_tile(const Tile& tile) {
+  constexpr int C = tile_width(R * sizeof(ShortSum) / sizeof(I));
   uintptr_t ahead = tile.ahead;
-  const int pace = tile.pace, blocks = tile.inputs / kBlock;
-  if constexpr (packed && header_bytes(dtype) != 0) prefetch<header_bytes(dtype), R, spread>(ahead, pace);
+  const int pace = tile.pace, inputs = tile.inputs;
   for (int column = 0; column < kPanel; column += C * kLanes) {
-    float* out = tile.sums + column;
-    F sums[R][C];
-    FORERUN_EACH(r, R) FORERUN_EACH(c, C) {
-      if constexpr (in_registers) sums[r][c] = tile.fresh ? F{} : load<F>(out + r * kPanel + c * kLanes);
-      else if (tile.fresh) store(out + r * kPanel + c * kLanes, F{});
-    }
-    const uint8_t *header = tile.weights, *block = header + packed * header_bytes(dtype);
-    for (int b = 0; b < blocks; b++, block += packed ? block_bytes(dtype) : Unpacked<dtype>::kBytes) {
-      if (packed && column == 0) prefetch<kScaleBytes, R, spread>(ahead, pace);
-      FORERUN_EACH(part, From::kParts) {
-        auto start = [&](int r) __attribute__((always_inline)) { return kExcess<dtype> ? splat(x[r].blocks[b].offsets[part]) : I{}; };
-        auto levels = [&](int group, U* weights) __attribute__((always_inline)) {
-          if (packed && group * From::kLines % kGroups < From::kLines) prefetch<C * kLanes * 4, R, spread>(ahead, pace);
-          FORERUN_EACH(c, C) weights[c] = From::levels({header, block, column + c * kLanes}, group);
-        };
-        I dots[R][C];
-        dot_groups<kGroups / From::kParts>(x, b, part * kGroups / From::kParts, dots, start, levels);
-        F scales[C], minimums[C];
-        FORERUN_EACH(c, C) {
-          const Reading at{header, block, column + c * kLanes};
-          scales[c] = From::scale(at, part);
-          if constexpr (From::kMinimum) minimums[c] = From::minimum(at);
-        }
-        if constexpr (!in_registers) asm("" : "+r"(out));  // or the compiler keeps copies on the stack
-        FORERUN_EACH(r, R) {
-          const F scale = splat(x[r].blocks[b].scale);
-          FORERUN_EACH(c, C) {
-            float* stored = out + r * kPanel + c * kLanes;
-            F sum = in_registers ? sums[r][c] : load<F>(stored);
-            if constexpr (From::kMinimum) sum = fma(minimums[c], splat(x[r].blocks[b].total), sum);
-            sum = fma(__builtin_convertvector(dots[r][c], F), scales[c] * scale, sum);
-            if constexpr (in_registers) sums[r][c] = sum;
-            else store(stored, sum);
-          }
-        }
+    ShortSum sums[R][C];
+    const uint8_t *w = tile.weights + column * 4, *x = tile.staged;
+    for (int k = 0; k < inputs; k++, w += kLine, x += 4) {
+      prefetch<C * kLanes * 4, R, kUsualPrefetch>(ahead, pace);
+      I weights[C];
+      FORERUN_EACH(c, C) weights[c] = load<I>(w + c * kLanes * 4);
+      FORERUN_EACH(r, R) {
+        const I pair = splat(load<int32_t>(x + r * staged_bytes<Dtype::f32>()));
+        FORERUN_EACH(c, C) sums[r][c].add(weights[c], pair);
       }
     }
-    if constexpr (in_registers)
-      FORERUN_EACH(r, R) FORERUN_EACH(c, C) store(out + r * kPanel + c * kLanes, sums[r][c]);
+    float* const out = tile.sums + column;
+    const size_t stride = tile.sums_stride;
+    const bool fresh = tile.fresh;
+    FORERUN_EACH(r, R) FORERUN_EACH(c, C) {
+      float* at = out + r * stride + c * kLanes;
+      store(at, fresh ? (U)sums[r][c].total() : load<U>(at) + (U)sums[r][c].total());
+    }
   }
 }
 
-constexpr int max_rows(Dtype dtype) { return is_quantized(dtype) ? kIntRows : kFloatRows; }
-
-template <Dtype dtype, bool spread, size_t... index>
+template <Dtype dtype, bool shorts, Prefetch mode, size_t... index>
 FORERUN_INLINE void run_tile(const Tile& tile, int rows, std::index_sequence<index...>) {
-  if constexpr (is_quantized(dtype)) {
-    static constexpr void (*tiles[])(const Tile&) = {quantized_tile<dtype, index + 1, spread>...};
-    tiles[rows - 1](tile);
-  } else {
-    static constexpr void (*tiles[])(const Tile&) = {float_tile<dtype, index + 1, spread>...};
-    tiles[rows - 1](tile);
-  }
+  static constexpr void (*tiles[])(const Tile&) = {(shorts ? short_tile<index + 1> : float_tile<dtype, index + 1, mode>)...};
+  tiles[rows - 1](tile);
 }
 
 // Splits any number of rows evenly over tiles. The first tile brings the weights into L1 for the
 // others, and each prefetches its share of the `bytes` that come next, so memory never idles.
-template <Dtype dtype>
+template <Dtype dtype, bool shorts = false>
 class Tiling {
  public:
   explicit Tiling(int rows)
-      : count_(ceil_div(rows, max_rows(dtype))), rows_(rows / count_), longer_(rows % count_),
+      : count_(ceil_div(rows, kFloatRows)), rows_(rows / count_), longer_(rows % count_),
         pace_(ceil_div(64, count_)) {}
 
-  template <bool spread = false>
+  template <Prefetch mode = kUsualPrefetch>
   FORERUN_INLINE void run(Tile tile, size_t bytes) const {
     tile.pace = pace_;
     for (int i = 0; i < count_; i++) {
       int rows = rows_ + (i < longer_);
-      run_tile<dtype, spread>(tile, rows, std::make_index_sequence<max_rows(dtype)>());
+      run_tile<dtype, shorts, mode>(tile, rows, std::make_index_sequence<kFloatRows>());
       tile.staged += rows * staged_bytes<dtype>();
       tile.sums += rows * tile.sums_stride;
       tile.ahead += bytes * pace_ / 64;
@@ -202,24 +173,6 @@ class Tiling {
  private:
   int count_, rows_, longer_, pace_;
 };
-
-// The same for many rows, from a chunk that is unpacked first. Rows left over read the packed one.
-template <Dtype dtype>
-void run_unpacked(Tile tile, int rows, size_t bytes) {
-  alignas(64) uint8_t chunk[kChunkBlocks * Unpacked<dtype>::kBytes];
-  Unpacked<dtype>::fill(chunk, tile.weights, tile.inputs / kBlock);
-  const uint8_t* const packed = tile.weights;
-  tile.weights = chunk;
-  const int count = rows / kIntRows, lines = ceil_div(int(bytes), 64 * count);
-  for (int i = 0; i < count; i++) {
-    for (int line = 0; line < lines; line++, tile.ahead += 64) prefetch_line<kIntRows, false>(tile.ahead);
-    quantized_tile<dtype, kIntRows, false, false>(tile);
-    tile.staged += kIntRows * staged_bytes<dtype>();
-    tile.sums += kIntRows * tile.sums_stride;
-  }
-  tile.weights = packed;
-  if (rows % kIntRows) Tiling<dtype>(rows % kIntRows).run(tile, 0);
-}
 
 }  // namespace
 }  // namespace forerun

@@ -51,8 +51,8 @@ void Program::attention(int qkv, int out, AttentionOptions o) {
     const Batch::Selection& rows = o.sight == Sight::causal ? causal : other = pass.batch.seeing(o.sight, causal);
     require(size_t(in.count) == rows.places.size(), "row counts differ");
     const Rows mixed = o.heads ? pass.write(out, in.count) : Rows{};
-    attend(pass, {o.heads, shape.kv_heads, size, shape.window, o.scale, o.softcap, o.stores, cache_.dtype, shape.kind(),
-                  shape.offset, shape.key_bytes, shape.head_bytes, o.query_norm.view(), o.key_norm.view(),
+    attend(pass, {o.heads, shape.kv_heads, size, shape.window, o.scale, o.softcap, o.stores, shape.head, shape.kind(),
+                  shape.offset, o.query_norm.view(), o.key_norm.view(),
                   o.value_norm.view(), data_or_null(o.sinks), rows.places.data(), int(o.rope.frequencies.size()),
                   pass.rotations[rope].data(), in.data, in.stride(), mixed.data, mixed.stride()}, rows);
   });

@@ -21,18 +21,15 @@ size_t append(size_t& end, size_t size) { return std::exchange(end, end + size);
 
 }  // namespace
 
-CacheShape::CacheShape(std::vector<KeysAndValues> a, std::vector<ConvolutionShape> c, std::vector<DeltaShape> d, Dtype dtype)
-    : attention(std::move(a)), convolutions(std::move(c)), deltas(std::move(d)), dtype(dtype) {
+CacheShape::CacheShape(std::vector<KeysAndValues> a, std::vector<ConvolutionShape> c, std::vector<DeltaShape> d, CacheDtype dtype)
+    : attention(std::move(a)), convolutions(std::move(c)), deltas(std::move(d)) {
   const size_t layers = std::max({attention.size(), convolutions.size(), deltas.size()});
   require(layers > 0 && layers <= kMaxLayers, "a cache needs from 1 to 4096 layers");
-  require(dtype == Dtype::f32 || dtype == Dtype::f16, "a cache is f32 or f16");
-  const size_t slots_bytes = kPage * (dtype == Dtype::f32 ? 4 : 2);
   for (KeysAndValues& layer : attention) {
     require(fits(layer.kv_heads, layer.head_dim), "a layer needs from 1 to 2^24 values in the keys of a token");
     require(layer.window >= 0 && layer.window <= kMaxSize, "a window holds at most 2^24 positions");
-    layer.key_bytes = layer.head_dim * slots_bytes;
-    layer.head_bytes = layer.key_bytes + padded(layer.head_dim) * slots_bytes;
-    layer.offset = append(page_bytes[layer.kind()], layer.kv_heads * layer.head_bytes);
+    layer.head = head_layout(dtype, layer.head_dim);
+    layer.offset = append(page_bytes[layer.kind()], layer.kv_heads * layer.head.bytes);
     if (layer.kind() == kSliding) window = std::max(window, layer.window);
   }
   for (ConvolutionShape& layer : convolutions) {

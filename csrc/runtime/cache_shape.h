@@ -15,7 +15,8 @@ struct KeysAndValues {
   int kv_heads, head_dim;
   int window = 0;  // the positions that a token sees; 0 is all
   bool keeps_past = false;  // even beyond the window, so that the cache can go back to any length
-  size_t offset = 0, key_bytes = 0, head_bytes = 0;
+  size_t offset = 0;
+  HeadLayout head = {};
 
   PageKind kind() const { return window && !keeps_past ? kSliding : kWhole; }
 };
@@ -23,13 +24,12 @@ struct KeysAndValues {
 struct CacheShape {
   // Fills in the offsets.
   CacheShape(std::vector<KeysAndValues> attention, std::vector<ConvolutionShape> convolutions,
-             std::vector<DeltaShape> deltas, Dtype dtype);
+             std::vector<DeltaShape> deltas, CacheDtype dtype);
   bool operator==(const CacheShape&) const = default;
 
   std::vector<KeysAndValues> attention;
   std::vector<ConvolutionShape> convolutions;
   std::vector<DeltaShape> deltas;
-  Dtype dtype;  // of keys and values
   std::array<size_t, kPageKinds> page_bytes = {};
   int window = 0;  // the longest, of the layers that forget
   size_t state_floats = 0, record_floats = 0;

@@ -45,12 +45,17 @@ std::vector<const Kernels*> supported_kernels() {
   return found;
 }
 
-// Zen 4 loses up to a third by it, and Intel's processors have not been timed.
-bool gains_by_spreading() {
+// A prefetch into L1 holds one of its miss buffers until the line arrives, and where those are few, the
+// arithmetic of several rows waits behind it. On Zen 4, prefetching into L2 made 8 rows in q8 cost what one
+// does, in place of 1.5 times as much. Zen 5, which is the first with VP2INTERSECT, has many, and loses
+// up to a tenth that way. Spreading pays on Zen 3, and costs Zen 4 up to a third. Intel has not been timed.
+Prefetch best_prefetch() {
 #if defined(FORERUN_X86)
-  return __builtin_cpu_is("amd") && !__builtin_cpu_supports("avx512f");
+  if (!__builtin_cpu_is("amd")) return Prefetch::far;
+  if (!__builtin_cpu_supports("avx512f")) return Prefetch::spread;
+  return __builtin_cpu_supports("avx512vp2intersect") ? Prefetch::near : Prefetch::far;
 #else
-  return false;
+  return Prefetch::near;
 #endif
 }
 

@@ -13,6 +13,6 @@ std::vector<const Kernels*> supported_kernels();
 const Kernels& kernels();
 void use_kernels(const std::string& name);
 
-bool gains_by_spreading();  // whether the processor reads memory faster in several streams
+Prefetch best_prefetch();
 
 }  // namespace forerun

@@ -74,14 +74,15 @@ void Matrix::multiply(Team& team, const Rows& x, const Linear& linear, const Row
   const int each = panels() / linear.experts, tasks = int(groups.size()) * each;
   const size_t work = tasks * packed_.panel_bytes * ceil_div(x.count, kRowsPerReading * int(groups.size()));
   const int threads = int(std::min<size_t>(team.threads(), std::max<size_t>(2, work / kLeastShare)));
-  const bool may_spread = gains_by_spreading() && std::min(each, tasks / threads) * packed_.panel_bytes >= kLongShare;
+  Prefetch prefetch = best_prefetch();
+  if (prefetch == Prefetch::spread && std::min(each, tasks / threads) * packed_.panel_bytes < kLongShare) prefetch = Prefetch::far;
   team.for_each(tasks, [&](int task, int) {
     const Group& group = groups[task / each];
     const size_t first = size_t(group.expert) * each;
     Packed weights = packed_;
     weights.data += first * packed_.panel_bytes;
     k.multiply({weights, staged(group), group.rows, linear.bias ? linear.bias + first * kPanel : nullptr, linear.finish,
-                out[group.first_row] + linear.first_column, out.stride(), may_spread}, task % each);
+                out[group.first_row] + linear.first_column, out.stride(), prefetch}, task % each);
   }, threads);
 }
 

@@ -4,7 +4,24 @@
 
 namespace forerun {
 
-Pages::Pages(const CacheShape& shape, PageKind kind) : dtype_(shape.dtype), page_bytes_(shape.page_bytes[kind]) {
+namespace {
+
+template <int per_word>
+void move_slot(const KeysAndValues& layer, const uint8_t* source, int from, uint8_t* target, int to) {
+  const HeadLayout head = layer.head;
+  for (int word = 0; word < head.key_words; word++) memmove(target + key_at(head, to, word), source + key_at(head, from, word), 4);
+  for (int i = 0, size = padded(layer.head_dim); i < size; i += kPanel) {
+    const uint8_t* old = source + value_at<per_word>(head, from, i);
+    uint8_t* moved = target + value_at<per_word>(head, to, i);
+    for (int word = 0; word < kPanel; word++) memmove(moved + word * 4, old + word * 4, 4 / per_word);
+  }
+  if (head.dtype == CacheDtype::i16)
+    for (auto scale_at : {key_scale_at, value_scale_at}) memmove(target + scale_at(head, to), source + scale_at(head, from), sizeof(float));
+}
+
+}  // namespace
+
+Pages::Pages(const CacheShape& shape, PageKind kind) : page_bytes_(shape.page_bytes[kind]) {
   for (const KeysAndValues& layer : shape.attention)
     if (layer.kind() == kind) layers_.push_back(layer);
 }
@@ -20,26 +37,13 @@ void Pages::claim(int begin, int end) {
     }
 }
 
-template <class Stored>
-void Pages::move_as(int from, int to) {
-  const int a = from % kPage, b = to % kPage;
-  const auto* source = (const Stored*)pages_[from / kPage].get();
-  auto* target = (Stored*)pages_[to / kPage].get();
-  for (const KeysAndValues& layer : layers_) {
-    const size_t size = layer.head_dim, values = layer.key_bytes / sizeof(Stored);
-    const size_t step = layer.head_bytes / sizeof(Stored);
-    auto key = [&](int slot, size_t i) { return (slot / kPanel * size + i) * kPanel + slot % kPanel; };
-    for (int head = 0; head < layer.kv_heads; head++, source += step, target += step) {
-      for (size_t i = 0; i < size; i++) target[key(b, i)] = source[key(a, i)];
-      for (size_t i = 0; i < size; i += kPanel)
-        memcpy(target + values + i * kPage + b * kPanel, source + values + i * kPage + a * kPanel,
-               kPanel * sizeof(Stored));
-    }
-  }
-}
-
 void Pages::move(int from, int to) {
-  if (!layers_.empty()) dtype_ == Dtype::f32 ? move_as<float>(from, to) : move_as<uint16_t>(from, to);
+  for (const KeysAndValues& layer : layers_)
+    for (int head = 0; head < layer.kv_heads; head++) {
+      const size_t offset = layer.offset + head * layer.head.bytes;
+      const auto move_head = layer.head.dtype == CacheDtype::f32 ? move_slot<1> : move_slot<2>;
+      move_head(layer, pages_[from / kPage].get() + offset, from, pages_[to / kPage].get() + offset, to);
+    }
 }
 
 void Pages::drop_from(int slot) {

@@ -23,11 +23,7 @@ class Pages {
   std::vector<uint8_t*> table() const;  // null where a page has been dropped
 
  private:
-  template <class Stored>
-  void move_as(int from, int to);
-
   std::vector<KeysAndValues> layers_;
-  Dtype dtype_;
   size_t page_bytes_;
   std::vector<Memory> pages_;
   int dropped_ = 0;

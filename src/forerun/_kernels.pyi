@@ -11,6 +11,10 @@ from forerun.arrays import Floats
 PANEL: int
 PAGE: int
 
+class CacheDtype(enum.Enum):
+    f32 = ...
+    i16 = ...
+
 class Dtype(enum.Enum):
     f32 = 0
     bf16 = 1
@@ -115,7 +119,7 @@ class CacheShape:
         attention: Sequence[KeysAndValues],
         convolutions: Sequence[ConvolutionShape],
         deltas: Sequence[DeltaShape],
-        dtype: Dtype,
+        dtype: CacheDtype,
         /,
     ) -> None: ...
     @property

@@ -114,8 +114,8 @@ class Run {
     }
   }
 
-  static Dtype cache_dtype(Dtype dtype) { return dtype == Dtype::f32 ? dtype : Dtype::f16; }
-  static Dtype cache_dtype(Quant) { return Dtype::f16; }
+  static CacheDtype cache_dtype(Dtype dtype) { return dtype == Dtype::f32 ? CacheDtype::f32 : CacheDtype::i16; }
+  static CacheDtype cache_dtype(Quant) { return CacheDtype::i16; }
 
   uint32_t next() { return (state_ = state_ * 6364136223846793005 + 1442695040888963407) >> 40; }
 

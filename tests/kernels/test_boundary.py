@@ -11,6 +11,7 @@ import pytest
 from forerun import _kernels
 from forerun._kernels import (
     Cache,
+    CacheDtype,
     CacheShape,
     ConvolutionShape,
     DeltaShape,
@@ -34,7 +35,7 @@ def ones(*shape):
     return np.ones(shape, np.float32)
 
 
-def shape(attention=(1, 8, 3), convolution=(8, 3), delta=(1, 2, 2, 2, False), dtype=Dtype.f16):
+def shape(attention=(1, 8, 3), convolution=(8, 3), delta=(1, 2, 2, 2, False), dtype=CacheDtype.i16):
     parts = (KeysAndValues, attention), (ConvolutionShape, convolution), (DeltaShape, delta)
     return CacheShape(*([kind(*sizes)] if sizes else [] for kind, sizes in parts), dtype)
 
@@ -193,7 +194,6 @@ def test_the_calls_below_work_with_good_arguments():
         lambda: shape(convolution=(8, 65)),
         lambda: shape(delta=(2, 3, 2, 2, False)),
         lambda: shape(delta=(1, 1, 2**20, 2**20, False)),
-        lambda: shape(dtype=Dtype.q8),
         lambda: Cache(SHAPE).fork(1),
         lambda: Cache(SHAPE).commit([0], 1),
         lambda: holding(5).fork(4),

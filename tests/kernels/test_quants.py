@@ -5,7 +5,16 @@ import numpy as np
 import pytest
 
 from forerun import _kernels
-from forerun._kernels import Cache, CacheShape, Dtype, KeysAndValues, Matrix, Program, Quant
+from forerun._kernels import (
+    Cache,
+    CacheDtype,
+    CacheShape,
+    Dtype,
+    KeysAndValues,
+    Matrix,
+    Program,
+    Quant,
+)
 from forerun.backends.native.matrix import multiply
 from tests.native import assert_same_bits, instruction_set
 from tests.tiny_gguf import QUANTS, quantize
@@ -32,7 +41,10 @@ def repack(blocks, kind):
 
 
 def unpack(matrix):
-    shape, rows = CacheShape([KeysAndValues(1, 2, 0)], [], [], Dtype.f16), range(matrix.outputs)
+    shape, rows = (
+        CacheShape([KeysAndValues(1, 2, 0)], [], [], CacheDtype.i16),
+        range(matrix.outputs),
+    )
     program, out = Program(shape), np.empty((matrix.outputs, matrix.inputs), np.float32)
     program.embed(matrix, program.buffer(matrix.inputs))
     program.run([(Cache(shape), [-1] * len(rows), rows, rows)], [(0, out)], 1)

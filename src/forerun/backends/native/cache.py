@@ -4,10 +4,21 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from forerun import _kernels
-from forerun._kernels import PAGE, CacheShape, ConvolutionShape, DeltaShape, Dtype, KeysAndValues
+from forerun._kernels import (
+    PAGE,
+    CacheDtype,
+    CacheShape,
+    ConvolutionShape,
+    DeltaShape,
+    KeysAndValues,
+)
 from forerun.backends.interface import CacheBounds
 from forerun.backends.pending import PendingTree
 from forerun.models.spec import Attention, DeltaNet, Layer, ShortConvolution
+
+
+def cache_dtype_for(weights_dtype: str) -> str:
+    return "f32" if weights_dtype == "f32" else "i16"
 
 
 class CacheLayout:
@@ -38,7 +49,7 @@ class CacheLayout:
                 self.deltas[index] = len(deltas)
                 heads = mixer.num_key_heads, mixer.num_heads
                 deltas.append(DeltaShape(*heads, mixer.key_dim, mixer.head_norm.size, mixer.tiled))
-        self.shape = CacheShape(attention, convolutions, deltas, Dtype[dtype])
+        self.shape = CacheShape(attention, convolutions, deltas, CacheDtype[dtype])
         self._empty = _kernels.Cache(self.shape)
 
     def new_cache(self, threads: int) -> "NativeCache":

@@ -1,6 +1,7 @@
 """From a checkpoint to a native model."""
 
 from forerun.backends.native import machine
+from forerun.backends.native.cache import cache_dtype_for
 from forerun.backends.native.matrix import BYTES_PER_WEIGHT, repacked_bytes
 from forerun.backends.native.model import NativeModel
 from forerun.backends.native.tensors import ModelTensors
@@ -33,7 +34,7 @@ def load_model(
         tensors = ModelTensors(spec, checkpoint.weights(), dtype, threads)
         if tensors.dtype in BYTES_PER_WEIGHT:
             _check_memory(name, spec, tensors.dtype, dtype, memory)
-    cache_dtype = cache_dtype or ("f32" if tensors.dtype == "f32" else "f16")
+    cache_dtype = cache_dtype or cache_dtype_for(tensors.dtype)
     try:
         return NativeModel(name, tensors, cache_dtype)
     except MemoryError:

@@ -8,7 +8,7 @@ import numpy as np
 from forerun import _kernels
 from forerun.arrays import Floats, Ids
 from forerun.backends.interface import Model, Taps, chain
-from forerun.backends.native.cache import CacheLayout, NativeCache
+from forerun.backends.native.cache import CacheLayout, NativeCache, cache_dtype_for
 from forerun.backends.native.loading import check_room
 from forerun.backends.native.lowering import after_mixing, scale_output
 from forerun.backends.native.matrix import BYTES_PER_WEIGHT
@@ -70,7 +70,7 @@ class TappedDrafter(Drafter[State]):
             self._layout, self._cache_bytes = target.layout, 0
         else:  # taps are gone once they are read, so what a cache forgot could not be read again
             cached = borrowed or dict(enumerate(spec.layers))
-            cache_dtype = "f32" if self._dtype == "f32" else "f16"
+            cache_dtype = cache_dtype_for(self._dtype)
             self._layout = CacheLayout(cached, cache_dtype, MAX_CONTEXT, keeps_past=True)
             self._cache_bytes = self._layout.bytes_per_token
         self.reading = Recorder(self._layout, tensors)

@@ -1,0 +1,159 @@
+// The inner loop for quantised weights: any number of rows times up to one chunk of one panel.
+//
+// Each block is unpacked once, and stays in registers while the rows pass it, a step of a few at a
+// time. Their sums wait in L1. So every row adds the same work, and the weights are read in one sweep.
+#pragma once
+
+namespace forerun {
+namespace {
+
+constexpr int kRowsAtOnce = 96;  // more would save little unpacking, and crowd L1
+constexpr int kSteppedRows = kStepRows < 4 ? 4 : kStepRows + 1;  // fewer are one step
+constexpr int kManyRows = 10;
+
+// For at least `least` rows, or just that many if they are one step. The more steps there are, the fewer prefetches each of them needs.
+template <Dtype dtype, int least, Prefetch mode>
+class QuantizedTile {
+ public:
+  __attribute__((noinline)) static void run(const Tile& given, int rows) {
+    const Tile tile = given;
+    if (!stepped) rows = least;
+    alignas(64) int32_t totals[(stepped ? kRowsAtOnce : least) * kPanel], surplus[kPanel] = {};
+    for (int i = 0; i < rows * kPanel; i += kLanes) {
+      if (From::kTwoSteps) store(totals + i, I{});
+      if (tile.fresh) store(tile.sums + i, F{});
+      asm("");  // or the compiler calls memset
+    }
+    Walk walk{(const Row*)tile.staged, rows, kStripBytes / greater(1, rows / kStepRows), tile.ahead};
+    for (size_t at = 0; at < header_bytes(dtype); at += 64, walk.ahead += 64) prefetch_line<least, mode>(walk.ahead);
+    const uint8_t *header = tile.weights, *block = header + header_bytes(dtype);
+    for (int b = 0; b < tile.inputs / kBlock; b++, block += block_bytes(dtype)) {
+      _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += C * kLanes, walk.ahead += kStripBytes) {
+        if constexpr (From::kTwoSteps) add_whole({header, block, column}, b, walk, totals + column, surplus + column);
+        else add_scaled({header, block, column}, b, walk, tile.sums + column);
+      }
+      if constexpr (From::kTwoSteps)
+        for (int column = 0; (b + 1) % kSpan == 0 && column < kPanel; column += C * kLanes)
+          scale_totals({header, block - (kSpan - 1) * block_bytes(dtype), column}, b / kSpan, walk, totals + column, surplus + column, tile.sums + column);
+    }
+  }
+
+ private:
+  using From = Format<dtype>;
+  using Row = QuantizedChunk<dtype>;
+  static constexpr int C = kStripVectors, kStripBytes = block_bytes(dtype) * C * kLanes / kPanel, kSpan = From::kSpan;
+  static constexpr bool stepped = least >= kSteppedRows, folded = kFolds<dtype> && stepped;
+  using Weights = BlockLevels<dtype, stepped && (From::kScalesAt < kGroups * kLine || kStepRows < 4), folded>;
+
+  // The rows' way past one strip of a block. Its steps share the prefetching of as many bytes further
+  // on, and spread it over their arithmetic, so that neither waits for the other.
+  struct Walk {
+    const Row* first;
+    int rows, pace;
+    uintptr_t ahead;
+
+    // Calls body<R>(x, out, at_group) for each step of R rows.
+    FORERUN_INLINE void each_step(auto* out, auto body) const {
+      constexpr int lines = ceil_div(kStripBytes, 64 * (stepped ? least / kStepRows : 1));
+      uintptr_t address = ahead;
+      auto prefetch_some = [&](int g) __attribute__((always_inline)) {
+        FORERUN_EACH(i, lines) if (i * kGroups / lines / 2 == g / 2) prefetch_line<least, mode>(address + 64 * i);
+      };
+      const Row *x = first, *const end = x + (rows & -kStepRows);
+      asm("" : "+r"(x), "+r"(out));  // or the compiler keeps a pointer for each use, and spills them
+      if constexpr (!stepped) {
+        body.template operator()<least>(x, out, prefetch_some);
+      } else {
+        do body.template operator()<kStepRows>(x, out, prefetch_some);
+        while (out += kStepRows * kPanel, address += pace, (x += kStepRows) < end);
+        asm("" : "+r"(x), "+r"(out));
+        with_constant<kStepRows>(rows % kStepRows, [&]<int rest>() __attribute__((always_inline)) {
+          if constexpr (rest > 0) body.template operator()<rest>(x, out, [](int) {});
+        });
+      }
+    }
+  };
+
+  static FORERUN_INLINE Reading vector(Reading at, int c) { return {at.header, at.block, at.column + c * kLanes}; }
+
+  // Adds a block to the rows' float sums.
+  static FORERUN_INLINE void add_scaled(Reading at, int b, const Walk& walk, float* first_out) {
+    Weights weights(at);
+    F scales[C], minimums[C];
+    I surplus[C];
+    FORERUN_EACH(c, C) {
+      scales[c] = From::scale(vector(at, c), 0), surplus[c] = weights.surplus(c);
+      if constexpr (From::kMinimum) minimums[c] = From::minimum(vector(at, c));
+    }
+    walk.each_step(first_out, [&]<int R>(const Row* x, float* out, auto at_group) __attribute__((always_inline)) {
+      I totals[R][C] = {}, sums[R][C];
+      FORERUN_EACH(run, kGroups / kRun<dtype>) {
+        weights.dot(x, b, run * kRun<dtype>, sums, at_group);
+        FORERUN_EACH(r, R) FORERUN_EACH(c, C) totals[r][c] = add_multiple<dtype>(totals[r][c], sums[r][c], as_factor<dtype>(splat(1)));
+      }
+      FORERUN_EACH(r, R) FORERUN_EACH(c, C) {
+        float* stored = out + r * kPanel + c * kLanes;
+        F sum = load<F>(stored);
+        if constexpr (From::kMinimum) sum = fma(minimums[c], splat(x[r].totals[b]), sum);
+        store(stored, fma(to_floats(totals[r][c] - surplus[c]), scales[c] * x[r].scales[b], sum));
+      }
+    });
+  }
+
+  // Adds a block, times its scales' multiples, to the rows' integer totals.
+  static FORERUN_INLINE void add_whole(Reading at, int b, const Walk& walk, int32_t* first_out, int32_t* surplus) {
+    Weights weights(at);
+    I factors[From::kParts][C];
+    FORERUN_EACH(c, C) {
+      FORERUN_EACH(part, From::kParts) factors[part][c] = as_factor<dtype>(From::multiple(vector(at, c), part));
+      if (folded) store(surplus + c * kLanes, add_multiple<dtype>(load<I>(surplus + c * kLanes), weights.surplus(c), factors[0][c]));
+    }
+    walk.each_step(first_out, [&]<int R>(const Row* x, int32_t* out, auto at_group) __attribute__((always_inline)) {
+      FORERUN_EACH(run, kGroups / kRun<dtype>) {
+        I sums[R][C];
+        weights.dot(x, b, run * kRun<dtype>, sums, at_group);
+        FORERUN_EACH(r, R) FORERUN_EACH(c, C) {
+          int32_t* stored = out + r * kPanel + c * kLanes;
+          store(stored, add_multiple<dtype>(load<I>(stored), sums[r][c], factors[run * kRun<dtype> * From::kParts / kGroups][c]));
+        }
+      }
+    });
+  }
+
+  // Adds a chunk's totals to the float sums. Its minimums are one small product of their own.
+  static FORERUN_INLINE void scale_totals(Reading at, int span, const Walk& walk, int32_t* totals, int32_t* surplus, float* out) {
+    F units[2][C];
+    I minimums[kSpan / 2][C], excess[C];
+    FORERUN_EACH(c, C) {
+      FORERUN_EACH(array, 1 + From::kMinimum) units[array][c] = From::unit(vector(at, c), array);
+      auto minimum = [&](int b) { return From::multiple({at.header, at.block + b * block_bytes(dtype), at.column + c * kLanes}, 1); };
+      if constexpr (From::kMinimum) FORERUN_EACH(p, kSpan / 2) minimums[p][c] = minimum(2 * p) | minimum(2 * p + 1) << 16;
+      excess[c] = folded ? load<I>(surplus + c * kLanes) : I{};
+      if (kSpan < kChunkBlocks) store(surplus + c * kLanes, I{});
+    }
+    for (const Row* x = walk.first; x < walk.first + walk.rows; x++, totals += kPanel, out += kPanel) {
+      I sums[kSpan / 2];
+      FORERUN_EACH(p, kSpan / 2) sums[p] = splat(load<int32_t>(x->totals + span * kSpan + 2 * p));
+      const F scale = splat(x->scales[span * kSpan]);
+      FORERUN_EACH(c, C) {
+        F sum = to_floats(load<I>(totals + c * kLanes) - excess[c]) * units[0][c];
+        if (kSpan < kChunkBlocks) store(totals + c * kLanes, I{});
+        if constexpr (From::kMinimum) {
+          I product = {};
+          FORERUN_EACH(p, kSpan / 2) product = dot_shorts(product, minimums[p][c], sums[p]);
+          sum = fma(to_floats(product), units[1][c], sum);
+        }
+        store(out + c * kLanes, fma(sum, scale, load<F>(out + c * kLanes)));
+      }
+    }
+  }
+};
+
+template <Dtype dtype, Prefetch mode>
+FORERUN_INLINE void run_quantized(const Tile& tile, int rows) {
+  if (rows >= kManyRows) return QuantizedTile<dtype, kManyRows, mode>::run(tile, rows);
+  with_constant<kSteppedRows>(lesser(rows, kSteppedRows) - 1, [&]<int index>() { QuantizedTile<dtype, index + 1, mode>::run(tile, rows); });
+}
+
+}  // namespace
+}  // namespace forerun
