@@ -25,19 +25,28 @@ constexpr bool kPairedSums =
 template <Dtype dtype>
 constexpr int kRun = kPairedSums<dtype> && Format<dtype>::kMinimum ? 128 >> Format<dtype>::kBits : kGroups / Format<dtype>::kParts;
 
-// Winograd's inner product (1968) folds two products into one:
-//   x0 w0 + x1 w1 = (x0 + 128 + w1) (x1 + w0) - (x0 + 128) x1 - (128 + w1) w0
-// The second term is known once for a row, and the third once for all rows. That trades a multiplication for
-// two additions, and so pays only where adders stand idle. Folding three of a block's four pairs of
-// groups keeps all four vector pipes of Zen 5 busy.
+// In Q4_K, staging keeps the sum of a block's magnitudes within kMostMagnitude. The block's sum then
+// fits in 16 bits, and one instruction multiplies it by its scale and adds it up.
 template <Dtype dtype>
-constexpr bool kFolds =
+constexpr bool kSumsFitShorts = Format<dtype>::kTwoSteps && Format<dtype>::kBits == 4;
+constexpr int kMostMagnitude = 1600;
+
+// Winograd's inner product (1968) folds two products into one:
+//   x0 w0 + x1 w1 = (x0 + w1) (x1 + 128 + w0) - x0 (x1 + 128) - w1 (128 + w0)
+// The second term is known once for a row, and the third, the surplus, once for all rows. That trades a
+// multiplication for two additions, and so pays only where adders stand idle. Of a block's four pairs
+// of groups, folding this many was fastest on Zen 5.
+template <Dtype dtype>
+constexpr int kFoldedPairs =
 #ifdef FORERUN_WINOGRAD
-    Format<dtype>::kBits == 4;
-#else
-    false;
+    kSumsFitShorts<dtype> ? 2 : Format<dtype>::kBits == 4 ? 3 :
 #endif
-constexpr int kFoldedPairs = 3;
+    0;
+template <Dtype dtype>
+constexpr bool kFolds = kFoldedPairs<dtype> > 0;
+template <Dtype dtype>
+constexpr int kMeanSurplus = 4 * kFoldedPairs<dtype> * 15 * (128 + 15) / 2;  // the middle of its range, which sums leave out
+static_assert(15 * kMostMagnitude + kMeanSurplus<Dtype::q4_k> < 1 << 15);
 
 // One chunk of one row of activations.
 template <Dtype dtype>
@@ -59,7 +68,10 @@ FORERUN_INLINE I as_factor(I factor) { return kPairedSums<dtype> ? (I)(((U)facto
 
 template <Dtype dtype>
 FORERUN_INLINE I add_multiple(I total, I sums, I factor) {
-  return kPairedSums<dtype> ? dot_shorts(total, sums, factor) : (I)((U)total + (U)sums * (U)factor);
+#ifdef __x86_64__
+  if (kPairedSums<dtype> || kSumsFitShorts<dtype>) return dot_shorts(total, sums, factor);
+#endif
+  return (I)((U)total + (U)sums * (U)factor);
 }
 
 FORERUN_INLINE I add_bytes(I a, U b) {
@@ -89,15 +101,15 @@ struct BlockLevels {
 
   FORERUN_INLINE explicit BlockLevels(Reading at) : at(at) {
     if constexpr (unpacked)
-      FORERUN_EACH(g, kGroups) FORERUN_EACH(c, C) groups[g][c] = read(g, c) | in_each_byte(is_folded(g) && g % 2 ? 128 : 0);
+      FORERUN_EACH(g, kGroups) FORERUN_EACH(c, C) groups[g][c] = read(g, c) | in_each_byte(is_folded(g) && g % 2 == 0 ? 128 : 0);
   }
 
-  static constexpr bool is_folded(int group) { return folded && group < 2 * kFoldedPairs; }
+  static constexpr bool is_folded(int group) { return folded && group < 2 * kFoldedPairs<dtype>; }
 
   // What folding adds to the sum of every row.
   FORERUN_INLINE I surplus(int c) const {
-    I sum = {};
-    if constexpr (folded) FORERUN_EACH(p, kFoldedPairs) sum = dot_narrow(sum, groups[2 * p + 1][c], (I)groups[2 * p][c]);
+    I sum = splat(folded ? -kMeanSurplus<dtype> : 0);
+    if constexpr (folded) FORERUN_EACH(p, kFoldedPairs<dtype>) sum = dot_narrow(sum, groups[2 * p][c], (I)groups[2 * p + 1][c]);
     return sum;
   }
 
@@ -127,7 +139,7 @@ struct BlockLevels {
         FORERUN_EACH(c, C) {
           I& sum = sums[r][c];
           if (!is_folded(g)) sum = Format<dtype>::kBits == 8 ? dot_q8(sum, weights[c], inputs) : dot_narrow(sum, weights[c], inputs);
-          else if (g % 2) sum = dot_narrow(sum, (U)add_bytes(x[r].broadcast(block, g - 1), weights[c]), add_bytes(inputs, levels(g - 1, c)));
+          else if (g % 2) sum = dot_narrow(sum, (U)add_bytes(inputs, levels(g - 1, c)), add_bytes(x[r].broadcast(block, g - 1), weights[c]));
           keep_in_register(sum);  // or the compiler regroups the sums, and spills them
         }
       }

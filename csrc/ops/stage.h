@@ -113,9 +113,19 @@ FORERUN_INLINE void find_starts(const float* rounded, int part, const BlockFloat
   }
   if constexpr (kFolds<dtype>) {
     sum_blocks<1>(rounded, 0, some, [](F x, I place) {
-      return (place < 8 * kFoldedPairs) & ((place & 4) == 0) ? (x + 128.f) * Shuffle<Swap<4>>::of(x, x) : F{};
+      return (place < 8 * kFoldedPairs<dtype>) & ((place & 4) == 0) ? x * (Shuffle<Swap<4>>::of(x, x) + 128.f) : F{};
     });
-    to_integers(totals * -excess - some, out.starts[1]);
+    to_integers(totals * -excess - some - float(kMeanSurplus<dtype>), out.starts[1]);
+  }
+}
+
+FORERUN_INLINE void round_chunk(const float* x, const BlockFloats& scales, float* rounded, int8_t* quants) {
+  const BlockFloats inverses = 1.f / scales;
+  FORERUN_EACH(b, kChunkBlocks) FORERUN_EACH(v, kBlock / kLanes) {
+    const int i = b * kBlock + v * kLanes;
+    const F scaled = load<F>(x + i) * inverses[b];
+    store(rounded + i, nearest(scaled));
+    store(quants + i, to_bytes(nearest_int(scaled)));
   }
 }
 
@@ -125,13 +135,12 @@ FORERUN_INLINE void quantize_chunk(const float* x, QuantizedChunk<dtype>& out) {
   alignas(64) float rounded[kChunk];
   BlockFloats scales, totals;
   find_scales<dtype>(x, scales);
-  float inverses[kChunkBlocks];
-  totals = 1.f / scales, memcpy(inverses, &totals, sizeof totals);
-  FORERUN_EACH(b, kChunkBlocks) FORERUN_EACH(v, kBlock / kLanes) {
-    const int i = b * kBlock + v * kLanes;
-    const F scaled = load<F>(x + i) * inverses[b];
-    store(rounded + i, nearest(scaled));
-    store(out.quants + i, to_bytes(nearest_int(scaled)));
+  round_chunk(x, scales, rounded, out.quants);
+  if constexpr (kSumsFitShorts<dtype>) {  // few chunks are so flat that this binds
+    sum_blocks<1>(rounded, 0, totals, [](F x, I) { return magnitude(x); });
+    float most = 0;
+    FORERUN_EACH(b, kChunkBlocks) most = greater(most, totals[b]);
+    if (most > kMostMagnitude) scales *= (most + kBlock) / (kMostMagnitude - kBlock), round_chunk(x, scales, rounded, out.quants);
   }
   FORERUN_EACH(part, From::kParts) {
     sum_blocks<From::kParts>(rounded, part, totals, [](F x, I) { return x; });
