@@ -65,12 +65,11 @@ def test_the_last_two_tokens_decide_between_two_uses_of_one(drafter):
         assert ranked[0] == expected
 
 
-def test_the_prompt_is_a_source_however_it_was_cut_into_chunks(drafter):
-    for cut in range(5):
-        state = start(drafter, [10, 11, 12, 10])
-        state.prefill(cut)
-        assert state.unread == 4 - cut
-        assert paths(drafter, state, depth=2) == [(11,), (11, 12)]
+def test_the_prompt_is_a_source(drafter):
+    state = start(drafter, [10, 11, 12, 10])
+    assert state.unread == 4
+    assert paths(drafter, state, depth=2) == [(11,), (11, 12)]
+    assert state.unread == 0
 
 
 def test_a_refused_row_teaches_what_comes_at_its_position(drafter):

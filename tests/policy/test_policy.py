@@ -9,6 +9,7 @@ import pytest
 
 from forerun.backends.interface import Output, WeightShare
 from forerun.drafters.lookup import LookupDrafter
+from forerun.engine.job import Job
 from forerun.policy.draft import Draft
 from forerun.policy.plan import Plan
 from forerun.policy.planner import Demand, Observation, Policy, Timing
@@ -137,6 +138,19 @@ def test_a_long_prompt_is_not_read_by_the_draft_for_a_short_reply(rig, tmp_path)
     runtime = rig.runtime(folder=folder, draft=open_model(folder))
     request = {"prompts": [random_tokens(2000)], "max_tokens": 16}
     assert rig.time(runtime, **request) < 1.01 * rig.time(runtime, 0, **request)
+
+
+def test_the_first_token_does_not_wait_for_the_draft_to_read_the_prompt(rig, monkeypatch):
+    sent, send = [], Job.send
+    monkeypatch.setattr(Job, "send", lambda *both: (sent.append(rig.clock.now), send(*both)))
+
+    def wait(gamma):
+        start = rig.clock.now
+        sent.clear()
+        rig.time(rig.runtime(), gamma, [random_tokens(300)])
+        return sent[0] - start
+
+    assert wait(4) == pytest.approx(wait(0), rel=1e-3)
 
 
 @pytest.mark.slow

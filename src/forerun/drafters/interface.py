@@ -50,8 +50,8 @@ class DraftState:
         """How many known tokens it must prefill before it can guess."""
         return 0
 
-    def prefill(self, length: int) -> None:
-        """Take in the request's first `length` tokens now."""
+    def prefill(self) -> None:
+        """Take in those tokens now."""
 
     def end_draft(self) -> None:
         """The draft is complete, and the target is about to verify it."""

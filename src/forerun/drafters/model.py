@@ -43,8 +43,8 @@ class ModelState(DraftState):
     def unread(self) -> int:
         return self._length - 1 - len(self.cache)
 
-    def prefill(self, length: int) -> None:
-        tokens = self._tokens(len(self.cache), self.excerpt.length(length))
+    def prefill(self) -> None:
+        tokens = self._tokens(len(self.cache), self._length - 1)
         prefill(self._model, self.cache, self._inputs(tokens))
 
     def commit(self) -> None:

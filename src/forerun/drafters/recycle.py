@@ -66,11 +66,10 @@ class RecycleState(DraftState):
     def unread(self) -> int:
         return self.context.num_prompt - self._read
 
-    def prefill(self, length: int) -> None:
-        end = max(self._read, min(length, self.context.num_prompt))
-        for token, successor in pairwise(self.context.tokens[max(0, self._read - 1) : end]):
+    def prefill(self) -> None:
+        for token, successor in pairwise(self.context.tokens[self._read : self.context.num_prompt]):
             self._prompt.record((token,), {successor: 1.0})
-        self._read = end
+        self._read = self.context.num_prompt
 
     def scored(self, paths: Sequence[Path], output: Output) -> None:
         tokens, self._ahead = self.context.tokens, {}
@@ -84,7 +83,7 @@ class RecycleState(DraftState):
 
     def guesses(self, depth: int, width: int) -> list[Guess]:
         """The likeliest paths through the tables, as a tree."""
-        self.prefill(self.context.num_prompt)
+        self.prefill()
         tokens, common = self.context.tokens, _likeliest(self._rows[()], _SUCCESSORS)
 
         def following(path: Path) -> Ranking:

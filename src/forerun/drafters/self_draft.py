@@ -33,9 +33,6 @@ class _BorrowingState(ModelState):
     def unread(self) -> int:
         return 0
 
-    def prefill(self, length: int) -> None:
-        pass
-
     def end_draft(self) -> None:
         if self.pending:
             self.cache.commit([])

@@ -33,10 +33,6 @@ class Round:
     def roots(self, demands: Collection[Demand]) -> dict[Job, list[Node]]:
         return {job: [self.drafts[job].root] for job in self.jobs(demands)}
 
-    def prefills(self, drafter: Drafter[Any], job: Job) -> bool:
-        """Whether the drafter reads this request's prompt beside the target."""
-        return drafter.name in self.plan.prefills.get(self.demands[job], ())
-
 
 class Speculator:
     def __init__(
@@ -96,7 +92,7 @@ class Speculator:
         taps = job.taps
         for drafter in job.draft_states:
             if drafter.taps:
-                whole = round_.prefills(drafter, job) and drafter.traits.prefill_share is not None
+                whole = drafter.name in round_.plan.readers.get(round_.demands[job], ())
                 taps = taps.joined(Taps(frozenset(drafter.taps), whole))
         return taps
 
@@ -122,8 +118,6 @@ class Speculator:
                     self._hand_over(round_, drafter, job, states)
                 if emitted:
                     job.draft_states[drafter].commit()
-                if round_.prefills(drafter, job):
-                    self._prefill(round_, drafter, job, len(job.sequence.cache))
 
     def observe(self, round_: Round) -> None:
         self._policy.observe(round_.observation)
@@ -165,7 +159,7 @@ class Speculator:
                 draft, state = round_.drafts[job], job.draft_states[drafter]
                 starts = some[0] is draft.root
                 if starts and state.unread > _PREFILL_WITH_STEP:
-                    self._prefill(round_, drafter, job, len(job.sequence.tokens) - 1)
+                    self._prefill(round_, drafter, job)
                 rows += len(some)
                 if drafter.traits.stepwise:
                     rows += state.unread if starts else 0
@@ -187,14 +181,14 @@ class Speculator:
         taps = np.concatenate([states[tap] for tap in drafter.taps], axis=1)
         job.draft_states[drafter].receive(taps)
         if job not in round_.drafts and drafter.traits.prefill_share is not None:
-            job.draft_states[drafter].prefill(len(job.sequence.cache))
+            job.draft_states[drafter].prefill()
             timing = Timing(len(taps), self._clock() - start)
             round_.observation.readings.append((drafter.name, timing))
 
-    def _prefill(self, round_: Round, drafter: Drafter[Any], job: Job, length: int) -> None:
+    def _prefill(self, round_: Round, drafter: Drafter[Any], job: Job) -> None:
         state = job.draft_states[drafter]
         start, before = self._clock(), state.unread
-        state.prefill(length)
+        state.prefill()
         if drafter.traits.stepwise and not drafter.taps and (rows := before - state.unread):
             round_.observation.steps.append((drafter.name, Timing(rows, self._clock() - start)))
 

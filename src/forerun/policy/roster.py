@@ -26,8 +26,7 @@ class Roster:
         self.stepped = [
             d for d in self.active if self._repays(self.stepper, self.forecast, d, requests)
         ]
-        # The drafters that read a prompt beside the target.
-        self.prefills = {d: self._prefills(d, len(demands)) for d in demands if not d.decoding}
+        self.readers = {d: self._readers(d, len(demands)) for d in demands if not d.decoding}
 
     def at_once(self) -> Iterator[tuple[str, list[Demand]]]:
         """The drafters to ask once, and for which requests."""
@@ -81,28 +80,27 @@ class Roster:
         cost = self.policy.step_seconds(drafter, 1 + unread)
         return _PROBE_SHARE * self.policy.idle_seconds[drafter] >= cost
 
-    def _prefills(self, demand: Demand, requests: int) -> list[str]:
-        """The drafters that will be used, and so should keep up with the target's prefill."""
+    def _readers(self, demand: Demand, requests: int) -> list[str]:
+        """The drafters that get the taps of a prompt. Others read it after the first token."""
         if demand.room < _SHORTEST_DRAFTED:
             return []
         policy = self.policy
-        names = [
-            name
-            for name in self._able([demand], stepwise=False)
-            if policy.drafters[name].prefill_share is None
-            or self._repays(name, policy.forecast(name, requests), demand, requests)
-        ]
-        stepper, forecast = self._best_stepper([demand], requests)
-        if stepper and self._repays(stepper, forecast, demand, requests):
-            names.append(stepper)
+        stepper, _ = self._best_stepper([demand], requests)
+        used = {stepper, *self._able([demand], stepwise=False)}
         # Taps that are passed over are lost, and the cache before them too. So even an idle drafter
         # reads them if that takes no more of the reply's time than trying it does.
         spare = _PROBE_SHARE * self._to_come(demand) * policy.target(1)
-        return names + [
+        return [
             name
             for name, unread in demand.unread.items()
             if policy.drafters[name].prefill_share is not None
-            and policy.prefill_seconds(name, unread) <= spare
+            and (
+                policy.prefill_seconds(name, unread) <= spare
+                or (
+                    name in used
+                    and self._repays(name, policy.forecast(name, requests), demand, requests)
+                )
+            )
         ]
 
     def _to_come(self, demand: Demand) -> float:

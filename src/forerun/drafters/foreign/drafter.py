@@ -68,8 +68,8 @@ class ForeignState(DraftState):
     def unread(self) -> int:
         return self.reader.unread
 
-    def prefill(self, length: int) -> None:
-        self.reader.prefill(min(1.0, length / max(1, len(self.context.tokens) - 1)))
+    def prefill(self) -> None:
+        self.reader.prefill()
 
     def commit(self) -> None:
         tokens = self.context.tokens

@@ -129,10 +129,9 @@ class Reader:
         self._rows = {}
         self._commit(max(0, self._anchor - 1))
 
-    def prefill(self, share: float) -> None:
-        """Read that much of the tokens before the first row."""
-        end = int(share * (self._anchor - 1))
-        prefill(self._model, self._cache, self._ids[len(self._cache) : max(0, end)])
+    def prefill(self) -> None:
+        """Read the tokens before the first row."""
+        prefill(self._model, self._cache, self._ids[len(self._cache) : max(0, self._anchor - 1)])
 
     def readings(self, guessed: bytes) -> list[Ids]:
         """The tokens after the anchor, should the text go on like this."""

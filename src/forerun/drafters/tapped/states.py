@@ -92,9 +92,9 @@ class ReadingState(TappedState):
             self._start, self.cache, self._waiting = first, self._new_cache(), []
         self._waiting += list(states)
         if len(self._waiting) > _MOST_WAITING:
-            self.prefill(self._target_length)
+            self.prefill()
 
-    def prefill(self, length: int) -> None:
+    def prefill(self) -> None:
         if len(self._waiting) > 1:
             while count := min(CPU_CHUNK, len(self._waiting) - 1):
                 self._read(self.cache, *self.take(count))
@@ -108,7 +108,7 @@ class ReadingState(TappedState):
         return taps, self.context.tokens[self._end + 1 : self._end + 1 + len(taps)]
 
     def close(self) -> Self | None:
-        self.prefill(self._target_length)
+        self.prefill()
         del self.context, self.shortlist
         return self
 
