@@ -56,6 +56,16 @@ def dequantize(blocks, kind):
         return gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind])
 
 
+def blocks_at_the_limits(kind):
+    """Rows of extreme levels, where 16-bit sums could overflow, with finite scales."""
+    quant = Quant[kind.lower()]
+    shape = 5, width(kind) // quant.block_inputs, quant.block_bytes
+    blocks = np.full(shape, np.uint8([0x00, 0x77, 0x7F, 0x80, 0xFF])[:, None, None])
+    places = {"Q6_K": [209], "MXFP4": [0]}.get(kind, [1, 3] if kind[-1] in "1K" else [1])
+    blocks[..., places] = 0x7E if kind == "MXFP4" else 0x2C
+    return blocks.reshape(5, -1)
+
+
 @every_instruction_set
 @every_type
 def test_any_bytes_unpack_to_exactly_the_packages_weights(name, kind):
@@ -83,13 +93,7 @@ def test_products_are_close_to_double_precision(kind):
 @every_type
 def test_every_tile_gives_the_bits_of_the_reference(name, kind):
     blocks, x = quantize(normal(70, width(kind)), kind), normal(110, width(kind), seed=1)
-    # Levels and activations at their limits, where 16-bit sums could overflow. The f16 values in
-    # these rows are made finite.
-    size = Quant[kind.lower()].block_bytes
-    for row, byte in enumerate((0x00, 0x77, 0x7F, 0x80, 0xFF)):
-        blocks[row] = byte
-        places = {"Q6_K": [209], "MXFP4": [0]}.get(kind, [1, 3] if kind[-1] in "1K" else [1])
-        blocks[row].reshape(-1, size)[:, places] = 0x7E if kind == "MXFP4" else 0x2C
+    blocks[:5] = blocks_at_the_limits(kind)
     x[2], x[4], x[6], x[8] = 0, 1e-20, 1, -1
     with instruction_set("portable"):
         matrix = repack(blocks, kind)
@@ -98,6 +102,18 @@ def test_every_tile_gives_the_bits_of_the_reference(name, kind):
         matrix = repack(blocks, kind)
         for rows in [*range(1, 15), 96, 110]:
             assert_same_bits(multiply(matrix, x[:rows], 1 + rows % 3), expected[:rows])
+
+
+@every_instruction_set
+@every_type
+def test_no_sum_overflows_however_flat_the_activations(name, kind):
+    blocks = blocks_at_the_limits(kind)
+    x = np.repeat(np.linspace(-1, 1, 81, dtype=np.float32)[:, None], width(kind), axis=1)
+    x[:, ::32] = 1  # which sets the scale, so that the rest sweep through its range
+    x, weights = np.concatenate([x, -x]), dequantize(blocks, kind).astype(np.float64)
+    with instruction_set(name):
+        error = multiply(repack(blocks, kind), x, 1) - x @ weights.T
+    assert (abs(error) <= 0.012 * abs(weights).sum(axis=1)).all()  # half of the coarsest level
 
 
 @every_type

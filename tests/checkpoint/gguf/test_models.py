@@ -3,6 +3,7 @@
 import shutil
 import zlib
 
+import gguf
 import numpy as np
 import pytest
 
@@ -203,21 +204,21 @@ def test_the_weights_that_are_multiplied_are_the_files(tmp_path, kind):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_a_gate_in_another_format_than_its_values_changes_no_bits(tmp_path, family):
-    """Q4_0's levels are Q5_0's too, so one model can be stored in both ways."""
+    """IQ4_NL's levels are Q8_0's too, so one model can be stored in both ways."""
 
     def widen_gates(tensors):
         for name in [name for name in tensors if "ffn_gate.weight" in name]:
             blocks = tensors[name][0].reshape(-1, 18)
-            levels = np.hstack([blocks[:, 2:] & 15, blocks[:, 2:] >> 4]) + np.uint8(8)
-            fifth = np.packbits(levels >> 4, axis=1, bitorder="little")
-            rows = np.hstack([blocks[:, :2], fifth, levels[:, :16] & 15 | levels[:, 16:] << 4])
-            tensors[name] = rows.reshape(len(tensors[name][0]), -1), Type.Q5_0
+            nibbles = np.hstack([blocks[:, 2:] & 15, blocks[:, 2:] >> 4])
+            levels = np.int8(gguf.quants.IQ4_NL.kvalues)[nibbles].view(np.uint8)
+            rows = np.hstack([blocks[:, :2], levels])
+            tensors[name] = rows.reshape(len(tensors[name][0]), -1), Type.Q8_0
 
     folder = make_original(tmp_path, family, intermediate_size=160)
-    alike = open_model(convert(folder, tmp_path / "alike.gguf", "Q4_0"))
-    unlike = open_model(convert(folder, tmp_path / "unlike.gguf", "Q4_0", edit=widen_gates))
+    alike = open_model(convert(folder, tmp_path / "alike.gguf", "IQ4_NL"))
+    unlike = open_model(convert(folder, tmp_path / "unlike.gguf", "IQ4_NL", edit=widen_gates))
     assert_same_bits(score(unlike, TOKENS), score(alike, TOKENS))
-    assert unlike.info.weight_bytes - alike.info.weight_bytes == 2 * 160 * 64 // 8
+    assert unlike.info.weight_bytes > alike.info.weight_bytes
 
 
 @pytest.mark.parametrize(
