@@ -36,6 +36,7 @@ from forerun.requests.prompt_file import TaskPrompt, read_prompts
 PATIENCE_S = 1800
 POLL_S = 0.005
 STARTS = 5
+MAX_TOKENS = 128
 WAVES_PER_TURN = 2  # under --clients, prompts per client before the next server's turn
 GREETING = TaskPrompt("greeting", "Hello!")
 
@@ -188,6 +189,13 @@ def spread(prompts: Sequence[TaskPrompt], limit: int | None) -> list[int]:
     return sorted(by_rank[:limit])
 
 
+def choose_prompts(file: str | None, limit: int | None, words: int = 0) -> list[TaskPrompt]:
+    given = read_prompts(file) if file else BUILT_IN
+    # A repeated prompt would time the servers' caches.
+    pool = list({json.dumps(prompt.prompt): prompt for prompt in given}.values())
+    return [pad(pool, index, words) for index in spread(pool, limit)]
+
+
 def rotated(names: Sequence[str], turn: int) -> list[str]:
     """Each server goes first as often as the others."""
     return [names[(turn + i) % len(names)] for i in range(len(names))]
@@ -212,13 +220,17 @@ def race_starts(commands: dict[str, str]) -> dict[str, Any]:
 
 
 def race_prompts(
-    commands: dict[str, str], prompts: Sequence[TaskPrompt], args: argparse.Namespace
+    commands: dict[str, str],
+    prompts: Sequence[TaskPrompt],
+    max_tokens: int = MAX_TOKENS,
+    temperature: float = 0.0,
+    clients: int | None = None,
 ) -> dict[str, Any]:
     answers: dict[str, list[Answer]] = {name: [] for name in commands}
     wall_s = dict.fromkeys(commands, 0.0)
-    per_turn = args.clients * WAVES_PER_TURN if args.clients else 1
+    per_turn = clients * WAVES_PER_TURN if clients else 1
     # The servers close first, which frees the clients' threads after a Ctrl-C.
-    with ThreadPoolExecutor(args.clients or 1) as clients, ExitStack() as stack:
+    with ThreadPoolExecutor(clients or 1) as threads, ExitStack() as stack:
         servers = {}
         for name, command in commands.items():
             servers[name] = stack.enter_context(closing(Server(name, command)))
@@ -228,14 +240,14 @@ def race_prompts(
             for name in rotated(list(commands), turn):
                 started = time.perf_counter()
                 asked = [
-                    clients.submit(servers[name].ask, prompt, args.max_tokens, args.temperature)
+                    threads.submit(servers[name].ask, prompt, max_tokens, temperature)
                     for prompt in prompts[first : first + per_turn]
                 ]
                 answers[name] += [future.result() for future in asked]
                 wall_s[name] += time.perf_counter() - started
     reference = next(iter(answers.values()))
     results = {name: summarise(answers[name], reference, wall_s[name]) for name in commands}
-    report(results, args.clients)
+    report(results, clients)
     return results
 
 
@@ -323,7 +335,7 @@ def main() -> None:
     add("entries", nargs="+", metavar="NAME=COMMAND")
     add("--prompts", metavar="FILE", help="as for forerun bench; by default, its built-in set")
     add("--limit", type=count, metavar="N", help="use N prompts, spread over the tasks")
-    add("--max-tokens", type=count, default=128, metavar="N", help="per reply (default 128)")
+    add("--max-tokens", type=count, default=MAX_TOKENS, metavar="N", help="default %(default)s")
     add("--temperature", type=float, default=0.0, metavar="T", help="default 0")
     add("--pad-to", type=count, metavar="N", help="lengthen each prompt to about N words")
     add("--json", type=Path, metavar="FILE", help="also save every reply and timing")
@@ -340,13 +352,10 @@ def main() -> None:
     if args.startup:
         results = race_starts(commands)
     else:
-        given = read_prompts(args.prompts) if args.prompts else BUILT_IN
-        # A repeated prompt would time the servers' caches.
-        pool = list({json.dumps(prompt.prompt): prompt for prompt in given}.values())
-        prompts = [pad(pool, index, args.pad_to or 0) for index in spread(pool, args.limit)]
+        prompts = choose_prompts(args.prompts, args.limit, args.pad_to or 0)
         if len(prompts) < (args.clients or 1):
             parser.error(f"{args.clients} clients need as many prompts; there are {len(prompts)}")
-        results = race_prompts(commands, prompts, args)
+        results = race_prompts(commands, prompts, args.max_tokens, args.temperature, args.clients)
     if args.json:
         record = {"arguments": sys.argv[1:], "results": results}
         args.json.write_text(json.dumps(record, indent=1), encoding="utf-8")

@@ -22,7 +22,7 @@ from forerun.backends.select import load_model
 from forerun.checkpoint.source import open_checkpoint
 from forerun.settings import DEFAULT_MODEL, Settings
 
-ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 13, 16)
+ROWS = range(1, 17)
 CACHED_TOKENS = 64
 MARGIN = 1.05  # fewer rows are flagged if they are slower by this in three turns of four
 
