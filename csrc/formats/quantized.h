@@ -5,11 +5,10 @@
 namespace forerun {
 namespace {
 
-// The array of this number, among those of f16 values or of signed bytes that start at `arrays`.
+// The array of this number, among those of f16 values or of bytes that start at `arrays`.
 FORERUN_INLINE F read_f16(const uint8_t* arrays, int array, int column) {
   return from_f16(load<Halves>(arrays + (array * kPanel + column) * 2));
 }
-FORERUN_INLINE I read_int8(const uint8_t* arrays, int array, int column) { return load_bytes(arrays + array * kPanel + column); }
 FORERUN_INLINE void write_16_bits(uint8_t* arrays, int array, int column, U values) {
   store(arrays + (array * kPanel + column) * 2, __builtin_convertvector(values, Halves));
 }
@@ -77,7 +76,8 @@ struct TwoSteps : Quantized<bits, zero> {
   static constexpr int kSpan = zero ? 4 : 8;
   static constexpr bool kMinimum = zero == 0;  // whose multiple and unit follow the scale's
 
-  static FORERUN_INLINE I multiple(Reading at, int array) { return read_int8(at.block + TwoSteps::kScalesAt, array, at.column); }
+  static FORERUN_INLINE const uint8_t* multiples(Reading at, int array) { return at.block + TwoSteps::kScalesAt + array * kPanel + at.column; }
+  static FORERUN_INLINE I multiple(Reading at, int array) { return load_bytes(multiples(at, array)); }
   static FORERUN_INLINE F unit(Reading at, int array) { return read_f16(at.header, array, at.column); }
 
   static FORERUN_INLINE F scale(Reading at, int part) { return unit(at, 0) * to_floats(multiple(at, part)); }

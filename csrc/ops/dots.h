@@ -7,6 +7,14 @@ namespace {
 
 constexpr int kChunkBlocks = kChunk / kBlock;
 
+#ifndef FORERUN_SHORT_SUMS
+template <bool is_signed>
+I load_pairs(const uint8_t* both);  // only for paired sums
+
+// For each lane, a byte below 128 from each of two arrays, as its 16-bit halves.
+FORERUN_INLINE I load_pairs(const uint8_t* low, const uint8_t* high) { return load_bytes(low) | load_bytes(high) << 16; }
+#endif
+
 // What the dot product leaves in each level, for a sum's start to cancel.
 template <Dtype dtype>
 constexpr int kExcess = Format<dtype>::kBits == 8 ? kQ8Offset : Format<dtype>::kZero;
@@ -59,12 +67,14 @@ struct QuantizedChunk {
   float scales[kChunkBlocks];
 
   FORERUN_INLINE const int8_t* group(int block, int g) const { return quants + block * kBlock + g * 4; }
-  FORERUN_INLINE I broadcast(int block, int g) const { return splat(load<int32_t>(group(block, g))); }
 };
 
-// A factor as `add_multiple` takes it.
+// A K-quant's multiple, as `add_multiple` takes a factor.
 template <Dtype dtype>
-FORERUN_INLINE I as_factor(I factor) { return kPairedSums<dtype> ? (I)(((U)factor & 0xffff) | (U)factor << 16) : factor; }
+FORERUN_INLINE I read_factor(Reading at, int part) {
+  if constexpr (kPairedSums<dtype>) return load_pairs<!Format<dtype>::kMinimum>(Format<dtype>::multiples(at, part));
+  else return Format<dtype>::multiple(at, part);
+}
 
 template <Dtype dtype>
 FORERUN_INLINE I add_multiple(I total, I sums, I factor) {
@@ -79,23 +89,28 @@ FORERUN_INLINE I add_bytes(I a, U b) {
   return (I)((Each)a + (Each)b);
 }
 
-// A strip is this many vectors of a panel's outputs, and a step is a few rows that meet it at once.
-// With 32 registers, a block's strip stays in half of them. With 16 it is read from L1, by longer steps.
-constexpr int kStripVectors = 2;
+// A strip is a few vectors of a panel's outputs, and a step is the rows that meet it at once. Up to
+// kOneStep rows are one step. For more, a block's strip stays in half of 32 registers, or is read from L1.
+constexpr int kStepRows = 2;
 #ifdef FORERUN_FEW_REGISTERS
-constexpr int kStepRows = 4;
+constexpr bool kFewRegisters = true;
+constexpr int kOneStep = 5;
+constexpr int strip_vectors(int step_rows) { return step_rows <= kStepRows ? 4 : 2; }
 FORERUN_INLINE void keep_in_memory(auto& values) { asm("" : "+m"(values)); }
 FORERUN_INLINE void keep_in_register(auto& value) { asm("" : "+x"(value)); }
+FORERUN_INLINE void keep_in_order() { asm volatile(""); }
 #else
-constexpr int kStepRows = 2;
+constexpr bool kFewRegisters = false;
+constexpr int kOneStep = 3;
+constexpr int strip_vectors(int) { return 2; }
 FORERUN_INLINE void keep_in_memory(auto&) {}
 FORERUN_INLINE void keep_in_register(auto&) {}
+FORERUN_INLINE void keep_in_order() {}
 #endif
 
 // The levels of one strip of a block. If `unpacked`, that is done once for all steps.
-template <Dtype dtype, bool unpacked, bool folded>
+template <Dtype dtype, int C, bool unpacked, bool folded>
 struct BlockLevels {
-  static constexpr int C = kStripVectors;
   const Reading at;
   U groups[kGroups][C];
 
@@ -130,16 +145,19 @@ struct BlockLevels {
 #else
     constexpr int paired = 0;
 #endif
+    const int8_t* quants = x->group(block, 0);
+    if (kFewRegisters) asm("" : "+r"(quants));  // or each group gets an index register
+    auto broadcast = [&](int r, int g) __attribute__((always_inline)) { return splat(load<int32_t>(quants + r * sizeof *x + 4 * g)); };
     FORERUN_UNROLL for (int g = first; g < first + kRun<dtype>; g++) {
-      if (g % 2 == 0) at_group(g);
+      if (g % 2 == 0) at_group(g), keep_in_order();  // or the prefetches come all at once, and stall
       U weights[C];
       FORERUN_EACH(c, C) weights[c] = levels(g, c), keep_in_register(weights[c]);  // or each row loads them
       FORERUN_UNROLL for (int r = paired; r < R; r++) {
-        const I inputs = x[r].broadcast(block, g);
+        const I inputs = broadcast(r, g);
         FORERUN_EACH(c, C) {
           I& sum = sums[r][c];
           if (!is_folded(g)) sum = Format<dtype>::kBits == 8 ? dot_q8(sum, weights[c], inputs) : dot_narrow(sum, weights[c], inputs);
-          else if (g % 2) sum = dot_narrow(sum, (U)add_bytes(inputs, levels(g - 1, c)), add_bytes(x[r].broadcast(block, g - 1), weights[c]));
+          else if (g % 2) sum = dot_narrow(sum, (U)add_bytes(inputs, levels(g - 1, c)), add_bytes(broadcast(r, g - 1), weights[c]));
           keep_in_register(sum);  // or the compiler regroups the sums, and spills them
         }
       }

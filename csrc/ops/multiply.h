@@ -11,7 +11,7 @@ constexpr int kCachedRows = 16;  // the outputs of so few are still in a near ca
 // and q4, and 11 to 32% in bf16; with more rows, q4 lost 8%.
 constexpr int spread_rows([[maybe_unused]] Dtype dtype) {
 #ifdef FORERUN_SPREAD_PREFETCH
-  return dtype == Dtype::bf16 ? 4 : dtype == Dtype::q8 ? 3 : is_quantized(dtype) ? 2 : 0;
+  return dtype == Dtype::bf16 ? 4 : dtype == Dtype::q8 ? kSpreadRows : is_quantized(dtype) ? 2 : 0;
 #else
   return 0;
 #endif
@@ -73,7 +73,9 @@ void multiply_as(const Product& product, int panel) {
       const uint8_t* staged =
           product.staged + (size_t(k / kChunk) * product.rows + first) * staged_bytes<dtype>();
       if (rows > kCachedRows) prefetch_outputs(product, panel, first + int64_t(rows) * k / inputs, first + int64_t(rows) * (k + size) / inputs);
-      const Tile tile{weights, staged, size, sums, kPanel, k == 0, uintptr_t(weights) + (spread ? kSpreadWindow : lead), 0};
+      const size_t next = k + kChunk < inputs ? (k / kChunk + 1) * size_t(product.rows) + first : (first + rows) % product.rows;
+      const Tile tile{weights, staged, size, sums, kPanel, k == 0, uintptr_t(weights) + (spread ? kSpreadWindow : lead), 0,
+                      uintptr_t(product.staged) + next * staged_bytes<dtype>()};
       auto run = [&]<Prefetch mode>() {
         if constexpr (is_quantized(dtype)) run_quantized<dtype, mode>(tile, rows);
         else Tiling<dtype>(rows).template run<mode>(tile, bytes);

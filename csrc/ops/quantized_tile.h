@@ -8,7 +8,7 @@ namespace forerun {
 namespace {
 
 constexpr int kRowsAtOnce = 96;  // more would save little unpacking, and crowd L1
-constexpr int kSteppedRows = kStepRows < 4 ? 4 : kStepRows + 1;  // fewer are one step
+constexpr int kSpreadRows = 3;   // the most that are given a spread prefetch
 constexpr int kManyRows = 10;
 
 // For at least `least` rows, or just that many if they are one step. The more steps there are, the fewer prefetches each of them needs.
@@ -24,7 +24,7 @@ class QuantizedTile {
       if (tile.fresh) store(tile.sums + i, F{});
       asm("");  // or the compiler calls memset
     }
-    Walk walk{(const Row*)tile.staged, rows, kStripBytes / greater(1, rows / kStepRows), tile.ahead};
+    Walk walk{(const Row*)tile.staged, rows, kStripBytes / greater(1, rows / kStepRows), tile.ahead, tile.next_rows};
     for (size_t at = 0; at < header_bytes(dtype); at += 64, walk.ahead += 64) prefetch_line<least, mode>(walk.ahead);
     const uint8_t *header = tile.weights, *block = header + header_bytes(dtype);
     for (int b = 0; b < tile.inputs / kBlock; b++, block += block_bytes(dtype)) {
@@ -41,23 +41,29 @@ class QuantizedTile {
  private:
   using From = Format<dtype>;
   using Row = QuantizedChunk<dtype>;
-  static constexpr int C = kStripVectors, kStripBytes = block_bytes(dtype) * C * kLanes / kPanel, kSpan = From::kSpan;
-  static constexpr bool stepped = least >= kSteppedRows, folded = kFolds<dtype> && stepped;
-  using Weights = BlockLevels<dtype, stepped && (From::kScalesAt < kGroups * kLine || kStepRows < 4), folded>;
+  static constexpr bool stepped = least > kOneStep, folded = kFolds<dtype> && stepped;
+  static constexpr int C = strip_vectors(stepped ? kStepRows : least), kStrips = kPanel / (C * kLanes);
+  static constexpr int kStripBytes = block_bytes(dtype) / kStrips, kSpan = From::kSpan;
+  using Weights = BlockLevels<dtype, C, stepped && (From::kScalesAt < kGroups * kLine || !kFewRegisters), folded>;
 
   // The rows' way past one strip of a block. Its steps share the prefetching of as many bytes further
   // on, and spread it over their arithmetic, so that neither waits for the other.
   struct Walk {
     const Row* first;
     int rows, pace;
-    uintptr_t ahead;
+    uintptr_t ahead, next_rows;
 
     // Calls body<R>(x, out, at_group) for each step of R rows.
-    FORERUN_INLINE void each_step(auto* out, auto body) const {
+    FORERUN_INLINE void each_step(auto* out, auto body) {
       constexpr int lines = ceil_div(kStripBytes, 64 * (stepped ? least / kStepRows : 1));
       uintptr_t address = ahead;
       auto prefetch_some = [&](int g) __attribute__((always_inline)) {
         FORERUN_EACH(i, lines) if (i * kGroups / lines / 2 == g / 2) prefetch_line<least, mode>(address + 64 * i);
+        if constexpr (kFewRegisters && least == kManyRows) {  // a prompt's rows outgrow these processors' L2
+          constexpr int share = sizeof(Row) * kStepRows / (kChunkBlocks * kStrips), more = ceil_div(share, 64);
+          if (g == 0) FORERUN_EACH(i, more) prefetch_line<least, mode>(next_rows + 64 * i);
+          if (g == 0) next_rows += share;
+        }
       };
       const Row *x = first, *const end = x + (rows & -kStepRows);
       asm("" : "+r"(x), "+r"(out));  // or the compiler keeps a pointer for each use, and spills them
@@ -77,7 +83,7 @@ class QuantizedTile {
   static FORERUN_INLINE Reading vector(Reading at, int c) { return {at.header, at.block, at.column + c * kLanes}; }
 
   // Adds a block to the rows' float sums.
-  static FORERUN_INLINE void add_scaled(Reading at, int b, const Walk& walk, float* first_out) {
+  static FORERUN_INLINE void add_scaled(Reading at, int b, Walk& walk, float* first_out) {
     Weights weights(at);
     F scales[C], minimums[C];
     I surplus[C];
@@ -89,7 +95,7 @@ class QuantizedTile {
       I totals[R][C] = {}, sums[R][C];
       FORERUN_EACH(run, kGroups / kRun<dtype>) {
         weights.dot(x, b, run * kRun<dtype>, sums, at_group);
-        FORERUN_EACH(r, R) FORERUN_EACH(c, C) totals[r][c] = add_multiple<dtype>(totals[r][c], sums[r][c], as_factor<dtype>(splat(1)));
+        FORERUN_EACH(r, R) FORERUN_EACH(c, C) totals[r][c] = add_multiple<dtype>(totals[r][c], sums[r][c], splat(kPairedSums<dtype> ? 0x10001 : 1));
       }
       FORERUN_EACH(r, R) FORERUN_EACH(c, C) {
         float* stored = out + r * kPanel + c * kLanes;
@@ -101,16 +107,17 @@ class QuantizedTile {
   }
 
   // Adds a block, times its scales' multiples, to the rows' integer totals.
-  static FORERUN_INLINE void add_whole(Reading at, int b, const Walk& walk, int32_t* first_out, int32_t* surplus) {
+  static FORERUN_INLINE void add_whole(Reading at, int b, Walk& walk, int32_t* first_out, int32_t* surplus) {
     Weights weights(at);
     I factors[From::kParts][C];
     FORERUN_EACH(c, C) {
-      FORERUN_EACH(part, From::kParts) factors[part][c] = as_factor<dtype>(From::multiple(vector(at, c), part));
+      FORERUN_EACH(part, From::kParts) factors[part][c] = read_factor<dtype>(vector(at, c), part);
       if (folded) store(surplus + c * kLanes, add_multiple<dtype>(load<I>(surplus + c * kLanes), weights.surplus(c), factors[0][c]));
     }
     walk.each_step(first_out, [&]<int R>(const Row* x, int32_t* out, auto at_group) __attribute__((always_inline)) {
       FORERUN_EACH(run, kGroups / kRun<dtype>) {
         I sums[R][C];
+        if (kFewRegisters && run) asm("" : "+r"(x), "+r"(out));  // or the last run's totals are kept, and spilled
         weights.dot(x, b, run * kRun<dtype>, sums, at_group);
         FORERUN_EACH(r, R) FORERUN_EACH(c, C) {
           int32_t* stored = out + r * kPanel + c * kLanes;
@@ -126,8 +133,8 @@ class QuantizedTile {
     I minimums[kSpan / 2][C], excess[C];
     FORERUN_EACH(c, C) {
       FORERUN_EACH(array, 1 + From::kMinimum) units[array][c] = From::unit(vector(at, c), array);
-      auto minimum = [&](int b) { return From::multiple({at.header, at.block + b * block_bytes(dtype), at.column + c * kLanes}, 1); };
-      if constexpr (From::kMinimum) FORERUN_EACH(p, kSpan / 2) minimums[p][c] = minimum(2 * p) | minimum(2 * p + 1) << 16;
+      auto minimum = [&](int b) { return From::multiples({at.header, at.block + b * block_bytes(dtype), at.column + c * kLanes}, 1); };
+      if constexpr (From::kMinimum) FORERUN_EACH(p, kSpan / 2) minimums[p][c] = load_pairs(minimum(2 * p), minimum(2 * p + 1));
       excess[c] = folded ? load<I>(surplus + c * kLanes) : I{};
       if (kSpan < kChunkBlocks) store(surplus + c * kLanes, I{});
     }
@@ -151,8 +158,11 @@ class QuantizedTile {
 
 template <Dtype dtype, Prefetch mode>
 FORERUN_INLINE void run_quantized(const Tile& tile, int rows) {
-  if (rows >= kManyRows) return QuantizedTile<dtype, kManyRows, mode>::run(tile, rows);
-  with_constant<kSteppedRows>(lesser(rows, kSteppedRows) - 1, [&]<int index>() { QuantizedTile<dtype, index + 1, mode>::run(tile, rows); });
+  if constexpr (mode != Prefetch::spread)
+    if (rows >= kManyRows) return QuantizedTile<dtype, kManyRows, mode>::run(tile, rows);
+  with_constant<mode == Prefetch::spread ? kSpreadRows : kOneStep + 1>(lesser(rows - 1, kOneStep), [&]<int index>() {
+    QuantizedTile<dtype, index + 1, mode>::run(tile, rows);
+  });
 }
 
 }  // namespace

@@ -17,6 +17,7 @@ struct Tile {
   bool fresh;       // start from zero, not from `sums`
   uintptr_t ahead;  // where prefetching starts
   int pace;         // how far it moves for every 64 bytes of weights read
+  uintptr_t next_rows = 0;  // what `staged` will be next
 };
 
 // How many vectors of outputs a tile of this many rows works on at once.
