@@ -73,7 +73,7 @@ void multiply_as(const Product& product, int panel) {
       const uint8_t* staged =
           product.staged + (size_t(k / kChunk) * product.rows + first) * staged_bytes<dtype>();
       if (rows > kCachedRows) prefetch_outputs(product, panel, first + int64_t(rows) * k / inputs, first + int64_t(rows) * (k + size) / inputs);
-      const size_t next = k + kChunk < inputs ? (k / kChunk + 1) * size_t(product.rows) + first : (first + rows) % product.rows;
+      const size_t next = k + kChunk < inputs ? (k / kChunk + 1) * size_t(product.rows) + first : first + rows < product.rows ? first + rows : 0;
       const Tile tile{weights, staged, size, sums, kPanel, k == 0, uintptr_t(weights) + (spread ? kSpreadWindow : lead), 0,
                       uintptr_t(product.staged) + next * staged_bytes<dtype>()};
       auto run = [&]<Prefetch mode>() {

@@ -111,7 +111,7 @@ void float_tile(const Tile& tile) {
 struct ShortSum {
   I sum = {};
 
-  FORERUN_INLINE void add(I a, I b) { sum = dot_shorts(sum, a, b); }
+  FORERUN_INLINE void add(I a, I b) { sum = dot_shorts(sum, a, b), keep_in_register(sum); }
   FORERUN_INLINE I total() const { return sum; }
 };
 #endif
