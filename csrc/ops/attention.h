@@ -172,7 +172,7 @@ class AttentionTask {
         FORERUN_EACH(v, RowSum::kVectors) {
           const I index = lane_numbers() + (i + v * kLanes);
           F scale = load<F>(scales + i + v * kLanes);
-          if (!all_direct) scale = (index >= first) & (index < direct) ? scale : splat(1.f);
+          if (!all_direct) scale = ((index >= first) & (index < direct)) ? scale : splat(1.f);
           const F weight = load<F>(weights + i + v * kLanes) * scale;
           sum.parts[v] += weight, peaks = greater(peaks, weight);
           store(weights + i + v * kLanes, weight);

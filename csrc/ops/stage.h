@@ -61,8 +61,8 @@ FORERUN_INLINE void find_peaks(const float* x, BlockFloats& peaks, auto measure)
 //   scale's sign turns their greatest magnitude to the longer side.
 template <Dtype dtype>
 FORERUN_INLINE void find_scales(const float* x, BlockFloats& scales) {
-  constexpr int bits = Format<dtype>::kBits, span = Format<dtype>::kSpan;
-  if constexpr (bits == 4) {
+  constexpr int span = Format<dtype>::kSpan;
+  if constexpr (Format<dtype>::kBits == 4) {
     BlockFloats above, below;
     find_peaks<span>(x, above, [](F v) { return v; });
     find_peaks<span>(x, below, [](F v) { return -v; });
@@ -71,7 +71,7 @@ FORERUN_INLINE void find_scales(const float* x, BlockFloats& scales) {
     scales = above > below ? -scales : scales;
   } else {
     find_peaks<span>(x, scales, [](F v) {
-      return bits == 8 ? greater(magnitude(v), magnitude(v + Shuffle<Swap<1>>::of(v, v))) : magnitude(v);
+      return Format<dtype>::kBits == 8 ? greater(magnitude(v), magnitude(v + Shuffle<Swap<1>>::of(v, v))) : magnitude(v);
     });
     scales *= 1.f / 127;
   }
@@ -113,7 +113,7 @@ FORERUN_INLINE void find_starts(const float* rounded, int part, const BlockFloat
   }
   if constexpr (kFolds<dtype>) {
     sum_blocks<1>(rounded, 0, some, [](F x, I place) {
-      return (place < 8 * kFoldedPairs<dtype>) & ((place & 4) == 0) ? x * (Shuffle<Swap<4>>::of(x, x) + 128.f) : F{};
+      return ((place < 8 * kFoldedPairs<dtype>) & ((place & 4) == 0)) ? x * (Shuffle<Swap<4>>::of(x, x) + 128.f) : F{};
     });
     to_integers(totals * -excess - some - float(kMeanSurplus<dtype>), out.starts[1]);
   }

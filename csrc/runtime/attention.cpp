@@ -44,7 +44,7 @@ void Program::attention(int qkv, int out, AttentionOptions o) {
   require(padded(width(qkv)) == padded(o.heads * size) + int(o.stores) * keys, "the projections do not fit their buffer");
   require(o.rope.frequencies.size() * 2 <= size_t(size) && o.rope.growth_period > 0, "RoPE does not fit the heads");
   pad(o.query_norm.weight, size), pad(o.key_norm.weight, size), pad(o.value_norm.weight, size), pad(o.sinks, o.heads);
-  record([=, this, rope = rope_index(o.rope)](Pass& pass) {
+  record([=, rope = rope_index(o.rope)](Pass& pass) {
     const Rows in = o.stores == Stores::nothing ? pass.buffers[qkv] : pass.whole(qkv);
     const Batch::Selection& causal = size_t(in.count) == pass.batch.tokens_.size() ? pass.batch.all_ : pass.batch.with_logits_;
     Batch::Selection other;
