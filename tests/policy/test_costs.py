@@ -47,6 +47,18 @@ def test_a_row_count_that_seemed_dear_is_tried_again():
     assert costs(4) < 1.2
 
 
+def test_the_last_cheap_row_count_is_found_between_two_that_are_known():
+    def curve(rows):
+        return np.interp(rows, [4, 6, 8], [1, 1.15, 1.7])
+
+    costs = PassCosts()
+    teach(costs, curve, [1, 4, 8] * 20)
+    for _ in range(20):  # each guess is kept 85% of the time
+        best = max(range(1, 9), key=lambda rows: (1 - 0.85**rows) / costs(rows))
+        teach(costs, curve, [best])
+    assert best == 6
+
+
 @pytest.mark.parametrize(("noise", "stalls", "factor"), [(0.1, 0.03, 1.1), (0.5, 0.25, 1.9)])
 def test_costs_stay_close_over_a_long_and_erratic_life(noise, stalls, factor):
     """A row takes 1, or 50 in a stall."""

@@ -42,6 +42,7 @@ _COLD_PASSES = 2  # the first ones may wait for the disk, so each only sets the 
 _FREE_ROWS = 10  # the first guess at the curve: bound by memory up to here, and by arithmetic after
 _TAXED = 1 + _ROWS / 5000  # where the curve is flat, fewer rows win the tie
 _HOPE = 0.02  # a stale knot seems this much cheaper, so that it gets tried
+_FIRST_HOPE = 0.1  # and an unvisited one this much: it may end a tile, just before a step in cost
 
 # The weights of the newest pass in the running means.
 _LEVEL_WEIGHT = 0.3  # at all knots: a neighbour's load moves the whole curve within seconds
@@ -78,8 +79,8 @@ class PassCosts:
 
     def __call__(self, rows: int) -> float:
         if not self._seconds:  # fewer rows never take longer
-            hopeful = self._logs - _HOPE / (1 + self._visits)
-            weights = np.exp(_BLEND @ np.maximum.accumulate(hopeful)) * _TAXED
+            hope = np.where(self._visits > _FORGOTTEN, _HOPE / (1 + self._visits), _FIRST_HOPE)
+            weights = np.exp(_BLEND @ np.maximum.accumulate(self._logs - hope)) * _TAXED
             self._seconds = (weights + self._attention_seconds(self._seen, _ROWS)).tolist()
         if rows <= _MAX_ROWS:
             return self._seconds[rows]
