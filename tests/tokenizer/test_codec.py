@@ -153,16 +153,14 @@ def test_a_draft_may_differ_in_special_tokens():
     target = Codec(byte_tokenizer(), "target", None, {})
     for special in ([], ["<a>"], ["<a>", "<b>", "<c>", "<d>"]):
         draft = Codec(byte_tokenizer(special), "draft", None, {})
-        target.check_draft(draft)
-        draft.check_draft(target)
+        assert target.first_difference(draft) is draft.first_difference(target) is None
 
 
 @pytest.mark.parametrize("vocab", [{"a": 0, "c": 1, "b": 2}, {"a": 0, "b": 1}], ids=str)
-def test_another_vocabulary_is_refused_even_at_the_same_size(vocab):
+def test_another_vocabulary_is_noticed_even_at_the_same_size(vocab):
     target = Codec(letter_tokenizer(3), "big/target", None, {})
     draft = Codec(Tokenizer(models.BPE(vocab, [])), "small/draft", None, {})
-    with pytest.raises(ForerunError, match=r"small/draft cannot be trained for big/target"):
-        target.check_draft(draft)
+    assert target.first_difference(draft) == 1 + ("c" not in vocab)
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,13 @@ import pytest
 import torch
 import transformers
 
-from forerun.training import distill
-from forerun.training.distill import Student, coarsen, kl_divergence, total_variation
-from forerun.training.heads import Heads, sample_vocabulary
+from forerun.training import student as students
+from forerun.training.heads import Heads
 from forerun.training.optimise import make_batches, rate_share
+from forerun.training.output_layer import sample_vocabulary
 from forerun.training.pipeline import training_seconds
 from forerun.training.replies import Example
+from forerun.training.student import Student, coarsen, kl_divergence, total_variation
 
 
 def test_losses_count_the_mass_outside_the_top_tokens():
@@ -46,7 +47,7 @@ def test_recomputing_activations_gives_the_same_gradients(tiny_draft, monkeypatc
     calls, gradients = [], []
     mlp.register_forward_pre_hook(lambda *_: calls.append(len(gradients)))
     for limit in (100, 1):
-        monkeypatch.setattr(distill, "_RECOMPUTE_ABOVE", limit)
+        monkeypatch.setattr(students, "_RECOMPUTE_ABOVE", limit)
         student([example], 0).backward()
         gradients.append(mlp.up_proj.weight.grad)
         student.zero_grad()
@@ -87,6 +88,11 @@ def test_each_epoch_has_every_reply_once_in_a_new_order():
     assert sorted(first) == sorted(second) == sorted(sizes)
     assert first != second
     assert make_batches({"long": 3.0}, 2) == [["long"], ["long"]]
+
+
+def test_a_later_run_reads_its_new_replies_first_and_once_more():
+    first, *rest = make_batches({"old": 1, "new": 1}, 2, learnt=["old"])
+    assert (first, sorted(rest)) == (["new"], [["new"], ["old"]])
 
 
 def test_the_rate_rises_then_falls_to_zero():

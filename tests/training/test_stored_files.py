@@ -31,7 +31,7 @@ def write_reply(folder, version):
 def test_a_reply_in_format_1_opens(tmp_path):
     write_reply(tmp_path, 1)
     example = Replies(tmp_path).read(prompt_key([1, 2, 3]))
-    np.testing.assert_equal(vars(example), REPLY)
+    np.testing.assert_equal(vars(example), REPLY | {"notes": {}})
     assert Replies(tmp_path).lengths(KEY) == (3, 2)
 
 

@@ -131,6 +131,28 @@ def test_the_distilled_folder_is_an_ordinary_model(shop, reports):
     assert all((out / name).read_bytes() == (shop.draft / name).read_bytes() for name in copied)
 
 
+@pytest.mark.slow
+def test_a_draft_with_another_tokenizer_learns_the_targets(shop, tmp_path):
+    letters = make_checkpoint(tmp_path / "letters", vocab_size=200)
+    report = shop.train("distill", tmp_path / "out", "--draft", letters)
+    assert report["acceptance"]["low"] > 0.02
+    with forerun.load(shop.target, draft=tmp_path / "out", gamma=2, threads=1) as engine:
+        assert "another tokenizer" not in engine._runtime.drafters[0].describe()
+        replies = [engine.generate(word, max_tokens=MAX_TOKENS) for word in WORDS]
+    assert sum(reply.stats.accepted for reply in replies) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["distill", "medusa"])
+def test_without_prompts_the_target_invents_them(shop, reports, tmp_path, capsys, method):
+    arguments = shop.command(method, tmp_path / "out", "--minutes", 1e-9, "--json")
+    del arguments[(place := arguments.index("--prompts")) : place + 2]
+    assert run([*arguments, "--data", str(data := shutil.copytree(shop.data, tmp_path / "d"))]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["training_prompts"] + report["held_out_prompts"] == 10  # and none of the others
+    assert len(list(data.glob("invented-*/*"))) == 10
+
+
 def test_trained_heads_refuse_another_target(shop, reports, tmp_path):
     other = make_checkpoint(tmp_path / "other", seed=5)
     with pytest.raises(forerun.ForerunError, match=f"trained for .*{shop.target.name}.*other"):
@@ -275,8 +297,7 @@ def test_a_folder_of_someone_elses_is_left_alone(shop, tmp_path, capsys):
         ("medusa", ["--max-tokens", 1, "--data", "data"], "nothing to learn"),
         ("distill", ["--learning-rate", -1], "learning_rate must be"),
         ("distill", ["--loss", "mse"], "loss must be one of kl, tv"),
-        ("distill", ["--draft", "auto"], "no small sibling"),
-        ("distill", ["--draft", "letters"], "tokenizer|vocabulary"),
+        ("distill", ["--language", "Welsh"], "--language is for invented prompts"),
         ("distill", ["--draft", "letters", "--out", "letters"], "a model that this run reads"),
     ],
 )
@@ -288,7 +309,7 @@ def test_mistakes_get_one_line(shop, tmp_path, monkeypatch, capsys, method, flag
     last = capsys.readouterr().err.splitlines()[-1]
     assert last.startswith("error: ")
     assert not list(Path("out").glob("[!.]*"))
-    assert any(words in last for words in message.split("|"))
+    assert message in last
 
 
 def test_a_missing_extra_is_named(shop, tmp_path, monkeypatch, capsys):

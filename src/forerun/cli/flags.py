@@ -75,6 +75,7 @@ _READERS: Mapping[str, tuple[Any, Callable[[Any], Any]]] = {
     "stop": (list[str], tuple),
     "template_args": (list[str], _template_args),
 }
+_ANY_READERS: Mapping[str, tuple[Any, Callable[[Any], Any]]] = {"language": (list[str], tuple)}
 
 
 def with_json_schema(options: Options, file: Path | None) -> Options:
@@ -101,7 +102,7 @@ class _Group:
 
     def __init__(self, kind: type[Declared], defaults: Any, omitted: set[str]) -> None:
         self._make = functools.partial(replace, defaults) if isinstance(defaults, kind) else kind
-        self._readers = _READERS if issubclass(kind, Settings | Options) else {}
+        self._readers = _READERS if issubclass(kind, Settings | Options) else _ANY_READERS
         self.flags = [
             self._flag(field, declared, getattr(defaults, field.name, field.default))
             for field, declared in declarations(kind)

@@ -15,7 +15,7 @@ _LOG_S = 30.0
 
 @contextmanager
 def progress(
-    label: str, total: int, *, done: int = 0, logged: bool = False, seconds: float = math.inf
+    label: str, total: float, *, done: int = 0, logged: bool = False, seconds: float = math.inf
 ) -> Iterator[Callable[..., None]]:
     """A bar on a terminal's stderr. Call what it yields after each step, with any remarks.
 
@@ -26,16 +26,19 @@ def progress(
     start = due = monotonic()
     done_before = done
 
-    def step(*remarks: str) -> None:
+    def step(*remarks: str, steps: int = 1) -> None:
         nonlocal done, due
-        done += 1
+        done += steps
         if (now := monotonic()) < due or done >= total:
             return
         due, spent = now + (_REDRAW_S if on_screen else _LOG_S), now - start
-        left = min(spent / (done - done_before) * (total - done), max(seconds - spent, 0))
-        parts = f"{done}/{total} {label}", *remarks, f"about {timedelta(seconds=round(left))} left"
+        pace = spent / (done - done_before) if done > done_before and spent else math.inf
+        left = min(pace * (total - done), max(seconds - spent, 0))
+        count = f"{done}/{total}" if total < math.inf else done
+        parts = f"{count} {label}", *remarks, f"about {timedelta(seconds=round(left))} left"
         if on_screen:
-            bar.update(task, completed=done, description=", ".join(parts), refresh=True)
+            share = max(done / total, spent / seconds if seconds > 0 else 1)
+            bar.update(task, completed=share, description=", ".join(parts), refresh=True)
         elif logged:
             console.note(", ".join(parts))
 
@@ -51,5 +54,5 @@ def progress(
                 transient=True,
                 redirect_stdout=False,
             )
-            task = stack.enter_context(bar).add_task(label, total=total, completed=done)
+            task = stack.enter_context(bar).add_task(label, total=1)
         yield step

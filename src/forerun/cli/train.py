@@ -1,4 +1,4 @@
-"""`forerun train`: make a drafter from your own prompts."""
+"""`forerun train`: make a drafter in a folder of your choice."""
 
 import os
 import shlex
@@ -19,12 +19,12 @@ from forerun.settings import Settings
 from forerun.training.recipe import DistillRecipe, MedusaRecipe
 
 if TYPE_CHECKING:
-    from forerun.training.pipeline import Report
+    from forerun.training.report import Report
 
 app = typer.Typer(help="Distil a draft model, or train Medusa heads.", no_args_is_help=True)
 
-_Target = Annotated[Settings, Without("draft")]
-_Replies = Annotated[Options, Without(*SAMPLING_OPTIONS, "stop")]  # they are greedy and unprocessed
+Target = Annotated[Settings, Without("draft")]
+Replies = Annotated[Options, Without(*SAMPLING_OPTIONS, "stop")]  # they are greedy and unprocessed
 _DEFAULTS = Options(max_tokens=256)
 _CHANGE = {
     "": "{name}",
@@ -37,7 +37,7 @@ _CHANGE = {
 @app.command()
 @with_flags
 def distill(
-    recipe: DistillRecipe, settings: _Target, options: _Replies = _DEFAULTS, as_json: AsJson = False
+    recipe: DistillRecipe, settings: Target, options: Replies = _DEFAULTS, as_json: AsJson = False
 ) -> None:
     """Fit a small draft model to the target's distributions.
 
@@ -46,7 +46,7 @@ def distill(
     """
     _check_start(recipe.out, settings.model, recipe.draft)
     from forerun.training.distill import Distillation
-    from forerun.training.pipeline import train
+    from forerun.training.report import train
 
     method = Distillation(recipe, settings.model)
     _print(train(method, recipe, settings, options, progress), as_json)
@@ -56,8 +56,8 @@ def distill(
 @with_flags
 def medusa(
     recipe: MedusaRecipe,
-    settings: Annotated[_Target, Without("draft_dtype")],
-    options: _Replies = _DEFAULTS,
+    settings: Annotated[Target, Without("draft_dtype")],
+    options: Replies = _DEFAULTS,
     as_json: AsJson = False,
 ) -> None:
     """Fit Medusa heads on the frozen target's last hidden state.
@@ -66,16 +66,20 @@ def medusa(
     """
     _check_start(recipe.out, settings.model)
     from forerun.training.heads import HeadTraining
-    from forerun.training.pipeline import train
+    from forerun.training.report import train
 
     _print(train(HeadTraining(recipe.heads), recipe, settings, options, progress), as_json)
 
 
-def _check_start(out: Path, *models: str) -> None:
+def check_torch() -> None:
     if not has_torch():
         raise ForerunError(
             'training needs the torch extra; run `pip install ".[torch]"` in the checkout'
         )
+
+
+def _check_start(out: Path, *models: str) -> None:
+    check_torch()
     for path in map(os.path.expanduser, models):
         if out.exists() and os.path.exists(path) and out.samefile(path):
             raise ForerunError(f"{out} is a model that this run reads; give --out a new folder")

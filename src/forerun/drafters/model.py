@@ -97,6 +97,8 @@ class ModelState(DraftState):
 
 
 class ModelDrafter(Drafter[ModelState]):
+    state_type = ModelState
+
     def __init__(
         self, name: str, model: Model, vocab_size: int, *, shares_weights: bool = False
     ) -> None:
@@ -120,7 +122,7 @@ class ModelDrafter(Drafter[ModelState]):
             excerpt, read = new, cache.reachable(min(read, OPENING))
         cache = cache.fork(read)
         cache.mark([excerpt.length(mark) for mark in context.marks])
-        return ModelState(context, self.model, cache, excerpt)
+        return self.state_type(context, self.model, cache, excerpt)
 
     def propose(self, asks: Sequence[Ask[ModelState]]) -> list[Answer]:
         segments = [segment for ask in asks if (segment := ask.state.segment(ask.paths))]

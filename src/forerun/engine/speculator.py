@@ -189,7 +189,8 @@ class Speculator:
         state = job.draft_states[drafter]
         start, before = self._clock(), state.unread
         state.prefill()
-        if drafter.traits.stepwise and not drafter.taps and (rows := before - state.unread):
+        is_model = drafter.traits.stepwise and drafter.traits.prefill_share is None
+        if is_model and (rows := before - state.unread):
             round_.observation.steps.append((drafter.name, Timing(rows, self._clock() - start)))
 
     def _serving(self, job: Job) -> list[Drafter[Any]]:

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from functools import partial
 
 from forerun.backends import select
-from forerun.checkpoint.filenames import HEADS_FILE
+from forerun.checkpoint.filenames import HEADS_FILE, HINTS_FILE
 from forerun.checkpoint.source import open_checkpoint
 from forerun.drafters.tapped.medusa import has_heads
+from forerun.drafters.tapped.tuned import takes_hints
 from forerun.loading.drafters import Target, choose_drafts, names_files, obtain, open_draft
 from forerun.models.drafter_kinds import drafter_kind
 from forerun.settings import Settings
@@ -31,6 +32,8 @@ def _fetch(target: Target, draft: str) -> str:
         checkpoint.fetch(HEADS_FILE)
     elif names_files(draft):
         checkpoint.weights()
+        if takes_hints(checkpoint):
+            checkpoint.fetch(HINTS_FILE)
         if not (checkpoint.is_gguf or drafter_kind(checkpoint.config)):
             select.load_codec(checkpoint, trust_remote_code=False)  # which may need more files
     return draft

@@ -25,6 +25,7 @@ from forerun.drafters.tapped.eagle3 import Eagle3
 from forerun.drafters.tapped.medusa import has_heads, load_medusa
 from forerun.drafters.tapped.mtp import Mtp, MtpLayer, find_mtp, is_only_mtp
 from forerun.drafters.tapped.published import Source, not_computed
+from forerun.drafters.tapped.tuned import TunedDrafter, takes_hints
 from forerun.engine.budget import memory_left
 from forerun.errors import ForerunError, UnsupportedError, log
 from forerun.loading.drafters import Target, choose_drafts, names_files, obtain, open_draft
@@ -101,10 +102,13 @@ class _Loader:
             return self._published(checkpoint, layer)
         return self._draft_model(checkpoint)
 
+    def _source(self, checkpoint: Checkpoint) -> Source:
+        dtype, memory = self.settings.draft_dtype, self._memory_left()
+        return Source(checkpoint, self.model, self.target.config, dtype, self.threads, memory)
+
     def _published(self, checkpoint: Checkpoint, layer: MtpLayer | None) -> Drafter[Any]:
-        name, config, dtype = checkpoint.name, checkpoint.config, self.settings.draft_dtype
-        memory = self._memory_left()
-        source = Source(checkpoint, self.model, self.target.config, dtype, self.threads, memory)
+        name, config = checkpoint.name, checkpoint.config
+        source = self._source(checkpoint)
         try:
             if layer:
                 return Mtp(source, layer)
@@ -123,7 +127,8 @@ class _Loader:
         device = None if info.on_cpu or dtype in select.QUANTIZED else info.device
         own = Settings(device=device, threads=self.threads, trust_remote_code=trusts)
         backend = select.choose_backend(checkpoint, own, dtype)
-        foreign_codec = self._foreign_codec(checkpoint)
+        is_tuned = backend == "native" and takes_hints(checkpoint)
+        foreign_codec = None if is_tuned else self._foreign_codec(checkpoint)
         if backend == "native" and not checkpoint.quantized:
             # SmolLM2-135M guesses right 72.8% of the time in q8, 72.2% in q5 and 67.9% in q4.
             dtype = fastest_dtype(dtype, checkpoint.spec.active_parameters, info, "q5")
@@ -132,6 +137,8 @@ class _Loader:
             raise ForerunError(
                 f"{checkpoint.name} cannot be rolled back, so it cannot draft. Use --draft lookup."
             )
+        if is_tuned:
+            return TunedDrafter(self._source(checkpoint), cast(NativeModel, model))
         if foreign_codec:
             return ForeignDrafter(model, foreign_codec, self.target.codec, info.vocab_size)
         return ModelDrafter("model", model, info.vocab_size)

@@ -217,16 +217,5 @@ class Codec:
         ordinary = (i for i in range(size) if i not in added)
         return next((i for i in ordinary if self._spelling(i) != other._spelling(i)), None)
 
-    def check_draft(self, other: "Codec") -> None:
-        """Refuse a draft that has to share these ids, and does not."""
-        if (i := self.first_difference(other)) is not None:
-            spellings = (codec._spelling(i) for codec in (other, self))
-            theirs, ours = ("missing" if text is None else repr(text) for text in spellings)
-            raise ForerunError(
-                f"{other.name} cannot be trained for {self.name}: their tokenizers differ (token "
-                f"{i} is {theirs} in one and {ours} in the other). Start from a smaller model of "
-                "the same family."
-            )
-
     def _spelling(self, token_id: int) -> str | None:
         return self.tokenizer.id_to_token(token_id) if 0 <= token_id < 1 << 32 else None

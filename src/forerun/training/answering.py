@@ -1,15 +1,17 @@
-"""The data step: the target answers the prompts through the batched engine."""
+"""The data step: the target answers prompts through the batched engine, and may invent them."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from forerun.analysis.bench.race import prepare_cases
 from forerun.engine.results import Ending
-from forerun.errors import ForerunError, log
+from forerun.errors import ForerunError
 from forerun.requests.options import Options
 from forerun.requests.prompt_file import TaskPrompt
 from forerun.requests.request import Request
@@ -24,7 +26,79 @@ TOP_K = 20
 _F16_MAX = float(np.finfo(np.float16).max)
 
 
-def _example(ending: Ending) -> Example:
+class Question(NamedTuple):
+    request: Request
+    notes: dict[str, Any]  # to store with its reply
+
+    @property
+    def key(self) -> str:
+        return prompt_key(self.request.prompt_ids)
+
+
+class Turn(NamedTuple):
+    """A request whose reply is the text of a question."""
+
+    request: Request
+    question: Callable[[str], Question | None]
+
+
+def recorded(options: Options) -> Options:
+    """For greedy replies with the target's likeliest tokens."""
+    return replace(options, temperature=0.0, repetition_penalty=1.0, logprobs=TOP_K)
+
+
+def prepare(
+    runtime: Runtime, prompts: Sequence[TaskPrompt], options: Options
+) -> dict[str, Question]:
+    """The distinct prompts that fit the context, by key."""
+    cases = prepare_cases(runtime, prompts, recorded(options)) if prompts else []
+    notes = {"reasoning_effort": options.reasoning_effort}
+    questions = (
+        Question(case.request, notes | {"prompt": prompts[case.number - 1].prompt})
+        for case in cases
+    )
+    return {question.key: question for question in questions}
+
+
+def answer(
+    runtime: Runtime,
+    work: Iterable[Question | Turn],
+    replies: Replies,
+    deadline: float,
+    lacking: int,
+    on_step: Callable[..., None],
+) -> None:
+    """Store replies until about `deadline`, and at least `lacking` of them."""
+    rest, written, asked = iter(work), deque[Question](), set[str]()
+    started: list[tuple[Question | Turn, float]] = []
+    winding_down = 0.0  # the seconds that the work under way still needs
+
+    def in_time() -> Iterator[Request]:
+        while len(asked) < lacking or time.monotonic() + winding_down < deadline:
+            if (item := written.popleft() if written else next(rest, None)) is None:
+                return
+            if isinstance(item, Question):
+                if item.key in asked or item.key in replies:
+                    continue
+                asked.add(item.key)
+            started.append((item, time.monotonic()))
+            yield item.request
+
+    last = time.monotonic()
+    with closing(runtime.run_many(in_time(), hidden_states=True)) as results:
+        for index, result in results:
+            if isinstance(result, ForerunError):
+                raise result
+            (item, start), now = started[index], time.monotonic()
+            if isinstance(item, Turn):
+                written.extend(filter(None, [item.question(result.reply.text)]))
+            else:
+                replies.add(item.key, _example(result, item.notes | {"seconds": now - last}))
+                last, winding_down = now, max(winding_down, (now - start) / 2)
+            on_step(steps=isinstance(item, Question))
+
+
+def _example(ending: Ending, notes: dict[str, Any]) -> Example:
     """Each token's hidden state comes with the reply, so that none is run twice."""
     reply, tops = ending.reply, [entry.top for entry in ending.logprobs]
     return Example(
@@ -33,51 +107,5 @@ def _example(ending: Ending) -> Example:
         top_ids=np.array([[choice.token_id for choice in top] for top in tops], np.int32),
         top_probs=np.exp(np.array([[choice.logprob for choice in top] for top in tops], "f4")),
         hidden=ending.hidden_states[:-1].clip(-_F16_MAX, _F16_MAX).astype(np.float16),
+        notes=notes,
     )
-
-
-def prepare(
-    runtime: Runtime, prompts: Sequence[TaskPrompt], options: Options
-) -> dict[str, Request]:
-    """The distinct prompts that fit the context, by key, as requests for greedy replies."""
-    options = replace(options, temperature=0.0, repetition_penalty=1.0, logprobs=TOP_K)
-    cases = prepare_cases(runtime, prompts, options)
-    requests = {prompt_key(case.request.prompt_ids): case.request for case in cases}
-    if len(requests) < MIN_PROMPTS:
-        raise ForerunError(
-            f"training needs at least {MIN_PROMPTS} distinct prompts that fit the context, and "
-            f"there are {len(requests)}; a few hundred work well"
-        )
-    return requests
-
-
-def answer(
-    runtime: Runtime,
-    requests: Mapping[str, Request],
-    replies: Replies,
-    deadline: float,
-    progress: Progress,
-) -> None:
-    """Store the replies that are missing, starting none after `deadline`."""
-    # In an order that follows neither the file nor the split, so that any part is a fair sample.
-    missing = sorted((key for key in requests if key not in replies), key=lambda key: key[::-1])
-    num_stored = len(requests) - len(missing)
-    log.info("%s has %d of the %d replies", replies.folder, num_stored, len(requests))
-
-    def in_time() -> Iterator[Request]:
-        for count, key in enumerate(missing, start=num_stored):
-            if count >= MIN_PROMPTS and time.monotonic() > deadline:
-                log.info("the time budget allows only %d replies", count)
-                return
-            yield requests[key]
-
-    seconds = deadline - time.monotonic()
-    with (
-        progress("replies", len(requests), done=num_stored, logged=True, seconds=seconds) as step,
-        closing(runtime.run_many(in_time(), hidden_states=True)) as results,
-    ):
-        for index, result in results:
-            if isinstance(result, ForerunError):
-                raise result
-            replies.add(missing[index], _example(result))
-            step()

@@ -1,7 +1,6 @@
 """Fit Medusa heads (Cai et al. 2024) to the frozen target's stored hidden states."""
 
 import json
-import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from forerun.arrays import Floats
-from forerun.backends.interface import Model
 from forerun.backends.native.machine import default_threads
 from forerun.checkpoint.filenames import HEADS_FILE
 from forerun.drafters.interface import Context
@@ -30,38 +28,12 @@ from forerun.sampling.guess import Guess
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler
 from forerun.training.evaluation import Drafts, Replayer
+from forerun.training.output_layer import read_output_layer, sample_vocabulary
 from forerun.training.replies import Example
 
 BATCH_TOKENS = 512
 _DECAY = 0.8  # of the loss's weight from each head to the next, as in the paper
 _NUM_LIKELY = 8  # tokens of each row that are always scored
-_NUM_SAMPLED = 1024  # other tokens, which stand in for the rest of the vocabulary
-
-
-def read_output_layer(target: Model) -> tuple[Floats, Floats]:
-    """Its (vocab_size, hidden_size) matrix and its bias, whatever the back end and dtype."""
-    size = target.info.hidden_size
-    bias = target.project(np.zeros((1, size), np.float32))[0].copy()
-    weight = np.empty((len(bias), size), np.float32)
-    for start in range(0, size, 128):
-        units = np.eye(min(128, size - start), size, start, np.float32)
-        weight[:, start : start + 128] = (target.project(units) - bias).T
-    return weight, bias
-
-
-def sample_vocabulary(likely: Tensor, vocab_size: int, step: int) -> tuple[Tensor, Tensor]:
-    """Token ids, and offsets to their logits that make the softmax's sum unbiased.
-
-    The output layer is nearly all of a head's cost. So a step scores the `likely` tokens, which
-    come first, and a uniform sample of the others.
-    """
-    is_other = torch.ones(vocab_size, dtype=torch.bool).index_fill_(0, likely, False)
-    shuffled = torch.randperm(vocab_size, generator=torch.Generator().manual_seed(step))
-    others = shuffled[is_other[shuffled]]
-    sample = others[:_NUM_SAMPLED]
-    offsets = torch.zeros(len(likely) + len(sample))
-    offsets[len(likely) :] = math.log(max(1, len(others) / _NUM_SAMPLED))
-    return torch.cat([likely, sample]), offsets
 
 
 class Heads(torch.nn.Module):

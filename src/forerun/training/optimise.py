@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -20,13 +20,18 @@ _WARM_UP = 0.05  # of the schedule
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 
-def make_batches(sizes: Mapping[str, float], epochs: int) -> list[list[str]]:
-    """Shuffle the keys for each epoch, and group them so that a batch's sizes add up to about 1."""
+def make_batches(
+    sizes: Mapping[str, float], epochs: int, learnt: Collection[str] = ()
+) -> list[list[str]]:
+    """Shuffle the keys for each epoch, and group them so that a batch's sizes add up to about 1.
+
+    The first epoch leaves out those that an earlier run has `learnt`.
+    """
     batches: list[list[str]] = []
     for epoch in range(epochs):
-        room = 0.0
+        room, keys = 0.0, sizes.keys() - (() if epoch else learnt)
         # Sorted by a hash, because no library promises the same shuffle in its next release.
-        for key in sorted(sizes, key=lambda key: digest([epoch, key])):
+        for key in sorted(keys, key=lambda key: digest([epoch, key])):
             if sizes[key] > room:
                 batches.append([])
                 room = 1.0
@@ -62,8 +67,11 @@ def fit(
     # Each takes 16 bytes with its gradient and Adam's two moments, and 12 in a checkpoint.
     parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
     optimizer = torch.optim.Adam(
-        parameters.values(), betas=(0.9, 0.98), fused=device.type in ("cpu", "cuda")
+        [{"params": [parameter]} for parameter in parameters.values()],
+        betas=(0.9, 0.98),
+        fused=device.type in ("cpu", "cuda"),
     )
+    rates = [_own_rate(module, name) or run.recipe["learning_rate"] for name in parameters]
     if run.step:
         _restore(checkpoint, parameters, optimizer)
     first, bf16, start = run, has_bf16(device), time.monotonic()
@@ -71,13 +79,14 @@ def fit(
     save_at = start + _SAVE_EVERY_S
     mean_loss = None
     while run.done < 1:
-        examples = [replies.read(key) for key in batches[run.step]]
+        examples = [replies.read(key) for key in batches[run.step % len(batches)]]
         with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
             loss = module(examples, run.step)
         loss.backward()
         if not math.isfinite(torch.nn.utils.clip_grad_norm_(parameters.values(), 1.0)):
             raise ForerunError(f"training diverged at step {run.step + 1}; lower --learning-rate")
-        optimizer.param_groups[0]["lr"] = run.recipe["learning_rate"] * rate_share(run.done)
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate * rate_share(run.done)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -93,6 +102,13 @@ def fit(
             # A slow disk gets fewer checkpoints: about a twentieth of the time, within limits.
             save_at = saved + min(max(_SAVE_EVERY_S, 20 * (saved - now)), 10 * _SAVE_EVERY_S)
     return run
+
+
+def _own_rate(module: torch.nn.Module, parameter: str) -> float | None:
+    """A part that is not of the model's own kind may have `rates`, by its parameters' names."""
+    owner, _, name = parameter.rpartition(".")
+    rates: Mapping[str, float] = getattr(module.get_submodule(owner), "rates", {})
+    return rates.get(name)
 
 
 def _save(

@@ -1,42 +1,40 @@
-"""One training run: answer the prompts, fit, save, and measure on the held-out replies."""
+"""One training run: answer prompts, fit a drafter to the replies, and save it."""
 
 import gc
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from math import inf
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from forerun.backends.native.machine import default_threads
 from forerun.backends.select import QUANTIZED
 from forerun.backends.torch.device import find_device, safe_attention, within_memory
-from forerun.checkpoint.interface import fingerprint
 from forerun.checkpoint.source import open_checkpoint
-from forerun.digest import digest
 from forerun.errors import ForerunError, log
 from forerun.loading.start import load_runtime
 from forerun.requests.options import Options
 from forerun.requests.prompt_file import read_prompts
 from forerun.runtime import Runtime
 from forerun.settings import Settings
-from forerun.training.answering import Progress, answer, prepare
+from forerun.training.answering import Progress
+from forerun.training.collecting import Given, Invented, source_name
 from forerun.training.destination import OutputFolder, Run
-from forerun.training.evaluation import Change, Decoding, Replayer, compare, replay, round_cost
+from forerun.training.evaluation import Replayer
 from forerun.training.optimise import fit, make_batches
-from forerun.training.recipe import Recipe
+from forerun.training.recipe import INVENTING_MINUTES, Recipe
 from forerun.training.replies import Replies, split
 
-DEFAULT_GAMMA = 5
 # The shares of the time budget by which these must end. The rest is for saving and measuring,
 # which are never cut short. Nor are loading and the replies that have started.
-_ANSWERING_ENDS = 0.5
+_ANSWERING_ENDS = {False: 0.5, True: 0.6}  # by whether it invents the prompts too
 _TRAINING_ENDS = 0.92
 _TRAINING_AT_LEAST = 0.25
-_REPLAYED_TOGETHER = 16
 
 
 class Method(Protocol):
@@ -61,19 +59,22 @@ class Method(Protocol):
         """The drafter before training, then the one in `folder`, which `runtime` has loaded."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Report:
-    out: str
-    training_prompts: int
-    held_out_prompts: int
-    held_out_tokens: int
-    steps: int
-    seconds: float
-    gamma: int
-    acceptance: Change
-    tokens_per_pass: Change
-    round_cost: float | None  # in plain passes; None if the replies were too short to time
-    speedup: float | None  # to expect over plain decoding
+class Earlier(NamedTuple):
+    """The runs that this one goes on from. It invents prompts, to add to theirs."""
+
+    replies: str  # their folder's name
+    keys: Sequence[str]
+
+
+class Fitted(NamedTuple):
+    folder: OutputFolder
+    run: Run
+    settings: Settings  # of the target
+    replies: Replies
+    training: list[str]
+    held_out: list[str]
+    start: float  # on the monotonic clock, as if the run had never been stopped
+    deadline: float
 
 
 def _choose_devices(settings: Settings) -> tuple[torch.device, Settings]:
@@ -94,45 +95,62 @@ def training_seconds(budget: float, spent: float, done: float) -> float:
     return max(_TRAINING_ENDS * budget - spent, _TRAINING_AT_LEAST * budget * (1 - done))
 
 
-def train(
-    method: Method, recipe: Recipe, settings: Settings, options: Options, progress: Progress
-) -> Report:
-    start, budget = time.monotonic(), 60 * (recipe.minutes or inf)
-    gamma = settings.gamma if isinstance(settings.gamma, int) else DEFAULT_GAMMA
-    if gamma == 0:
-        raise ForerunError("--gamma 0 drafts nothing, so it cannot measure a drafter; raise it")
+@contextmanager
+def fitted(
+    method: Method,
+    recipe: Recipe,
+    settings: Settings,
+    options: Options,
+    progress: Progress,
+    earlier: Earlier | None = None,
+) -> Iterator[Fitted]:
+    """Train a drafter, or resume that, and keep other runs from its folder while it is judged."""
+    invents = earlier is not None or recipe.prompts is None
+    if recipe.language and not invents:
+        raise ForerunError("--language is for invented prompts; leave out that or --prompts")
+    minutes = recipe.minutes or (INVENTING_MINUTES if invents else None)
+    start, budget = time.monotonic(), 60 * (minutes or inf)
     device, settings = _choose_devices(settings)
-    folder, prompts = OutputFolder(recipe.out), read_prompts(recipe.prompts)
+    folder, learnt = OutputFolder(recipe.out), earlier.keys if earlier else ()
+    prompts = read_prompts(recipe.prompts) if recipe.prompts else []
     torch.set_num_threads(settings.threads or default_threads())
 
     with folder.claim():
         with load_runtime(replace(settings, draft=("none",), gamma="auto")) as runtime:
             if not runtime.target.info.rollback:
                 raise ForerunError(f"{settings.model} cannot be rolled back, as drafting needs")
-            requests = prepare(runtime, prompts, options)
+            name = (
+                earlier.replies
+                if earlier
+                else "invented-" * invents + source_name(runtime, options)
+            )
+            replies = Replies(recipe.data / name)
+            source = (
+                Invented(runtime, options, prompts, replies, recipe.language, learnt)
+                if invents
+                else Given(runtime, options, prompts, replies)
+            )
             module = method.start(runtime)
-            replies = Replies(recipe.data / _source_name(runtime, options))
             identity = method.identity | {
-                "target": replies.folder.name,
-                "prompts": digest(sorted(requests)),
+                "target": name,
+                "prompts": source.identity,
                 "holdout": recipe.holdout,
                 "epochs": recipe.epochs,
                 "learning_rate": recipe.learning_rate,
             }
-            run = folder.earlier_run(identity, recipe.minutes)
-            replies.discard_damaged(requests)
-            if run is None:
-                answer(runtime, requests, replies, start + _ANSWERING_ENDS * budget, progress)
-                run = Run(identity, [key for key in requests if key in replies], recipe.minutes)
-            else:  # some of its replies may have been lost
-                answer(runtime, {key: requests[key] for key in run.keys}, replies, inf, progress)
-        del runtime
+            if run := folder.earlier_run(identity, minutes):
+                start -= run.seconds
+                run = replace(run, keys=source.restore(run.keys, progress))
+            else:
+                start -= source.seconds
+                keys = source.collect(start + _ANSWERING_ENDS[invents] * budget, progress)
+                run = Run(identity, keys, minutes)
+        del runtime, source
         gc.collect()  # the target's memory
 
-        start -= run.seconds
         training, held_out = split(run.keys, recipe.holdout)
         if run.done < 1:
-            batches = _batches(method, replies, training, recipe.epochs)
+            batches = _batches(method, replies, training, recipe.epochs, learnt)
             run = replace(run, seconds=time.monotonic() - start)
             seconds = training_seconds(budget, run.seconds, run.done)
             bar = progress("steps", len(batches), done=run.step, logged=True, seconds=seconds)
@@ -144,54 +162,16 @@ def train(
             folder.publish(run, lambda staged: method.save(module, staged))
             log.info("saved %s", recipe.out)
         module.to("meta")  # frees its memory
-
-        with load_runtime(replace(settings, draft=(recipe.out,), gamma=gamma)) as runtime:
-            replayers = method.replayers(runtime, recipe.out, gamma)
-            before, after = (_replay(each, replies, held_out, progress) for each in replayers)
-            cost = round_cost(runtime, map(replies.read, held_out), gamma)
-
-    acceptance, tokens_per_pass = compare(before, after)
-    return Report(
-        out=str(recipe.out),
-        training_prompts=len(training),
-        held_out_prompts=len(held_out),
-        held_out_tokens=sum(count.tokens for count in after),
-        steps=run.step,
-        seconds=time.monotonic() - start,
-        gamma=gamma,
-        acceptance=acceptance,
-        tokens_per_pass=tokens_per_pass,
-        round_cost=cost,
-        speedup=tokens_per_pass.after / cost if cost else None,
-    )
+        yield Fitted(folder, run, settings, replies, training, held_out, start, start + budget)
 
 
-def _source_name(runtime: Runtime, options: Options) -> str:
-    """Names all that a reply depends on, apart from its prompt."""
-    checkpoint = open_checkpoint(runtime.settings.model)
-    weights, eos_ids = fingerprint(checkpoint), sorted(checkpoint.eos_ids)
-    dtype = runtime.target.info.dtype
-    return digest([weights, dtype, eos_ids, options.max_tokens, runtime.settings.context])
-
-
-def _batches(method: Method, replies: Replies, keys: Sequence[str], epochs: int) -> list[list[str]]:
+def _batches(
+    method: Method, replies: Replies, keys: Sequence[str], epochs: int, learnt: Collection[str]
+) -> list[list[str]]:
     sizes = {key: size for key in keys if (size := method.batch_size(*replies.lengths(key)))}
     if not sizes:
         raise ForerunError(
             "there is nothing to learn: every reply ends at once, or starts past the draft's "
             "context; check the prompts and --max-tokens"
         )
-    return make_batches(sizes, epochs)
-
-
-def _replay(
-    replayer: Replayer, replies: Replies, keys: Sequence[str], progress: Progress
-) -> list[Decoding]:
-    counts: list[Decoding] = []
-    firsts = range(0, len(keys), _REPLAYED_TOGETHER)
-    with progress("batches of held-out replies", len(firsts), logged=True) as step:
-        for first in firsts:
-            examples = [replies.read(key) for key in keys[first : first + _REPLAYED_TOGETHER]]
-            counts += replay(examples, replayer(examples))
-            step()
-    return counts
+    return make_batches(sizes, epochs, learnt)

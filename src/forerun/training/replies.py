@@ -3,8 +3,9 @@
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +30,12 @@ class Example:
     top_ids: NDArray[np.int32]  # (reply, k), likeliest first
     top_probs: Floats  # (reply, k); what a row lacks of 1 is the mass of all other tokens
     hidden: NDArray[np.float16]  # (reply - 1, hidden_size); nothing follows the last state
+    # "prompt" and "reasoning_effort", as asked; the "seconds" of the run that it took; and if it
+    # was invented, how many tokens at its start are "shared" with all others. Any may be absent.
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+_TENSORS = ("prompt", "reply", "top_ids", "top_probs", "hidden")
 
 
 def prompt_key(prompt_ids: Sequence[int]) -> str:
@@ -46,12 +53,19 @@ class Replies:
 
     def add(self, key: str, example: Example) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        storage.save_tensors(save_file, vars(example), self._path(key), {})
+        tensors = {name: getattr(example, name) for name in _TENSORS}
+        storage.save_tensors(save_file, tensors, self._path(key), example.notes)
+
+    def stored(self) -> list[str]:
+        return sorted(path.stem for path in self.folder.glob("*.safetensors"))
 
     def read(self, key: str) -> Example:
-        with storage.open_tensors(self._path(key), "np") as (file, _):
-            names = Example.__dataclass_fields__
-            return Example(**{name: file.get_tensor(name) for name in names})
+        with storage.open_tensors(self._path(key), "np") as (file, notes):
+            return Example(**{name: file.get_tensor(name) for name in _TENSORS}, notes=notes)
+
+    def notes(self, key: str) -> dict[str, Any]:
+        with storage.open_tensors(self._path(key), "np") as (_, notes):
+            return notes
 
     def lengths(self, key: str) -> tuple[int, int]:
         """The number of tokens in the prompt and in the reply."""

@@ -25,7 +25,10 @@ from forerun.models.spec import (
 class Lowered:
     """A pass through some of a spec's layers, over a cache with a place for all of them."""
 
-    def __init__(self, tensors: ModelTensors, layers: Collection[int], cache: CacheLayout) -> None:
+    def __init__(
+        self, tensors: ModelTensors, layers: Collection[int], cache: CacheLayout, scores: bool
+    ) -> None:
+        """Unless it `scores`, it stops before the output layer."""
         self.ops = ops = Recorder(cache, tensors)
         spec, program = tensors.spec, ops.program
         x = program.buffer(spec.hidden_size)  # the residual stream
@@ -48,20 +51,21 @@ class Lowered:
                 scale_output(layer, ops, x)
                 ops.add(program.tap, x)
 
-        logits = ops.buffer("logits", spec.vocab_size)
-        ops.results.append((logits, spec.vocab_size))
         ops.add(program.normalize, x, x, tensors.norm(spec.norm))
         ops.add(program.tap, x)
         ops.add(program.select, x)  # if a tap has kept all rows so far
-        scale, softcap = spec.logit_multiplier, spec.logit_softcap
-        ops.multiply(Product(lm_head), x, logits, Epilogue.store, scale=scale, softcap=softcap)
+        if scores:
+            logits = ops.buffer("logits", spec.vocab_size)
+            scale, softcap = spec.logit_multiplier, spec.logit_softcap
+            ops.multiply(Product(lm_head), x, logits, Epilogue.store, scale=scale, softcap=softcap)
+        ops.results.append((logits, spec.vocab_size) if scores else (x, spec.hidden_size))
 
         matrices, sizes = ops.finish(), Counter[float]()
         for layout, share in ops.read_shares.items():
             sizes[share] += matrices[layout].nbytes
         self.reads = tuple(WeightShare(size, share) for share, size in sizes.items())
         self.weight_bytes = sum(matrix.nbytes for matrix in matrices.values())
-        self.embeddings, self.lm_head = matrices[embeddings], matrices[lm_head]
+        self.embeddings, self.lm_head = matrices[embeddings], tensors.pack([lm_head])[lm_head]
         self.prompt_layers = sum(index < max(filling) for index in layers)
         # The program's number for each tap.
         self.taps = {tap: number for number, tap in enumerate([*range(len(layers) + 1), FINAL])}

@@ -24,7 +24,13 @@ class NativeModel:
     """Models of one spec and `cache_dtype` can work on each other's caches."""
 
     def __init__(
-        self, name: str, tensors: ModelTensors, cache_dtype: str, layers: Sequence[int] = ()
+        self,
+        name: str,
+        tensors: ModelTensors,
+        cache_dtype: str,
+        layers: Sequence[int] = (),
+        *,
+        scores: bool = True,
     ) -> None:
         """`layers` are those of the spec that it runs; by default, all."""
         spec, threads = tensors.spec, tensors.threads
@@ -34,7 +40,7 @@ class NativeModel:
         self._layers = layers or range(len(spec.layers))
         max_context = min(spec.max_context, MAX_CONTEXT)
         self.layout = CacheLayout(dict(enumerate(spec.layers)), cache_dtype, max_context)
-        self._lowered = Lowered(tensors, self._layers, self.layout)
+        self._lowered = Lowered(tensors, self._layers, self.layout, scores)
         self.info = ModelInfo(
             name=name,
             backend="native",
@@ -92,6 +98,11 @@ class NativeModel:
         check_skipping(layers, self.info)
         kept = [layer for index, layer in enumerate(self._layers) if index not in layers]
         return NativeModel(self.info.name, self._tensors, self.cache_dtype, kept)
+
+    def without_output_layer(self) -> "NativeModel":
+        """Its passes give the final states in place of logits, for a caller who needs few."""
+        name, layers = self.info.name, self._layers
+        return NativeModel(name, self._tensors, self.cache_dtype, layers, scores=False)
 
 
 def _chunk_tokens(weight_bytes: int, record_bytes: int) -> int:

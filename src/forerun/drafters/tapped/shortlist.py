@@ -115,18 +115,28 @@ class OutputLayer:
     """One or more tables with the same rows, which are the tokens `ids`."""
 
     def __init__(
-        self, tables: Sequence[Table], ids: Ids, threads: int, shortlist_dtype: str | None = None
+        self,
+        tables: Sequence[Table],
+        ids: Ids,
+        threads: int,
+        shortlist_dtype: str | None = None,
+        usual: Ids | None = None,
     ) -> None:
-        """With a `shortlist_dtype`, it uses shortlists if that pays. Row i must then be token i."""
+        """With a `shortlist_dtype`, it uses shortlists if that pays. Row i must then be token i.
+
+        `usual` are the tokens on every shortlist, if more is known than that low ids are common.
+        """
         self._tables = tables
         self._ids = ids
         self._threads = threads
         self._common: list[_Excerpt] = []
-        if shortlist_dtype and (size := common_size(len(ids))) < len(ids):
+        self._usual = ids[: common_size(len(ids))] if usual is None else usual
+        self._is_usual = np.isin(ids, self._usual)
+        if shortlist_dtype and (size := len(self._usual)) < len(ids):
             with suppress(ForerunError):  # a transformers model may not show its weights
                 common = [_Excerpt(table, shortlist_dtype, size) for table in tables]
                 for excerpt in common:
-                    excerpt.hold(range(size))
+                    excerpt.hold(self._usual.tolist())
                 self._common, self._dtype = common, shortlist_dtype
         self.nbytes = sum(each.matrix.nbytes for each in self._common)  # besides the tables'
         read = self._common[0] if self._common else tables[0]  # by a call, as a rule
@@ -157,12 +167,11 @@ class OutputLayer:
         return [scores[row] for row in range(len(states))]
 
     def _catch_up(self, shortlist: Shortlist) -> None:
-        context, size = shortlist.context, self._common[0].matrix.outputs
-        own, before = shortlist.own, len(shortlist.own)
+        context, own, before = shortlist.context, shortlist.own, len(shortlist.own)
         for place in range(shortlist.seen, len(context.tokens)):
             token = context.tokens[place]
-            missed = token >= size and token not in own
-            if token >= size:
+            missed = not self._is_usual[token] and token not in own
+            if not self._is_usual[token]:
                 own[token] = place
             if place >= context.num_prompt:
                 shortlist.misses += _MISS_WEIGHT * (missed - shortlist.misses)
@@ -177,4 +186,4 @@ class OutputLayer:
             shortlist.excerpts = [_Excerpt(table, self._dtype, _MAX_OWN) for table in self._tables]
         for excerpt in shortlist.excerpts:
             excerpt.hold(tokens, before)
-        shortlist.ids = np.concatenate([self._ids[:size], np.array(tokens, np.intp)])
+        shortlist.ids = np.concatenate([self._usual, np.array(tokens, np.intp)])
