@@ -19,6 +19,7 @@ from forerun.training.answering import Question, Turn, recorded
 from forerun.training.openings import Opening, opening
 
 _TEMPERATURE, _TOP_P = 0.9, 0.95
+_THINKING = 0.25  # of the prompts. Thoughts are long, and their style is soon learnt
 _PATIENCE = 200  # turns in a row that give no question
 
 
@@ -47,7 +48,7 @@ class Inventor:
                     f"{self._runtime.context} tokens; raise --context"
                 )
             chance = random.Random(number)
-            begun, way = opening(chance, self._languages), chance.randrange(len(self._ways))
+            begun, way = opening(chance, self._languages), 0 if chance.random() < _THINKING else -1
             options, start = self._ways[way], starts[way]
             if request := self._open_turn(begun.text, options, begun.max_tokens, number):
                 shared = len(start.prompt_ids) if start else 0

@@ -29,7 +29,11 @@ def pieces(target: Codec, vocab_size: int, draft: Codec, draft_size: int) -> lis
             same = draft.eos_id
         if same is not None and same < draft_size:
             return (same,)
-        return speller.spell(target.token_bytes(token)) or (0,)
+        # As before a word, where line breaks usually stand. A lone space would join that word.
+        data = target.token_bytes(token)
+        return next(
+            (ids for ids in speller.readings(data) if speller.join(ids) == data and ids), (0,)
+        )
 
     return list(map(spell, range(vocab_size)))
 

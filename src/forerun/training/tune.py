@@ -34,7 +34,7 @@ from forerun.training.replies import MIN_HELD_OUT
 from forerun.training.student import Student
 
 _LEARNT = "learnt.safetensors"
-_RANK, _LEARNING_RATE, _HOLDOUT = 32, 1e-3, 0.04
+_RANK, _LEARNING_RATE, _HOLDOUT = 32, 6e-4, 0.04
 _RACED_TOKENS = 128
 
 
