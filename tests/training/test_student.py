@@ -36,7 +36,7 @@ def target(tmp_path_factory):
 
 def started(runtime, draft):
     recipe = DistillRecipe(out=draft, draft=str(draft))
-    method = Distillation(recipe, str(runtime.settings.model), rank=4, hints=True)
+    method = Distillation(recipe, runtime.settings, rank=4, hints=True)
     return method, method.start(runtime)
 
 

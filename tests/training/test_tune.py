@@ -13,13 +13,16 @@ from safetensors.numpy import load_file, save_file
 
 import forerun
 from forerun.checkpoint.filenames import HINTS_FILE
+from forerun.checkpoint.source import open_checkpoint
 from forerun.cli.main import run
+from forerun.loading.tuned import model_folder
 from forerun.training import tune
 from forerun.training.destination import MANIFEST
 from forerun.training.replies import Replies
+from tests.cases import slow_after
 from tests.cli.terminal import call, refusal
 from tests.tiny import edit_json, make_checkpoint
-from tests.tiny_gguf import convert
+from tests.tiny_gguf import ARCHITECTURES, convert, make_original
 from tests.training.test_train_command import stop_during_fourth_save, with_tests_importable
 
 
@@ -87,6 +90,15 @@ def test_it_belongs_to_the_weights(home, tiny_target, tmp_path, capsys):
     assert "tuned)" not in generate(capsys, make_checkpoint(tmp_path / "other", seed=1)).err
 
 
+@pytest.mark.parametrize("family", slow_after(2, list(ARCHITECTURES | {"llama": "", "lfm2": ""})))
+def test_a_model_and_its_gguf_file_share_a_folder(family, tmp_path, monkeypatch):
+    monkeypatch.setenv("FORERUN_DATA", str(tmp_path))
+    original, other = (make_original(tmp_path / f"{n}", family, seed=n) for n in (0, 1))
+    paths = original, convert(original, tmp_path / "file.gguf", "Q4_0"), other
+    first, same, different = (model_folder(open_checkpoint(path)) for path in paths)
+    assert first == same != different
+
+
 def test_the_folder_can_be_shared(home, tiny_target, tmp_path, capsys, monkeypatch):
     shared = shutil.move(home / "draft", tmp_path / "shared")
     monkeypatch.setenv("FORERUN_DATA", os.devnull)
@@ -139,6 +151,24 @@ def test_a_second_run_goes_on_and_installs_only_a_faster_draft(
     assert len(added) == len(stored) == 10
     assert {"my own", "my other"} < set(added)
     assert not list(home.glob("candidate/[!.]*"))
+
+
+def test_a_run_that_is_stopped_while_the_model_writes_keeps_its_replies_and_their_time(
+    home, tiny_target, letters, capsys, monkeypatch
+):
+    replies, add = Replies(home / "replies"), Replies.add
+
+    def add_slowly(self, key, example):
+        add(self, key, replace(example, notes=example.notes | {"seconds": 1000}))
+        if len(self.stored()) == 22:
+            raise KeyboardInterrupt
+
+    arguments = command(tiny_target, letters, "--minutes", 100)
+    with monkeypatch.context() as patch:
+        patch.setattr(Replies, "add", add_slowly)
+        assert call(capsys, *arguments).status == 130
+    assert json.loads(call(capsys, *arguments, "--json").out)["seconds"] > 12_000
+    assert len(replies.stored()) == 22
 
 
 def test_a_run_that_is_stopped_in_the_race_does_not_train_again(

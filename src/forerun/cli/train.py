@@ -48,7 +48,7 @@ def distill(
     from forerun.training.distill import Distillation
     from forerun.training.report import train
 
-    method = Distillation(recipe, settings.model)
+    method = Distillation(recipe, settings)
     _print(train(method, recipe, settings, options, progress), as_json)
 
 

@@ -70,7 +70,8 @@ class _Signature:
     def norms(self) -> str:
         if not (tensors := self._tensors):
             return fingerprint(self._checkpoint)[:12]
-        spec, hasher = tensors.spec, hashlib.sha256()
+        spec = tensors.spec
+        hasher = hashlib.sha256(str(spec.vocab_size).encode())
         for norm in parts_of((spec.norm, *(layer.mixer.pre_norm for layer in spec.layers))):
             if isinstance(norm, Norm) and norm.name:
                 weights = norm.offset + tensors.values(Values(norm.name, (norm.size,)))

@@ -45,12 +45,12 @@ _COPIED = (*SMALL_FILES, "added_tokens.json", "tokenizer.model", "vocab.json", "
 
 class Distillation:
     def __init__(
-        self, recipe: DistillRecipe, target: str, *, rank: int | None = None, hints: bool = False
+        self, recipe: DistillRecipe, target: Settings, *, rank: int | None = None, hints: bool = False
     ) -> None:
         """With a `rank`, it trains adapters in place of the matrices."""
         self._loss, self._rank, self._has_hints = recipe.loss, rank, hints
-        self._target = open_checkpoint(target)
-        name = _default_draft(self._target) if recipe.draft == "auto" else recipe.draft
+        self._target = open_checkpoint(target.model)
+        name = _default_draft(self._target, target) if recipe.draft == "auto" else recipe.draft
         self._source = source = open_checkpoint(name)
         if source.is_gguf:
             raise ForerunError(
@@ -61,7 +61,7 @@ class Distillation:
         if "model_type" not in config or "quantization_config" in config:
             raise ForerunError(f"{name} is not an unquantised language model; give --draft one")
         if 0 < parameters_read(self._target.config) < MIN_SIZE_RATIO * parameters_read(config):
-            log.warning(f"{name} is too near the size of {target} for drafting to gain much.")
+            log.warning(f"{name} is too near the size of {target.model} for drafting to gain much.")
         self._context = config.get("max_position_embeddings") or config.get("n_positions") or 2**30
 
     def start(self, runtime: Runtime) -> Student:
@@ -155,6 +155,6 @@ def _picks(model: Model, example: Example) -> list[int]:
     return [token for logits in chunks for token in logits.argmax(-1).tolist()]
 
 
-def _default_draft(target: Checkpoint) -> str:
-    codec = load_codec(target, trust_remote_code=False)
+def _default_draft(target: Checkpoint, settings: Settings) -> str:
+    codec = load_codec(target, settings.trust_remote_code)
     return sibling(target.config, codec.token_id, target.name) or GENERAL_DRAFT

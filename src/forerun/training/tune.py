@@ -54,7 +54,7 @@ class Verdict:
 class _Continued(Distillation):
     """Starts from what earlier runs have learnt."""
 
-    def __init__(self, recipe: DistillRecipe, target: str, learnt: Path) -> None:
+    def __init__(self, recipe: DistillRecipe, target: Settings, learnt: Path) -> None:
         super().__init__(recipe, target, rank=_RANK, hints=True)
         self.tensors, self._record = _read(learnt) if learnt.exists() else ({}, {})
         self.keys: list[str] = self._record.get("keys", [])
@@ -80,7 +80,7 @@ def tune(tuning: Tuning, settings: Settings, options: Options, progress: Progres
     recipe = DistillRecipe(
         **vars(tuning), out=candidate, data=home, holdout=_HOLDOUT, learning_rate=_LEARNING_RATE
     )
-    method = _Continued(recipe, settings.model, home / _LEARNT)
+    method = _Continued(recipe, settings, home / _LEARNT)
 
     def copy(staged: Path) -> None:
         for name in result.folder.files() - {_LEARNT}:
@@ -112,7 +112,7 @@ def tune(tuning: Tuning, settings: Settings, options: Options, progress: Progres
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     with storage.open_tensors(path, "pt") as (file, record):
-        return file.get_tensors(), record
+        return {name: file.get_tensor(name) for name in file.keys()}, record  # noqa: SIM118
 
 
 def _race(
