@@ -9,7 +9,6 @@ from tests.chat.agent import make_agent
 from tests.tiny import DRAFT_NOISE, make_checkpoint
 
 os.environ["FORERUN_CACHE"] = "off"  # tests leave no packed weights in the home folder
-os.environ["FORERUN_DATA"] = os.devnull  # and find none of the user's tuned drafts
 # A shell starts background jobs with SIGINT ignored, which the tests of Ctrl-C would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -1,9 +1,8 @@
 import os
 import shutil
 
-import numpy as np
 import pytest
-from safetensors.numpy import load, load_file, save_file
+from safetensors.numpy import load_file, save_file
 
 from forerun.cli.main import run
 from forerun.training import storage
@@ -48,9 +47,7 @@ def test_damaged_replies_are_made_again_before_training(train, tmp_path, out):
 
     result = train(out)
     assert (result.status, result.err.count("will be made again")) == (0, 5)
-    assert set(tmp_path.glob("data/*/*")) == {*stored, in_use}
-    for path, before in stored.items():
-        np.testing.assert_equal(load_file(path), load(before))
+    assert {path: path.read_bytes() for path in tmp_path.glob("data/*/*")} == stored | {in_use: b""}
 
 
 def test_a_later_releases_reply_is_not_taken_for_damaged(train, tmp_path):

@@ -52,7 +52,7 @@ def test_a_model_that_thinks_is_asked_both_ways_unless_told(runtime, effort, way
 def test_the_line_that_asks_for_a_language_is_no_part_of_the_prompt(runtime):
     steered = [t for t in turns(runtime, 50, ["Welsh"]) if "in Welsh" in text(runtime, t.request)]
     assert 30 < len(steered) < 50
-    assert {turn.question("Pam?").notes["prompt"] for turn in steered} == {"Pam?"}
+    assert all("user\nPam?<|" in text(runtime, turn.question("Pam?").request) for turn in steered)
     assert steered[0].question(" \n") is None
 
 

@@ -90,11 +90,6 @@ def test_each_epoch_has_every_reply_once_in_a_new_order():
     assert make_batches({"long": 3.0}, 2) == [["long"], ["long"]]
 
 
-def test_a_later_run_reads_its_new_replies_first_and_once_more():
-    first, *rest = make_batches({"old": 1, "new": 1}, 2, learnt=["old"])
-    assert (first, sorted(rest)) == (["new"], [["new"], ["old"]])
-
-
 def test_the_rate_rises_then_falls_to_zero():
     assert [rate_share(done) for done in (0, 0.05, 0.525, 1)] == pytest.approx([0.1, 1, 0.5, 0])
 

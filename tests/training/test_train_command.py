@@ -132,17 +132,6 @@ def test_the_distilled_folder_is_an_ordinary_model(shop, reports):
 
 
 @pytest.mark.slow
-def test_a_draft_with_another_tokenizer_learns_the_targets(shop, tmp_path):
-    letters = make_checkpoint(tmp_path / "letters", vocab_size=200)
-    report = shop.train("distill", tmp_path / "out", "--draft", letters)
-    assert report["acceptance"]["low"] > 0.02
-    with forerun.load(shop.target, draft=tmp_path / "out", gamma=2, threads=1) as engine:
-        assert "another tokenizer" not in engine._runtime.drafters[0].describe()
-        replies = [engine.generate(word, max_tokens=MAX_TOKENS) for word in WORDS]
-    assert sum(reply.stats.accepted for reply in replies) > 0
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("method", ["distill", "medusa"])
 def test_without_prompts_the_target_invents_them(shop, reports, tmp_path, capsys, method):
     arguments = shop.command(method, tmp_path / "out", "--minutes", 1e-9, "--json")

@@ -27,7 +27,7 @@ RARE_FILES = ("chat_template.json", "added_tokens.json", "additional_chat_templa
 ADAPTER = "adapter_config.json"
 
 HEADS_FILE = "medusa_lm_head.safetensors"
-HINTS_FILE = "hints.safetensors"  # of a tuned draft
+HINTS_FILE = "hints.safetensors"  # of a draft that was distilled across tokenizers
 _PICKLED = "pytorch_model.bin"
 _PICKLED_HEADS = "medusa_lm_head.pt"
 _ADAPTER = (ADAPTER, "adapter_model.safetensors", "adapter_model.bin")

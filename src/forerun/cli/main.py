@@ -19,7 +19,6 @@ COMMANDS = {
     "list": "List the models on this machine.",
     "pull": "Download a model and its draft, for use offline.",
     "rm": "Remove a model from this machine.",
-    "tune": "Fit the draft to a model, so that it answers sooner.",
     "bench": "Time speculative against plain decoding.",
     "verify": "Check that drafting leaves a model's output unchanged.",
     "theory": "Work out what speculation can gain.",

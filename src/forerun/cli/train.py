@@ -1,4 +1,4 @@
-"""`forerun train`: make a drafter in a folder of your choice."""
+"""`forerun train`: make a drafter from prompts, your own or invented ones."""
 
 import os
 import shlex
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Distil a draft model, or train Medusa heads.", no_args_is_help=True)
 
-Target = Annotated[Settings, Without("draft")]
-Replies = Annotated[Options, Without(*SAMPLING_OPTIONS, "stop")]  # they are greedy and unprocessed
+_Target = Annotated[Settings, Without("draft")]
+_Replies = Annotated[Options, Without(*SAMPLING_OPTIONS, "stop")]  # they are greedy and unprocessed
 _DEFAULTS = Options(max_tokens=256)
 _CHANGE = {
     "": "{name}",
@@ -37,7 +37,7 @@ _CHANGE = {
 @app.command()
 @with_flags
 def distill(
-    recipe: DistillRecipe, settings: Target, options: Replies = _DEFAULTS, as_json: AsJson = False
+    recipe: DistillRecipe, settings: _Target, options: _Replies = _DEFAULTS, as_json: AsJson = False
 ) -> None:
     """Fit a small draft model to the target's distributions.
 
@@ -56,8 +56,8 @@ def distill(
 @with_flags
 def medusa(
     recipe: MedusaRecipe,
-    settings: Annotated[Target, Without("draft_dtype")],
-    options: Replies = _DEFAULTS,
+    settings: Annotated[_Target, Without("draft_dtype")],
+    options: _Replies = _DEFAULTS,
     as_json: AsJson = False,
 ) -> None:
     """Fit Medusa heads on the frozen target's last hidden state.
@@ -71,15 +71,11 @@ def medusa(
     _print(train(HeadTraining(recipe.heads), recipe, settings, options, progress), as_json)
 
 
-def check_torch() -> None:
+def _check_start(out: Path, *models: str) -> None:
     if not has_torch():
         raise ForerunError(
             'training needs the torch extra; run `pip install ".[torch]"` in the checkout'
         )
-
-
-def _check_start(out: Path, *models: str) -> None:
-    check_torch()
     for path in map(os.path.expanduser, models):
         if out.exists() and os.path.exists(path) and out.samefile(path):
             raise ForerunError(f"{out} is a model that this run reads; give --out a new folder")

@@ -11,7 +11,7 @@ from forerun.models.describe import describe
 from forerun.models.multimodal import writer_config
 
 # Against a target any nearer its own size, a draft costs about what it saves.
-MIN_SIZE_RATIO = 2.5
+_MIN_SIZE_RATIO = 2.5
 
 
 class _Family(NamedTuple):
@@ -70,7 +70,7 @@ def sibling(
             and token_id(token) == expected_id
             and family.name_hint in names
         ):
-            if parameters_read(config) < MIN_SIZE_RATIO * family.draft_parameters:
+            if parameters_read(config) < _MIN_SIZE_RATIO * family.draft_parameters:
                 return None
             is_base = family.base_eos is not None and config.get("eos_token_id") == family.base_eos
             return family.base_draft if is_base and "instruct" not in names else family.draft

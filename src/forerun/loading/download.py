@@ -6,8 +6,8 @@ from functools import partial
 from forerun.backends import select
 from forerun.checkpoint.filenames import HEADS_FILE, HINTS_FILE
 from forerun.checkpoint.source import open_checkpoint
+from forerun.drafters.tapped.hinted import takes_hints
 from forerun.drafters.tapped.medusa import has_heads
-from forerun.drafters.tapped.tuned import takes_hints
 from forerun.loading.drafters import Target, choose_drafts, names_files, obtain, open_draft
 from forerun.models.drafter_kinds import drafter_kind
 from forerun.settings import Settings

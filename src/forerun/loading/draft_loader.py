@@ -22,10 +22,10 @@ from forerun.drafters.self_draft import least_changing_layers, named_layers, sel
 from forerun.drafters.tapped.assistant import Assistant
 from forerun.drafters.tapped.dflash import DFlash
 from forerun.drafters.tapped.eagle3 import Eagle3
+from forerun.drafters.tapped.hinted import HintedDrafter, takes_hints
 from forerun.drafters.tapped.medusa import has_heads, load_medusa
 from forerun.drafters.tapped.mtp import Mtp, MtpLayer, find_mtp, is_only_mtp
 from forerun.drafters.tapped.published import Source, not_computed
-from forerun.drafters.tapped.tuned import TunedDrafter, takes_hints
 from forerun.engine.budget import memory_left
 from forerun.errors import ForerunError, UnsupportedError, log
 from forerun.loading.drafters import Target, choose_drafts, names_files, obtain, open_draft
@@ -127,8 +127,8 @@ class _Loader:
         device = None if info.on_cpu or dtype in select.QUANTIZED else info.device
         own = Settings(device=device, threads=self.threads, trust_remote_code=trusts)
         backend = select.choose_backend(checkpoint, own, dtype)
-        is_tuned = backend == "native" and takes_hints(checkpoint)
-        foreign_codec = None if is_tuned else self._foreign_codec(checkpoint)
+        is_hinted = backend == "native" and takes_hints(checkpoint)
+        foreign_codec = None if is_hinted else self._foreign_codec(checkpoint)
         if backend == "native" and not checkpoint.quantized:
             # SmolLM2-135M guesses right 72.8% of the time in q8, 72.2% in q5 and 67.9% in q4.
             dtype = fastest_dtype(dtype, checkpoint.spec.active_parameters, info, "q5")
@@ -137,8 +137,8 @@ class _Loader:
             raise ForerunError(
                 f"{checkpoint.name} cannot be rolled back, so it cannot draft. Use --draft lookup."
             )
-        if is_tuned:
-            return TunedDrafter(self._source(checkpoint), cast(NativeModel, model))
+        if is_hinted:
+            return HintedDrafter(self._source(checkpoint), cast(NativeModel, model))
         if foreign_codec:
             return ForeignDrafter(model, foreign_codec, self.target.codec, info.vocab_size)
         return ModelDrafter("model", model, info.vocab_size)

@@ -15,7 +15,6 @@ from forerun.checkpoint.weights import FLOATS
 from forerun.drafters.siblings import assistant, parameters_read, sibling
 from forerun.drafters.tapped.mtp import MtpLayer, find_mtp
 from forerun.errors import ForerunError, log
-from forerun.loading.tuned import tuned_draft
 from forerun.settings import Settings
 from forerun.tokenizer.codec import Codec
 
@@ -67,8 +66,7 @@ def choose_drafts(drafts: Sequence[Any], target: Target) -> list[Choice]:
 
 
 def _auto(target: Target) -> Choice:
-    tuned = target.checkpoint and tuned_draft(target.checkpoint)
-    models = [tuned and os.path.abspath(tuned)]
+    models = []
     if target.on_cpu:  # what the target's makers trained with it runs on the CPU's kernels
         models.append("mtp" if target.mtp else assistant(target.config))
     models.append(sibling(target.config, target.codec.token_id, target.name))

@@ -1,7 +1,6 @@
 """From settings to a running engine."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,11 +26,6 @@ CUDA_DEVICE = "/dev/nvidia0"  # looking for it spares importing torch
 
 
 def load_runtime(settings: Settings) -> Runtime:
-    return load_rivals(settings, [settings.draft])[0]
-
-
-def load_rivals(settings: Settings, drafts: Sequence[Any]) -> list[Runtime]:
-    """An engine for each value of --draft. They share the target, so only one may run at a time."""
     spare_address_space()
     threads = settings.threads or default_threads()
     if isinstance(settings.model, str | os.PathLike):
@@ -46,23 +40,23 @@ def load_rivals(settings: Settings, drafts: Sequence[Any]) -> list[Runtime]:
         template_of(target.codec)  # a broken one is refused now
     if not eos_ids and target.codec.eos_id is not None:
         eos_ids = frozenset([target.codec.eos_id])
-
-    def start(own: Settings) -> Runtime:
-        drafters = load_drafters(own, target, model, threads)
-        return_freed_memory()
-        runtime = Runtime(
-            own, model, target.codec, drafters, generation_config=generation_config, eos_ids=eos_ids
-        )
-        info, names = model.info, " + ".join(drafter.describe() for drafter in drafters) or "none"
-        log.info(
-            f"{info.name} ({info.dtype}): {info.backend} back end, {info.runs_on}; draft: {names}"
-        )
-        return runtime
-
-    runtimes = [start(replace(settings, draft=draft)) for draft in drafts]
+    drafters = load_drafters(settings, target, model, threads)
+    return_freed_memory()
+    runtime = Runtime(
+        settings,
+        model,
+        target.codec,
+        drafters,
+        generation_config=generation_config,
+        eos_ids=eos_ids,
+    )
+    info, drafts = model.info, " + ".join(drafter.describe() for drafter in drafters) or "none"
+    log.info(
+        f"{info.name} ({info.dtype}): {info.backend} back end, {info.runs_on}; draft: {drafts}"
+    )
     if target.checkpoint and settings.device is None and os.path.exists(CUDA_DEVICE):
         log.info("A CUDA device is unused. To run on it, add --device cuda (the torch extra).")
-    return runtimes
+    return runtime
 
 
 def _from_files(settings: Settings, checkpoint: Checkpoint) -> tuple[Target, Model]:

@@ -10,14 +10,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+RANK = 32
+RATE = 6  # times the learning rate that suits whole matrices
+
 
 class Adapted(torch.nn.Module):
-    def __init__(self, linear: torch.nn.Linear, rank: int, chance: torch.Generator) -> None:
+    def __init__(self, linear: torch.nn.Linear, chance: torch.Generator) -> None:
         super().__init__()
         self.linear = linear
-        down = torch.randn(rank, linear.in_features, generator=chance) / linear.in_features**0.5
+        down = torch.randn(RANK, linear.in_features, generator=chance) / linear.in_features**0.5
         self.down = torch.nn.Parameter(down)
-        self.up = torch.nn.Parameter(torch.zeros(linear.out_features, rank))
+        self.up = torch.nn.Parameter(torch.zeros(linear.out_features, RANK))
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.is_autocast_enabled(x.device.type):  # which would convert these at every use
@@ -27,14 +30,14 @@ class Adapted(torch.nn.Module):
         return out + functional.linear(functional.linear(x, self.down), self.up)
 
 
-def adapt(model: Any, rank: int) -> None:
+def adapt(model: Any) -> None:
     """Freezes the matrices. Vectors, such as the norms' weights, are still trained."""
     chance, output = torch.Generator().manual_seed(0), model.get_output_embeddings()
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.ndim == 1)
     for name, module in list(model.named_modules()):
         if type(module) is torch.nn.Linear and module is not output:
-            model.set_submodule(name, Adapted(module.requires_grad_(False), rank, chance))
+            model.set_submodule(name, Adapted(module.requires_grad_(False), chance))
 
 
 @torch.no_grad()

@@ -28,7 +28,7 @@ _F16_MAX = float(np.finfo(np.float16).max)
 
 class Question(NamedTuple):
     request: Request
-    notes: dict[str, Any]  # to store with its reply
+    shared: int | None = None  # if it was invented, the tokens that all such prompts start with
 
     @property
     def key(self) -> str:
@@ -51,12 +51,7 @@ def prepare(
     runtime: Runtime, prompts: Sequence[TaskPrompt], options: Options
 ) -> dict[str, Question]:
     """The distinct prompts that fit the context, by key."""
-    cases = prepare_cases(runtime, prompts, recorded(options)) if prompts else []
-    notes = {"reasoning_effort": options.reasoning_effort}
-    questions = (
-        Question(case.request, notes | {"prompt": prompts[case.number - 1].prompt})
-        for case in cases
-    )
+    questions = (Question(c.request) for c in prepare_cases(runtime, prompts, recorded(options)))
     return {question.key: question for question in questions}
 
 
@@ -93,7 +88,8 @@ def answer(
             if isinstance(item, Turn):
                 written.extend(filter(None, [item.question(result.reply.text)]))
             else:
-                replies.add(item.key, _example(result, item.notes | {"seconds": now - last}))
+                notes = {"shared": item.shared, "seconds": now - last}
+                replies.add(item.key, _example(result, {} if item.shared is None else notes))
                 last, winding_down = now, max(winding_down, (now - start) / 2)
             on_step(steps=isinstance(item, Question))
 

@@ -1,8 +1,7 @@
-"""Which replies a run learns from: those to the user's prompts, and to invented ones."""
+"""Which replies a run learns from: those to the user's prompts, or to invented ones."""
 
 import time
 from collections.abc import Sequence
-from itertools import chain
 from math import inf
 
 from forerun.checkpoint.interface import fingerprint
@@ -12,7 +11,7 @@ from forerun.errors import ForerunError, log
 from forerun.requests.options import Options
 from forerun.requests.prompt_file import TaskPrompt
 from forerun.runtime import Runtime
-from forerun.training.answering import MIN_PROMPTS, Progress, Question, Turn, answer, prepare
+from forerun.training.answering import MIN_PROMPTS, Progress, answer, prepare
 from forerun.training.inventing import Inventor
 from forerun.training.replies import Replies
 
@@ -70,35 +69,21 @@ class Invented:
     """All the replies in a folder, and as many more as there is time for."""
 
     def __init__(
-        self,
-        runtime: Runtime,
-        options: Options,
-        prompts: Sequence[TaskPrompt],
-        replies: Replies,
-        languages: Sequence[str],
-        learnt: Sequence[str],
+        self, runtime: Runtime, options: Options, languages: Sequence[str], replies: Replies
     ) -> None:
-        """Any `prompts` come first. Finished runs have paid for the `learnt` replies."""
         self._runtime, self._replies = runtime, replies
         self._inventor = Inventor(runtime, options, languages)
-        # By their text, since a template may put the day's date among their tokens.
-        self.identity = digest([[each.prompt for each in prompts], languages])
+        self.identity = "invented"
         replies.discard_damaged(replies.stored())
-        notes = {key: replies.notes(key) for key in replies.stored()}
-        asked = {digest(each.get("prompt")) for each in notes.values()}
-        questions = sorted(prepare(runtime, prompts, options).items())
-        self._given = [each for _, each in questions if digest(each.notes["prompt"]) not in asked]
-        self._new = notes.keys() - learnt
-        self.seconds: float = sum(notes[key].get("seconds", 0) for key in self._new)
+        self.seconds: float = sum(replies.notes(key)["seconds"] for key in replies.stored())
 
     def collect(self, deadline: float, progress: Progress) -> list[str]:
-        replies, done, seconds = self._replies, len(self._new), deadline - time.monotonic()
+        replies, seconds = self._replies, deadline - time.monotonic()
         stored = len(replies.stored())
         log.info("%s has %d replies", replies.folder, stored)
         turns = self._inventor.turns(stored * _TURNS_PER_REPLY)
-        work = chain[Question | Turn](self._given, turns)
-        with progress("replies", inf, done=done, logged=True, seconds=seconds) as step:
-            answer(self._runtime, work, replies, deadline, MIN_PROMPTS - done, step)
+        with progress("replies", inf, done=stored, logged=True, seconds=seconds) as step:
+            answer(self._runtime, turns, replies, deadline, MIN_PROMPTS - stored, step)
         return replies.stored()
 
     def restore(self, keys: list[str], progress: Progress) -> list[str]:

@@ -13,7 +13,6 @@ from forerun.errors import ForerunError, log
 from forerun.training import storage
 
 MANIFEST = "forerun-training.json"
-SCRATCH = "unfinished"
 _LOCK = ".forerun.lock"
 _CONFIG = "config.json"
 
@@ -42,14 +41,13 @@ class OutputFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._scratch = path / SCRATCH
+        self._scratch = path / "unfinished"
         self.checkpoint = self._scratch / "checkpoint.safetensors"
         if (path / MANIFEST).is_file():
             self._read_manifest()
         elif path.exists() and not (path.is_dir() and self._is_empty()):
             raise ForerunError(
-                f"{path} exists and was not written by `forerun train`; move it, or give --out a "
-                "new folder"
+                f"{path} exists and was not written by `forerun train`; give --out a new folder"
             )
 
     @contextmanager
@@ -60,7 +58,7 @@ class OutputFolder:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise ForerunError(
-                    f"another run is writing {self.path}; wait for it to end"
+                    f"another run is writing {self.path}; wait for it, or give --out a new folder"
                 ) from None
             try:
                 if not (self.path / MANIFEST).exists():
@@ -104,25 +102,18 @@ class OutputFolder:
         with atomic.naming(staged):
             write(staged)
         new = sorted((path.name for path in staged.iterdir()), key=lambda name: name == _CONFIG)
-        self.clear()
-        self._write_manifest(new, None)
+        old = self._read_manifest()["files"]
+        self._write_manifest(sorted({*old, *new}), None)
+        (self.path / _CONFIG).unlink(missing_ok=True)
+        for path in list(self.path.iterdir()):
+            if path.name in old:
+                path.unlink()
         for name in new:
             # safetensors makes its files private, and a server may run as another user.
             shutil.copymode(self.path / MANIFEST, staged / name)
             atomic.move(staged / name, self.path / name)
         self._write_manifest(new, run)
         self.checkpoint.unlink(missing_ok=True)
-
-    def files(self) -> set[str]:
-        return set(self._read_manifest()["files"])
-
-    def clear(self) -> None:
-        """Delete the result."""
-        self._write_manifest(sorted(files := self.files()), None)
-        (self.path / _CONFIG).unlink(missing_ok=True)
-        for path in list(self.path.iterdir()):
-            if path.name in files:
-                path.unlink()
 
     def _is_empty(self, *apart_from: str) -> bool:
         return all(

@@ -1,11 +1,9 @@
 """Fit a small model to the target's distributions, and save it as a Hugging Face folder."""
 
-import json
 import shutil
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -15,21 +13,21 @@ from forerun.backends.interface import Model
 from forerun.backends.prefill import prefill_logits
 from forerun.backends.select import QUANTIZED, choose_backend, load_codec, load_model
 from forerun.backends.torch.loading import explained
-from forerun.checkpoint.filenames import CONFIG, SMALL_FILES
+from forerun.checkpoint.filenames import HINTS_FILE, SMALL_FILES
 from forerun.checkpoint.interface import Checkpoint, fingerprint
 from forerun.checkpoint.source import open_checkpoint
-from forerun.drafters.siblings import MIN_SIZE_RATIO, parameters_read, sibling
-from forerun.drafters.tapped.tuned import CONFIG_KEY, takes_hints
+from forerun.drafters.foreign.drafter import ForeignDrafter
+from forerun.drafters.model import ModelDrafter
+from forerun.drafters.siblings import sibling
+from forerun.drafters.tapped.hinted import CONFIG_KEY
 from forerun.drafters.trees import one_chain
-from forerun.errors import ForerunError, log
+from forerun.errors import ForerunError
 from forerun.loading.drafters import GENERAL_DRAFT
 from forerun.runtime import Runtime
 from forerun.sampling.guess import Guess
 from forerun.settings import Settings
-from forerun.textfile import read_json_object
 from forerun.training import adapters
-from forerun.training.destination import SCRATCH
-from forerun.training.evaluation import Drafts, Replayer
+from forerun.training.evaluation import Drafts, Replayer, asked_drafts
 from forerun.training.hints import Hints
 from forerun.training.output_layer import read_output_layer
 from forerun.training.recipe import DistillRecipe
@@ -37,18 +35,16 @@ from forerun.training.replies import Example
 from forerun.training.student import LOSSES, Student, inputs
 from forerun.training.transplant import Transplant, pieces, save_tokenizer
 
-BATCH_TOKENS = 768
-_ADAPTER_BATCH_TOKENS = 1  # so one reply, since their steps cost nothing
+BATCH_TOKENS = 768  # for whole matrices. Adapters take a step for each reply
 # Copied as they are. transformers would respell them in ways that older readers misread.
 _COPIED = (*SMALL_FILES, "added_tokens.json", "tokenizer.model", "vocab.json", "merges.txt")
 
 
 class Distillation:
-    def __init__(
-        self, recipe: DistillRecipe, target: Settings, *, rank: int | None = None, hints: bool = False
-    ) -> None:
-        """With a `rank`, it trains adapters in place of the matrices."""
-        self._loss, self._rank, self._has_hints = recipe.loss, rank, hints
+    """A draft with another tokenizer gets the target's. It then has adapters, and takes hints."""
+
+    def __init__(self, recipe: DistillRecipe, target: Settings) -> None:
+        self._loss = recipe.loss
         self._target = open_checkpoint(target.model)
         name = _default_draft(self._target, target) if recipe.draft == "auto" else recipe.draft
         self._source = source = open_checkpoint(name)
@@ -60,8 +56,6 @@ class Distillation:
         config = source.config
         if "model_type" not in config or "quantization_config" in config:
             raise ForerunError(f"{name} is not an unquantised language model; give --draft one")
-        if 0 < parameters_read(self._target.config) < MIN_SIZE_RATIO * parameters_read(config):
-            log.warning(f"{name} is too near the size of {target.model} for drafting to gain much.")
         self._context = config.get("max_position_embeddings") or config.get("n_positions") or 2**30
 
     def start(self, runtime: Runtime) -> Student:
@@ -72,69 +66,58 @@ class Distillation:
         choose_backend(source, self._settings, dtype)
         source.weights()  # fetches the files, and names a missing or damaged one
         self.identity = {"method": "distill", "draft": fingerprint(source), "loss": loss}
-        self._copied = [source.fetch(name) for name in _COPIED if source.has(name)]
+        self._copied = [source.fetch(name) for name in (*_COPIED, HINTS_FILE) if source.has(name)]
         with explained(f"give --draft another model, since transformers cannot load {source.name}"):
             model: Any = transformers.AutoModelForCausalLM.from_pretrained(
                 source.folder, dtype="auto", use_safetensors=True, trust_remote_code=False
             )
         self._dtype, info, own = model.dtype, runtime.target.info, source.codec()
-        model.float()
-        embeddings, transplant, hints, rows = model.get_input_embeddings(), None, None, None
-        # Hints are added to the logits, so they need exactly the target's number of tokens.
-        is_padded = self._has_hints and embeddings.num_embeddings != info.vocab_size
         self._codec = runtime.codec
-        self._transplants = is_padded or runtime.codec.first_difference(own) is not None
-        if self._transplants:
-            spellings = pieces(runtime.codec, info.vocab_size, own, embeddings.num_embeddings)
-            transplant = Transplant(model, spellings, info.hidden_size)
-        if self._has_hints:
-            hints = Hints(embeddings.embedding_dim, info.hidden_size, info.vocab_size)
-        if transplant or hints:
-            rows = torch.from_numpy(read_output_layer(runtime.target)[0]).bfloat16()
-        if self._rank:
-            adapters.adapt(model, self._rank)
+        self._is_foreign = runtime.codec.first_difference(own) is not None
+        model.float()
+        if not self._is_foreign:
+            return Student(model, LOSSES[loss], self._context)
+        size, width = model.get_input_embeddings().weight.shape
+        spellings = pieces(runtime.codec, info.vocab_size, own, size)
+        transplant = Transplant(model, spellings, info.hidden_size)
+        adapters.adapt(model)
+        hints = Hints(width, info.hidden_size, info.vocab_size)
+        rows = torch.from_numpy(read_output_layer(runtime.target)[0]).bfloat16()
         return Student(model, LOSSES[loss], self._context, transplant, hints, rows)
 
     def batch_size(self, num_prompt: int, num_reply: int) -> float:
-        size = BATCH_TOKENS if self._rank is None else _ADAPTER_BATCH_TOKENS
-        return (num_prompt + num_reply) / size if num_prompt <= self._context else 0
+        size = 1 if self._is_foreign else (num_prompt + num_reply) / BATCH_TOKENS
+        return size if num_prompt <= self._context else 0
 
     def save(self, module: Student, folder: Path) -> None:
         model = module.cpu().model
-        adapters.merge(model)
-        if module.transplant:
+        if module.transplant and module.hints:
+            adapters.merge(model)
             module.transplant.merge(module.target_rows)
-            model.config.pad_token_id = None
-            model.config.bos_token_id = self._codec.bos_id
+            model.config.pad_token_id, model.config.bos_token_id = None, self._codec.bos_id
             model.config.eos_token_id = sorted(self._target.eos_ids) or None
+            setattr(model.config, CONFIG_KEY, module.hints.save(folder))
         transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         model.to(self._dtype).save_pretrained(folder)
         (folder / "generation_config.json").unlink(missing_ok=True)
-        if module.transplant:
+        if self._is_foreign:
             save_tokenizer(self._codec, folder)
         else:
             for path in self._copied:
                 shutil.copyfile(path, folder / path.name)
-        config = read_json_object(folder / CONFIG)
-        if takes_hints(self._source):  # whose hints were for the draft as it was
-            del config[CONFIG_KEY]
-        if module.hints:
-            config[CONFIG_KEY] = module.hints.save(folder)
-        if config != read_json_object(folder / CONFIG):
-            (folder / CONFIG).write_text(json.dumps(config, indent=1) + "\n")
 
     def replayers(self, runtime: Runtime, folder: Path, gamma: int) -> Iterator[Replayer]:
-        def replayer(checkpoint: Checkpoint) -> Replayer:
-            model = load_model(checkpoint, self._settings, runtime.settings.draft_dtype)
-            return partial(chain_drafts, model, gamma=gamma)
-
-        if self._transplants:
-            with TemporaryDirectory(dir=folder / SCRATCH) as untrained:
-                self.save(self.start(runtime), Path(untrained))
-                yield replayer(open_checkpoint(untrained))
-        else:
-            yield replayer(self._source)
-        yield replayer(open_checkpoint(folder))
+        target, dtype = runtime.target, runtime.settings.draft_dtype
+        if self._is_foreign:
+            (trained,) = runtime.drafters
+            assert isinstance(trained, ModelDrafter)
+            model = load_model(self._source, self._settings, trained.model.info.dtype)
+            own = self._source.codec()
+            for drafter in ForeignDrafter(model, own, self._codec, target.info.vocab_size), trained:
+                yield partial(asked_drafts, drafter, target, gamma=gamma)
+            return
+        for checkpoint in self._source, open_checkpoint(folder):
+            yield partial(chain_drafts, load_model(checkpoint, self._settings, dtype), gamma=gamma)
 
 
 def chain_drafts(model: Model, examples: Sequence[Example], gamma: int) -> Drafts:

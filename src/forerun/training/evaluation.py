@@ -8,15 +8,21 @@ engine shapes each draft itself, so its counts differ a little.
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.analysis.bench import figures
 from forerun.analysis.bench.race import Case, race
+from forerun.backends.interface import Model, Output
+from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState, Path
+from forerun.drafters.trees import one_chain
 from forerun.requests.options import Options
 from forerun.runtime import Runtime
 from forerun.sampling.guess import Guess
+from forerun.sampling.params import SamplingParams
+from forerun.sampling.sampler import Sampler
 from forerun.training.replies import Example
 
 RESAMPLES = 10_000
@@ -66,6 +72,45 @@ def replay(examples: Sequence[Example], drafts: Drafts) -> list[Decoding]:
                 count.accepted += 1
                 guesses = kept.children
     return counts
+
+
+def asked_drafts(
+    drafter: Drafter[Any], target: Model, examples: Sequence[Example], gamma: int
+) -> Drafts:
+    """A drafter's greedy chains, step by step, as the engine would ask for them."""
+    prompts = (example.prompt.tolist() for example in examples)
+    states = [drafter.open(Context(p, len(p), Sampler(SamplingParams(), p))) for p in prompts]
+
+    def drafts(places: Sequence[tuple[int, int]]) -> list[Sequence[Guess]]:
+        hidden = np.stack([examples[i].hidden[place] for i, place in places]).astype(np.float32)
+        answers: dict[DraftState, Answer] = {}
+        for (index, place), row, logits in zip(places, hidden, target.project(hidden), strict=True):
+            state, reply = states[index], examples[index].reply[: place + 1].tolist()
+            new = reply[len(state.context.tokens) - state.context.num_prompt :]
+            state.scored([tuple(new[:-1])], Output(logits[None]))
+            state.context.tokens += new
+            state.receive(row[None])
+            state.commit()
+            if not place and state.can_guess:
+                state.prefill()
+            answers[state] = {}
+        while asks := [
+            Ask(state, [tip], gamma, 1)
+            for state, answer in answers.items()
+            if len(tip := _tip(answer, gamma)) < gamma and tip not in answer and state.can_guess
+        ]:
+            for ask, answer in zip(asks, drafter.propose(asks), strict=True):
+                answers[ask.state] |= {ask.paths[0]: [], **answer}
+        return [one_chain([(t, 1.0) for t in _tip(each, gamma)])[()] for each in answers.values()]
+
+    return drafts
+
+
+def _tip(answer: Answer, depth: int) -> Path:
+    path: Path = ()
+    while len(path) < depth and answer.get(path):
+        path += (answer[path][0].token,)
+    return path
 
 
 def compare(before: Sequence[Decoding], after: Sequence[Decoding]) -> tuple[Change, Change]:

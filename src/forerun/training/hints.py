@@ -1,4 +1,4 @@
-"""Fitting the two terms by which a tuned draft reads the target, as in drafters/tapped/tuned.py."""
+"""Fitting the two terms by which a draft reads the target, as in drafters/tapped/hinted.py."""
 
 from pathlib import Path
 from typing import ClassVar
@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from forerun.checkpoint.filenames import HINTS_FILE
+from forerun.drafters.tapped.hinted import FORMAT_VERSION, SCALE_TOKENS
 from forerun.drafters.tapped.shortlist import common_size
-from forerun.drafters.tapped.tuned import FORMAT_VERSION, SCALE_TOKENS
 
 DEPTHS = 2  # a third gained a tenth as much as the first
 
 
 class Hints(torch.nn.Module):
-    rates: ClassVar = {"state_weights": 1e-4, "state_biases": 1e-3, "logit_weights": 2e-2}
+    rates: ClassVar = {"state_weights": 1, "state_biases": 10, "logit_weights": 200}
 
     def __init__(self, width: int, target_width: int, vocab_size: int) -> None:
         super().__init__()

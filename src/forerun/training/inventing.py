@@ -76,5 +76,4 @@ class Inventor:
         except ContextError:
             return None
         self._fruitless = 0
-        notes = {"prompt": prompt, "reasoning_effort": options.reasoning_effort, "shared": shared}
-        return Question(request, notes)
+        return Question(request, shared)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -20,18 +20,13 @@ _WARM_UP = 0.05  # of the schedule
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 
-def make_batches(
-    sizes: Mapping[str, float], epochs: int, learnt: Collection[str] = ()
-) -> list[list[str]]:
-    """Shuffle the keys for each epoch, and group them so that a batch's sizes add up to about 1.
-
-    The first epoch leaves out those that an earlier run has `learnt`.
-    """
+def make_batches(sizes: Mapping[str, float], epochs: int) -> list[list[str]]:
+    """Shuffle the keys for each epoch, and group them so that a batch's sizes add up to about 1."""
     batches: list[list[str]] = []
     for epoch in range(epochs):
-        room, keys = 0.0, sizes.keys() - (() if epoch else learnt)
+        room = 0.0
         # Sorted by a hash, because no library promises the same shuffle in its next release.
-        for key in sorted(keys, key=lambda key: digest([epoch, key])):
+        for key in sorted(sizes, key=lambda key: digest([epoch, key])):
             if sizes[key] > room:
                 batches.append([])
                 room = 1.0
@@ -71,7 +66,7 @@ def fit(
         betas=(0.9, 0.98),
         fused=device.type in ("cpu", "cuda"),
     )
-    rates = [_own_rate(module, name) or run.recipe["learning_rate"] for name in parameters]
+    rates = [run.recipe["learning_rate"] * _multiple(module, name) for name in parameters]
     if run.step:
         _restore(checkpoint, parameters, optimizer)
     first, bf16, start = run, has_bf16(device), time.monotonic()
@@ -104,11 +99,11 @@ def fit(
     return run
 
 
-def _own_rate(module: torch.nn.Module, parameter: str) -> float | None:
-    """A part that is not of the model's own kind may have `rates`, by its parameters' names."""
+def _multiple(module: torch.nn.Module, parameter: str) -> float:
+    """Of the learning rate: the module's `rate`, unless a part has `rates` by parameters' names."""
     owner, _, name = parameter.rpartition(".")
     rates: Mapping[str, float] = getattr(module.get_submodule(owner), "rates", {})
-    return rates.get(name)
+    return rates.get(name, getattr(module, "rate", 1))
 
 
 def _save(

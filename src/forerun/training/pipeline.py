@@ -2,7 +2,7 @@
 
 import gc
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -16,6 +16,7 @@ from forerun.backends.native.machine import default_threads
 from forerun.backends.select import QUANTIZED
 from forerun.backends.torch.device import find_device, safe_attention, within_memory
 from forerun.checkpoint.source import open_checkpoint
+from forerun.digest import digest
 from forerun.errors import ForerunError, log
 from forerun.loading.start import load_runtime
 from forerun.requests.options import Options
@@ -59,22 +60,13 @@ class Method(Protocol):
         """The drafter before training, then the one in `folder`, which `runtime` has loaded."""
 
 
-class Earlier(NamedTuple):
-    """The runs that this one goes on from. It invents prompts, to add to theirs."""
-
-    replies: str  # their folder's name
-    keys: Sequence[str]
-
-
 class Fitted(NamedTuple):
-    folder: OutputFolder
     run: Run
     settings: Settings  # of the target
     replies: Replies
     training: list[str]
     held_out: list[str]
     start: float  # on the monotonic clock, as if the run had never been stopped
-    deadline: float
 
 
 def _choose_devices(settings: Settings) -> tuple[torch.device, Settings]:
@@ -102,16 +94,15 @@ def fitted(
     settings: Settings,
     options: Options,
     progress: Progress,
-    earlier: Earlier | None = None,
 ) -> Iterator[Fitted]:
     """Train a drafter, or resume that, and keep other runs from its folder while it is judged."""
-    invents = earlier is not None or recipe.prompts is None
+    invents = recipe.prompts is None
     if recipe.language and not invents:
         raise ForerunError("--language is for invented prompts; leave out that or --prompts")
     minutes = recipe.minutes or (INVENTING_MINUTES if invents else None)
     start, budget = time.monotonic(), 60 * (minutes or inf)
     device, settings = _choose_devices(settings)
-    folder, learnt = OutputFolder(recipe.out), earlier.keys if earlier else ()
+    folder = OutputFolder(recipe.out)
     prompts = read_prompts(recipe.prompts) if recipe.prompts else []
     torch.set_num_threads(settings.threads or default_threads())
 
@@ -119,14 +110,13 @@ def fitted(
         with load_runtime(replace(settings, draft=("none",), gamma="auto")) as runtime:
             if not runtime.target.info.rollback:
                 raise ForerunError(f"{settings.model} cannot be rolled back, as drafting needs")
-            name = (
-                earlier.replies
-                if earlier
-                else "invented-" * invents + source_name(runtime, options)
-            )
+            name = source_name(runtime, options)
+            if invents:  # every reply in that folder is used
+                asked = recipe.language, options.system, options.raw, options.reasoning_effort
+                name = f"invented-{digest([name, *asked, options.template_args])}"
             replies = Replies(recipe.data / name)
             source = (
-                Invented(runtime, options, prompts, replies, recipe.language, learnt)
+                Invented(runtime, options, recipe.language, replies)
                 if invents
                 else Given(runtime, options, prompts, replies)
             )
@@ -150,7 +140,7 @@ def fitted(
 
         training, held_out = split(run.keys, recipe.holdout)
         if run.done < 1:
-            batches = _batches(method, replies, training, recipe.epochs, learnt)
+            batches = _batches(method, replies, training, recipe.epochs)
             run = replace(run, seconds=time.monotonic() - start)
             seconds = training_seconds(budget, run.seconds, run.done)
             bar = progress("steps", len(batches), done=run.step, logged=True, seconds=seconds)
@@ -162,16 +152,14 @@ def fitted(
             folder.publish(run, lambda staged: method.save(module, staged))
             log.info("saved %s", recipe.out)
         module.to("meta")  # frees its memory
-        yield Fitted(folder, run, settings, replies, training, held_out, start, start + budget)
+        yield Fitted(run, settings, replies, training, held_out, start)
 
 
-def _batches(
-    method: Method, replies: Replies, keys: Sequence[str], epochs: int, learnt: Collection[str]
-) -> list[list[str]]:
+def _batches(method: Method, replies: Replies, keys: Sequence[str], epochs: int) -> list[list[str]]:
     sizes = {key: size for key in keys if (size := method.batch_size(*replies.lengths(key)))}
     if not sizes:
         raise ForerunError(
             "there is nothing to learn: every reply ends at once, or starts past the draft's "
             "context; check the prompts and --max-tokens"
         )
-    return make_batches(sizes, epochs, learnt)
+    return make_batches(sizes, epochs)

@@ -1,4 +1,4 @@
-"""The options of `forerun train` and `forerun tune`."""
+"""The options of `forerun train`."""
 
 from dataclasses import MISSING, dataclass
 from functools import partial
@@ -20,22 +20,6 @@ def _positive(most: float) -> Bounds:
 
 _epochs = partial(option, "The most passes over the replies.", whole(1, 1000), "N")
 _learning_rate = partial(option, "The peak learning rate.", _positive(1), "RATE")
-_minutes = partial(
-    option,
-    "A time budget for the whole command. A very small one is overrun.",
-    _positive(10**9),
-    "M",
-)
-_language = partial(
-    option, "Have most prompts invented in this language.", _LANGUAGES, "NAME", default=()
-)
-_draft = partial(
-    option,
-    "The model to start from. auto is the target's small sibling, or else the general draft.",
-    None,
-    "ID|FOLDER",
-    "auto",
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,10 +29,14 @@ class Recipe(Declared):
         f"the budget is {INVENTING_MINUTES} minutes by default.",
         flag="FILE",
     )
-    language: tuple[str, ...] = _language()
+    language: tuple[str, ...] = option(
+        "Have most prompts invented in this language.", _LANGUAGES, "NAME", ()
+    )
     out: Path = option("Where to write the drafter.", None, "FOLDER", MISSING)
     data: Path = option("Where the target's replies are kept for reuse.", None, "FOLDER", _DATA)
-    minutes: float | None = _minutes()
+    minutes: float | None = option(
+        "A time budget for the whole command. A very small one is overrun.", _positive(10**9), "M"
+    )
     holdout: float = option("The share of prompts kept for the report.", _positive(0.5), "X", 0.1)
     epochs: int  # each method has its own default for these two, chosen on SmolLM2
     learning_rate: float
@@ -58,7 +46,12 @@ class Recipe(Declared):
 class DistillRecipe(Recipe):
     epochs: int = _epochs(2)
     learning_rate: float = _learning_rate(1e-4)
-    draft: str = _draft()
+    draft: str = option(
+        "The model to start from. auto is the target's small sibling, or else the general draft.",
+        None,
+        "ID|FOLDER",
+        "auto",
+    )
     loss: str = option("KL divergence or total variation.", one_of("kl", "tv"), "kl|tv", "kl")
 
 
@@ -67,11 +60,3 @@ class MedusaRecipe(Recipe):
     epochs: int = _epochs(6)
     learning_rate: float = _learning_rate(2e-3)
     heads: int = option("How many tokens ahead to guess.", whole(1, 10), "N", 3)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tuning(Declared):
-    minutes: float = _minutes(INVENTING_MINUTES)
-    prompts: Path | None = option("A file of your own prompts, to answer first.", flag="FILE")
-    language: tuple[str, ...] = _language()
-    draft: str = _draft()

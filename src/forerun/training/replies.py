@@ -30,8 +30,8 @@ class Example:
     top_ids: NDArray[np.int32]  # (reply, k), likeliest first
     top_probs: Floats  # (reply, k); what a row lacks of 1 is the mass of all other tokens
     hidden: NDArray[np.float16]  # (reply - 1, hidden_size); nothing follows the last state
-    # "prompt" and "reasoning_effort", as asked; the "seconds" of the run that it took; and if it
-    # was invented, how many tokens at its start are "shared" with all others. Any may be absent.
+    # Of an invented one: the "seconds" of the run that it took, and how many tokens at its start
+    # are "shared" with all others.
     notes: dict[str, Any] = field(default_factory=dict)
 
 

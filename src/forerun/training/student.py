@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.drafters.tapped.tuned import SCALE_TOKENS
+from forerun.drafters.tapped.hinted import SCALE_TOKENS
+from forerun.training import adapters
 from forerun.training.hints import Hints
 from forerun.training.output_layer import sample_vocabulary
 from forerun.training.replies import Example
@@ -51,7 +52,7 @@ def inputs(example: Example, vocab_size: int, context: int) -> list[int]:
 
 
 class Student(torch.nn.Module):
-    target_rows: Tensor  # the target's output layer, which the two optional parts read
+    target_rows: Tensor  # the target's output layer, which those two parts read
 
     def __init__(
         self,
@@ -62,9 +63,11 @@ class Student(torch.nn.Module):
         hints: Hints | None = None,
         target_rows: Tensor | None = None,
     ) -> None:
+        """The last three are for a model with adapters, that had another tokenizer."""
         super().__init__()
         self.model, self.transplant, self.hints = model, transplant, hints
         self.register_buffer("target_rows", target_rows)
+        self.rate = adapters.RATE if transplant else 1
         self._loss = loss
         self._context = context
         # Most tokens never occur in a few hundred replies, so their rows could only drift.

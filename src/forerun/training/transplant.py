@@ -50,7 +50,7 @@ def save_tokenizer(codec: Codec, folder: Path) -> None:
 class Transplant(torch.nn.Module):
     """Replaces the model's two tables, and learns what to add to their new rows."""
 
-    rates: ClassVar = {"weight": 3e-4, "bias": 3e-4}
+    rates: ClassVar = {"weight": 3, "bias": 3}
     is_new: Tensor
     centre: Tensor
 

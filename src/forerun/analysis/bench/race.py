@@ -1,7 +1,7 @@
-"""Races ways of decoding against each other on one runtime, or on several."""
+"""Races ways of decoding against each other on one runtime."""
 
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from forerun.engine.results import Reply, Tally
@@ -77,12 +77,3 @@ def race(
             runs[gamma].append(Run(case, ending.reply, ending.tally))
             on_run()
     return runs
-
-
-def race_runtimes(runtimes: Sequence[Runtime], cases: Iterable[Case]) -> Iterator[list[Run]]:
-    """Each case's run on each runtime. They take turns at going first."""
-    for index, case in enumerate(cases):
-        lead = index % len(runtimes)
-        order = [*runtimes[lead:], *runtimes[:lead]]
-        endings = {runtime: runtime.finish(case.request) for runtime in order}
-        yield [Run(case, endings[each].reply, endings[each].tally) for each in runtimes]

@@ -1,8 +1,8 @@
-"""What `forerun tune` gains: tuned drafts against the one that they were made from, task by task.
+"""What distillation gains: drafts against the one that they were made from, task by task.
 
-    python -m benchmarks.tuned --model MODEL --prompts PROMPTS FOLDER [FOLDER ...]
+    python -m benchmarks.distilled --model MODEL --prompts PROMPTS FOLDER [FOLDER ...]
 
-Copy the draft's folder after each run, to race several. A model that can think is raced both ways.
+A model that can think is raced both ways.
 """
 
 import argparse
@@ -10,12 +10,24 @@ from dataclasses import replace
 from pathlib import Path
 
 from forerun.analysis.bench.figures import compare
-from forerun.analysis.bench.race import prepare_cases, race_runtimes
+from forerun.analysis.bench.race import Case, Run, prepare_cases
 from forerun.loading.drafters import GENERAL_DRAFT
-from forerun.loading.start import load_rivals
+from forerun.loading.start import load_runtime
 from forerun.requests.options import Options
 from forerun.requests.prompt_file import read_prompts
+from forerun.runtime import Runtime
 from forerun.settings import Settings
+
+
+def race(runtimes: list[Runtime], cases: list[Case]) -> list[list[Run]]:
+    """Each runtime's runs. They take turns at going first."""
+    runs: dict[Runtime, list[Run]] = {runtime: [] for runtime in runtimes}
+    for index, case in enumerate(cases):
+        lead = index % len(runtimes)
+        for runtime in runtimes[lead:] + runtimes[:lead]:
+            ending = runtime.finish(case.request)
+            runs[runtime].append(Run(case, ending.reply, ending.tally))
+    return list(runs.values())
 
 
 def main() -> None:
@@ -23,12 +35,13 @@ def main() -> None:
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--model", required=True)
     parser.add_argument("--prompts", required=True, type=Path)
-    parser.add_argument("--untuned", default=GENERAL_DRAFT)
+    parser.add_argument("--start", default=GENERAL_DRAFT)
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--max-tokens", type=int, default=128)
     args = parser.parse_args()
     settings = Settings(model=args.model, dtype=args.dtype, threads=2, share_replies=False)
-    rivals = load_rivals(settings, [(each, "lookup") for each in (args.untuned, *args.folders)])
+    drafts = args.start, *args.folders
+    rivals = [load_runtime(replace(settings, draft=(draft, "lookup"))) for draft in drafts]
     prompts, usual = read_prompts(args.prompts), Options(max_tokens=args.max_tokens, temperature=0)
     ways = {"as served": usual, "thinking off": replace(usual, reasoning_effort="none")}
     if len({tuple(rivals[0].tokenize("Hello", options)) for options in ways.values()}) == 1:
@@ -36,11 +49,11 @@ def main() -> None:
 
     for way, options in ways.items():
         cases = prepare_cases(rivals[0], prompts, options)
-        untuned, *others = zip(*race_runtimes(rivals, cases), strict=True)
-        before = compare(untuned, untuned).overall
+        untrained, *others = race(rivals, cases)
+        before = compare(untrained, untrained).overall
         print(f"{way}: {before.tokens_per_s:.1f} tokens/s, {before.tokens_per_pass:.2f} a pass")
         for folder, runs in zip(args.folders, others, strict=True):
-            result = compare(untuned, runs)
+            result = compare(untrained, runs)
             whole, tasks = result.overall, result.tasks.items()
             print(
                 f"  {folder}: {whole.speedup:.3f} times that, {whole.tokens_per_pass:.2f} a pass, "

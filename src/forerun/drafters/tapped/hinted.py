@@ -1,4 +1,4 @@
-"""A draft model that also reads what the target has just computed, as `forerun tune` makes it.
+"""A draft model that also reads what the target has just computed. Distillation makes it.
 
 The state and the logits from which the target chose a token say something of the tokens after it:
 where "a" won, "lighthouse" stood high too. So for a guess at depth d, for the first few d,
@@ -42,7 +42,7 @@ def takes_hints(checkpoint: Checkpoint) -> bool:
     return CONFIG_KEY in checkpoint.config
 
 
-class TunedState(ModelState):
+class HintedState(ModelState):
     shortlist: Shortlist
     hints: tuple[Floats, Floats] | None = None  # the state and logits that gave the last token
 
@@ -67,9 +67,9 @@ class TunedState(ModelState):
         return super().close()
 
 
-class TunedDrafter(ModelDrafter):
+class HintedDrafter(ModelDrafter):
     taps = (FINAL,)
-    state_type = TunedState
+    state_type = HintedState
 
     def __init__(self, source: Source, model: NativeModel) -> None:
         checkpoint, info = source.checkpoint, model.info
@@ -101,11 +101,11 @@ class TunedDrafter(ModelDrafter):
 
     def open(self, context: Context, earlier: ModelState | None = None) -> ModelState:
         state = super().open(context, earlier)
-        assert isinstance(state, TunedState)
+        assert isinstance(state, HintedState)
         state.shortlist = Shortlist(context)
         return state
 
-    def propose(self, asks: Sequence[Ask[TunedState]]) -> list[Answer]:  # type: ignore[override]
+    def propose(self, asks: Sequence[Ask[HintedState]]) -> list[Answer]:  # type: ignore[override]
         answers: list[Answer] = [{path: [] for path in ask.paths} for ask in asks]
         if not (segments := [each for ask in asks if (each := ask.state.segment(ask.paths))]):
             return answers
@@ -130,9 +130,9 @@ class TunedDrafter(ModelDrafter):
         return answers
 
     def describe(self) -> str:
-        return f"{self.model.info.name} ({self.model.info.dtype}, tuned)"
+        return f"{self.model.info.name} ({self.model.info.dtype}, with hints)"
 
-    def _hints(self, state: TunedState, depth: int) -> tuple[Floats, Floats] | None:
+    def _hints(self, state: HintedState, depth: int) -> tuple[Floats, Floats] | None:
         """What to add to the draft's state, and the target's logits."""
         if state.hints is None or depth >= len(self._projections):
             return None
