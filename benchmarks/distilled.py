@@ -61,6 +61,8 @@ def main() -> None:
                 + ", ".join(f"{task} {figures.speedup:.2f}" for task, figures in tasks),
                 flush=True,
             )
+    for rival in rivals:
+        rival.close()
 
 
 if __name__ == "__main__":

@@ -25,7 +25,9 @@ class Worker:
         self._wake = threading.Condition()
         self._thread = threading.Thread(target=self._run, name="forerun", daemon=True)
         self._thread.start()
-        atexit.register(self.close)  # the interpreter must not end in the middle of a pass
+        # The interpreter must not end during a pass, or while the thread frees its models.
+        atexit.register(self._thread.join)
+        atexit.register(self.close)
 
     def check_process(self) -> None:
         """A forked child has no such thread, and its locks may be held for ever."""
