@@ -118,8 +118,8 @@ class GgufCheckpoint(Checkpoint):
         codec = Codec(tokenizer, self.name, template, named, tool_template=for_tools)
         # Ollama keeps its templates elsewhere, and Mistral's conversions only name theirs.
         has_turns = not codec.specials.keys().isdisjoint((*TURN_ENDS, "[/INST]"))
-        is_hinted = re.search(r"instruct|chat|\bit\b", config.model_name(metadata), re.I)
-        codec.lost_template = template is None and bool(has_turns or is_hinted)
+        is_tuned = re.search(r"instruct|chat|\bit\b", config.model_name(metadata), re.I)
+        codec.lost_template = template is None and bool(has_turns or is_tuned)
         return codec
 
     def _tokenizer_json(self) -> str:
