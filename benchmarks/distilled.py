@@ -42,6 +42,8 @@ def main() -> None:
     settings = Settings(model=args.model, dtype=args.dtype, threads=2, share_replies=False)
     drafts = args.start, *args.folders
     rivals = [load_runtime(replace(settings, draft=(draft, "lookup"))) for draft in drafts]
+    for rival in rivals:
+        rival.forget()  # so that none reads from disk what another has left there
     prompts, usual = read_prompts(args.prompts), Options(max_tokens=args.max_tokens, temperature=0)
     ways = {"as served": usual, "thinking off": replace(usual, reasoning_effort="none")}
     if len({tuple(rivals[0].tokenize("Hello", options)) for options in ways.values()}) == 1:

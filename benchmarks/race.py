@@ -63,6 +63,7 @@ class Server:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
             [word.replace("{port}", str(self.port)) for word in shlex.split(command)],
+            env={"FORERUN_PROMPT_CACHE": "off", **os.environ},  # or an earlier race would help
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,

@@ -6,6 +6,7 @@ engine, in turn, so no drafter has seen its answer. Speeds count from a reply's 
 
 import argparse
 import json
+import os
 import sys
 from typing import Any
 
@@ -143,6 +144,7 @@ def main() -> None:
     options = {"tools": TOOLS, "reasoning_effort": args.effort, "temperature": args.temperature}
 
     plain, drafted = list[forerun.Reply](), list[forerun.Reply]()
+    os.environ["FORERUN_PROMPT_CACHE"] = "off"  # or one would read the prompts for the other
     with (
         forerun.load(args.model, dtype=args.dtype, draft=None) as without,
         forerun.load(args.model, dtype=args.dtype) as default,

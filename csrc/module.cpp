@@ -40,10 +40,22 @@ Vector copy(const Floats& values) {
   return values.is_valid() ? Vector(values.data(), values.data() + values.size()) : Vector();
 }
 
-nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>> allocate_array(size_t bytes) {
+using Bytes = nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>;
+
+// The array keeps the memory alive.
+Bytes as_array(const Memory& memory, size_t bytes) {
+  require(bool(memory), "the cache has no such part");
+  return {memory.get(), {bytes}, nb::capsule(new Memory(memory), [](void* held) noexcept { delete (Memory*)held; })};
+}
+
+Bytes allocate_array(size_t bytes) {
   require(bytes < size_t(1) << 48, "no machine has that much memory");
-  auto* memory = new Memory(allocate(bytes));
-  return {memory->get(), {bytes}, nb::capsule(memory, [](void* held) noexcept { delete (Memory*)held; })};
+  return as_array(allocate(bytes), bytes);
+}
+
+template <PageKind kind>
+Bytes page_array(const Cache& cache, int slot) {
+  return as_array(cache.pages(kind).page(slot), cache.shape().page_bytes[kind]);
 }
 
 // The matrix keeps the array alive, and may be filled only if the array is writable.
@@ -201,6 +213,11 @@ NB_MODULE(_kernels, m) {
       .def("copy", [](const Cache& cache) { return cache; })
       .def("empty", &Cache::empty)
       .def("fork", &Cache::fork)
+      .def("extended", &Cache::extended)
+      .def("cleared", &Cache::cleared, nb::call_guard<nb::gil_scoped_release>())
+      .def("whole_page", &page_array<kWhole>)
+      .def("sliding_page", &page_array<kSliding>)
+      .def("state", [](const Cache& cache) { return as_array(cache.state_memory(), cache.shape().state_floats * sizeof(float)); })
       .def("commit", &Cache::commit);
 
   nb::class_<Gate>(m, "Gate").def(nb::init<Activation, float, float>(), "activation"_a, "slope"_a = 1.f, "limit"_a = 0.f);

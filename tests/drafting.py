@@ -83,8 +83,10 @@ def costed(model, clock, cost):
     return Wrapped(model, forward)
 
 
-def assemble(folder, target, draft=None, others=(), clock=perf_counter, **settings):
+def assemble(folder, target, draft=None, others=(), clock=perf_counter, vault=None, **settings):
     """A runtime from models that a test has wrapped."""
     drafters = [ModelDrafter("model", draft, target.info.vocab_size)] if draft else []
     codec = Codec.from_folder(folder, "target")
-    return Runtime(Settings(**settings), target, codec, [*others, *drafters], clock=clock)
+    return Runtime(
+        Settings(**settings), target, codec, [*others, *drafters], vault=vault, clock=clock
+    )

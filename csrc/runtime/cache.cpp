@@ -48,6 +48,25 @@ Cache Cache::empty() const {
   return fresh;
 }
 
+Cache Cache::extended(int length) const {
+  require(length > length_ && length <= kMaxSize, "an extended cache must be longer");
+  Cache longer = empty();
+  Pages &whole = longer.pages_[kWhole], &sliding = longer.pages_[kSliding];
+  const int shared = length_ / kPage * kPage, seen = std::max(0, length + 1 - shape_->window);
+  whole = pages_[kWhole];
+  whole.drop_from(shared), whole.claim(shared, length);
+  sliding.drop_before(seen), sliding.claim(sliding.first_slot(), length);
+  if (shape_->record_floats) longer.state_ = allocate(shape_->state_floats * sizeof(float));
+  longer.length_ = length;
+  return longer;
+}
+
+Cache Cache::cleared() const {
+  Cache copy = fork(length_);
+  for (Pages& pages : copy.pages_) pages.clear_from(length_);
+  return copy;
+}
+
 void Cache::claim(int first, int count) {
   require(first >= 0 && first <= pending_ && count <= kMaxSize - length_, "the cache has no such slot");
   for (Pages& pages : pages_) pages.claim(length_ + first, length_ + count);

@@ -20,6 +20,11 @@ class Cache {
   Cache fork(int length) const;  // with nothing pending
   Cache empty() const;           // one that reuses the same records
 
+  // A longer one for the caller to fill. It shares the full pages that never slide, and all else is zero.
+  Cache extended(int length) const;
+  // A fork whose last pages show nothing of any later token.
+  Cache cleared() const;
+
   // Makes room for `count` pending tokens, of which those from `first` are about to be written.
   void claim(int first, int count);
   // Keeps these pending tokens, and drops the others. If it throws, nothing has changed.
@@ -28,6 +33,7 @@ class Cache {
   const CacheShape& shape() const { return *shape_; }
   const Pages& pages(PageKind kind) const { return pages_[kind]; }
   const float* state() const { return (const float*)state_.get(); }
+  Memory state_memory() const { return state_; }
   std::vector<float*> records() const;
 
  private:

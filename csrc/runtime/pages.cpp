@@ -1,5 +1,6 @@
 #include "runtime/pages.h"
 
+#include <algorithm>
 #include <cstring>
 
 namespace forerun {
@@ -38,11 +39,15 @@ void Pages::claim(int begin, int end) {
 }
 
 void Pages::move(int from, int to) {
+  if (!layers_.empty()) copy_slot(pages_[from / kPage].get(), from, pages_[to / kPage].get(), to);
+}
+
+void Pages::copy_slot(const uint8_t* source, int from, uint8_t* target, int to) const {
   for (const KeysAndValues& layer : layers_)
     for (int head = 0; head < layer.kv_heads; head++) {
       const size_t offset = layer.offset + head * layer.head.bytes;
       const auto move_head = layer.head.dtype == CacheDtype::f32 ? move_slot<1> : move_slot<2>;
-      move_head(layer, pages_[from / kPage].get() + offset, from, pages_[to / kPage].get() + offset, to);
+      move_head(layer, source + offset, from, target + offset, to);
     }
 }
 
@@ -51,8 +56,19 @@ void Pages::drop_from(int slot) {
 }
 
 void Pages::drop_before(int slot) {
-  for (; !layers_.empty() && dropped_ < slot / kPage; dropped_++) pages_[dropped_].reset();
+  if (layers_.empty() || slot < kPage) return;
+  pages_.resize(std::max(pages_.size(), size_t(slot / kPage)));
+  for (; dropped_ < slot / kPage; dropped_++) pages_[dropped_].reset();
 }
+
+void Pages::clear_from(int slot) {
+  if (layers_.empty() || slot % kPage == 0) return;
+  Memory own = allocate(page_bytes_);
+  for (int i = 0; i < slot % kPage; i++) copy_slot(pages_[slot / kPage].get(), i, own.get(), i);
+  pages_[slot / kPage] = own;
+}
+
+Memory Pages::page(int slot) const { return slot >= 0 && size_t(slot / kPage) < pages_.size() ? pages_[slot / kPage] : nullptr; }
 
 std::vector<uint8_t*> Pages::table() const {
   std::vector<uint8_t*> table;

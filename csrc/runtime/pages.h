@@ -18,11 +18,15 @@ class Pages {
   void move(int from, int to);  // one slot, into a claimed one
   void drop_from(int slot);
   void drop_before(int slot);
+  void clear_from(int slot);  // zeroes the rest of its page, in a page of its own
 
   int first_slot() const { return dropped_ * kPage; }
+  Memory page(int slot) const;  // null if there is none
   std::vector<uint8_t*> table() const;  // null where a page has been dropped
 
  private:
+  void copy_slot(const uint8_t* source, int from, uint8_t* target, int to) const;
+
   std::vector<KeysAndValues> layers_;
   size_t page_bytes_;
   std::vector<Memory> pages_;

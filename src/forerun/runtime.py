@@ -11,15 +11,18 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from forerun.backends.interface import Model
+from forerun.backends.native.machine import default_threads
 from forerun.drafters.forced import GrammarDrafter
 from forerun.drafters.interface import Drafter
 from forerun.drafters.prediction import PredictionDrafter
 from forerun.engine.budget import cache_capacity, usable_context
+from forerun.engine.disk import DiskPrefixes
 from forerun.engine.job import Emit, Job
 from forerun.engine.loop import Loop
 from forerun.engine.results import Ending, Event
 from forerun.engine.scheduler import MAX_RUNNING, Scheduler
 from forerun.engine.speculator import Speculator
+from forerun.engine.vault import Vault
 from forerun.engine.worker import Worker
 from forerun.errors import ForerunError
 from forerun.grammar.response_format import ReplySchema
@@ -43,6 +46,7 @@ class Runtime(AbstractContextManager["Runtime"]):
         *,
         generation_config: Mapping[str, Any] | None = None,
         eos_ids: frozenset[int] = frozenset(),
+        vault: Vault | None = None,
         clock: Callable[[], float] = perf_counter,
     ) -> None:
         self.settings = settings
@@ -58,7 +62,8 @@ class Runtime(AbstractContextManager["Runtime"]):
         # `--draft none` drafts nothing but a prediction, which the request itself asks for.
         helpers = [GrammarDrafter(), *drafters] if drafters else []
         speculator = Speculator(target.info, [PredictionDrafter(), *helpers], clock)
-        self._scheduler = Scheduler(target, speculator, capacity, settings.share_prefixes)
+        disk = DiskPrefixes(vault, settings.threads or default_threads())
+        self._scheduler = Scheduler(target, speculator, capacity, settings.share_prefixes, disk)
         self._loop = Loop(target, speculator, self._scheduler, clock)
         self._worker = Worker(self._loop, speculator, self._scheduler)
         weakref.finalize(self, self._worker.stop)
@@ -181,7 +186,10 @@ class Runtime(AbstractContextManager["Runtime"]):
                 job.cancel()
 
     def forget(self) -> None:
-        """Drop kept prefixes and remembered replies, so that the next request runs cold."""
+        """Drop kept prefixes and remembered replies, so that the next request runs cold.
+
+        For the same reason, the disk is not used from now on.
+        """
         self._worker.forget()
 
     def close(self) -> None:

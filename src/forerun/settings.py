@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
 
-from forerun.declared import Bounds, Declared, one_of, option, whole
+from forerun.declared import SWITCH, Bounds, Declared, one_of, option, whole
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DTYPES = ("auto", "f32", "bf16", "f16", "q8", "q4")
@@ -21,7 +21,7 @@ _DEVICE = Bounds(
 )
 
 
-def _parse_size(size: object) -> int | None:
+def parse_size(size: object) -> int | None:
     from pydantic import ByteSize, TypeAdapter  # slow to import, so only for those who need it
 
     with suppress(ValueError, OverflowError):
@@ -81,7 +81,7 @@ class Settings(Declared):
     context: int | None = option("The most tokens in a prompt and its reply.", whole(2, 2**30), "N")
     memory: str | int | None = option(
         "The budget for weights and caches, such as 8GB. By default, what is free.",
-        Bounds(_parse_size, "a size of 1MB or more, such as 8GB"),
+        Bounds(parse_size, "a size of 1MB or more, such as 8GB"),
         "SIZE",
     )
     trust_remote_code: bool = option(
@@ -90,10 +90,16 @@ class Settings(Declared):
     chat_template: str | None = option(
         "A Jinja template in place of the model's. In Python, its text.", flag="FILE"
     )
+    share_prefixes: bool = option(
+        "Let a request reuse the start of another from the same client, in memory or from disk.",
+        SWITCH,
+        "",
+        True,
+        "--share-prefixes/--no-share-prefixes",
+    )
 
     # These are for Forerun's own commands to set.
     share_replies: bool = True  # lookup and recycle may draft from the replies to other requests
-    share_prefixes: bool = True  # a request may start from the cache of another
     cache_budget: int | None = None  # bytes for all caches; by default, from the free memory
 
     def __post_init__(self) -> None:
@@ -110,4 +116,4 @@ class Settings(Declared):
 
     @cached_property
     def memory_bytes(self) -> int | None:
-        return None if self.memory is None else _parse_size(self.memory)
+        return None if self.memory is None else parse_size(self.memory)

@@ -56,9 +56,7 @@ def test_a_prompt_that_is_not_long_is_read_whole(folder):
 def test_of_a_long_one_the_draft_reads_both_ends_and_the_reply_is_the_same(folder):
     watched = Watched(folder)
     reply = watched.answer(TEXT[:2000])
-    assert (
-        watched.read[:LONGEST_READ] == TEXT[:OPENING] + TEXT[OPENING - LONGEST_READ + 2000 : 2000]
-    )
+    assert watched.read[: 2000 - 1024] == TEXT[:OPENING] + TEXT[OPENING + 1024 : 2000]
     assert len(watched.read) < LONGEST_READ + 30
     plain = finish(assemble(folder, open_model(folder)), TEXT[:2000], max_tokens=8).reply
     assert outcome(reply) == outcome(plain)
@@ -97,7 +95,7 @@ def test_a_reused_cache_holds_exactly_the_excerpt(folder, earlier, monkeypatch):
 
 @pytest.mark.parametrize(
     ("read", "whole", "context", "length"),
-    [(1024, 2300, 8192, 1324), (1024, 2300, 1500, LONGEST_READ), (394, 1372, 8192, LONGEST_READ)],
+    [(1024, 2300, 8192, 1324), (1024, 2300, 1500, 1020), (394, 1372, 8192, 988)],
 )
 def test_an_excerpt_is_cut_afresh_if_it_outgrows_the_draft_or_loses_its_recent_part(
     read, whole, context, length

@@ -262,3 +262,23 @@ def test_a_forked_child_gets_a_pool_of_its_own():
     if not (child := os.fork()):
         os._exit(0 if (multiply(matrix, x, 2) == 64).all() else 1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_cache_gives_only_the_parts_that_it_has():
+    layers = [_kernels.KeysAndValues(1, 8, 0), _kernels.KeysAndValues(1, 8, 70)]
+    empty = _kernels.Cache(_kernels.CacheShape(layers, [], [], _kernels.CacheDtype.i16))
+    cache = empty.extended(100).extended(200).cleared()
+    assert (cache.length, cache.earliest) == (200, 197)
+    assert not cache.whole_page(0).any() and not cache.sliding_page(199).any()
+    for wrong in (
+        empty.state,
+        cache.state,
+        lambda: empty.whole_page(0),
+        lambda: cache.whole_page(-1),
+        lambda: cache.whole_page(256),
+        lambda: cache.sliding_page(127),
+        lambda: cache.extended(200),
+        lambda: cache.extended(2**31 - 1),
+    ):
+        with pytest.raises(ValueError):
+            wrong()

@@ -5,7 +5,7 @@ import pytest
 import forerun
 from tests.cases import slow_but
 from tests.engine.test_forgetting import make_chat_model
-from tests.server.harness import CHAT, Endpoint, user
+from tests.server.harness import CHAT, Endpoint, serve, user
 
 SECRET = "The code of the gate is 739104"
 
@@ -69,3 +69,17 @@ def test_fields_that_change_with_each_conversation_do_not_separate(server):
     for number, name in enumerate("ab"):
         fields = {"prompt_cache_key": name, "metadata": {"conversation": name}}
         assert bool(cached(server, user(SECRET * 2), user="agent", **fields)) == bool(number)
+
+
+def test_after_a_restart_each_client_gets_only_its_own_prompts_back(tmp_path, chat_model, vault):
+    messages = user(SECRET * 12)
+    with serve(tmp_path, chat_model) as server:
+        assert server.fetch("POST", "/page/reply", {"messages": messages, "cold": True})[0] == 200
+        assert not vault.folder.exists()
+        cached(server, messages, user="a")
+        server.process.terminate()
+        server.process.wait(60)
+    with serve(tmp_path, chat_model) as server:
+        assert not cached(Endpoint(server.port, "another"), messages, user="a")
+        found = [cached(server, messages, user=name) for name in "ba"]
+    assert found[0] == 0 and found[1] > len(SECRET) * 12

@@ -8,10 +8,10 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 from forerun import _kernels
-from forerun.arrays import Floats
+from forerun.arrays import Bytes, Floats
 from forerun.models.spec import FINAL
 
 States = Mapping[int, Floats]  # by tap: (rows, hidden_size)
@@ -59,6 +59,10 @@ class Cache(Protocol):
     nothing. One thread uses a cache at a time, and dropping it frees its memory.
     """
 
+    # Stands for all that decides its bits besides its tokens. It is empty if they also depend on
+    # how the cache was filled, and otherwise the cache is a `StorableCache`.
+    fingerprint: str
+
     def __len__(self) -> int:
         """The number of committed tokens."""
 
@@ -82,6 +86,24 @@ class Cache(Protocol):
 
     def fork(self, length: int) -> "Cache":
         """An independent cache that starts with the first `length` committed tokens."""
+
+
+class Piece(NamedTuple):
+    """Some of a cache's memory, which follows from so many tokens and shows nothing of the next."""
+
+    length: int
+    kind: str
+
+
+class StorableCache(Cache, Protocol):
+    def contents(self) -> Mapping[Piece, Callable[[], Bytes]]:
+        """What it takes to go on from its end or a mark. Any thread may get the bytes later."""
+
+    def lacks(self, length: int) -> Iterator[Piece]:
+        """What would extend it to a greater length, the earliest of each kind first."""
+
+    def extended(self, length: int) -> tuple[Self, Mapping[Piece, Bytes]]:
+        """A cache of that length, and the memory of those pieces, which the caller must fill."""
 
 
 @dataclass(frozen=True)

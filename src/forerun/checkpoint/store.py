@@ -45,20 +45,26 @@ def mapped_bytes() -> int:
 
 def locate(sources: Iterable[Path], layout: str, size: int) -> Path | None:
     """Where these files, packed in this way, would be kept; None if they are not to be."""
-    if size < MIN_BYTES or (home := _home()) is None:
+    if size < MIN_BYTES or (folder := home()) is None:
         return None
-    try:
-        stats = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, sources)]
-    except OSError:
+    if not (stats := stamps(sources)):
         return None
     key = hashlib.sha256(f"{VERSION} {stats} {layout}".encode()).hexdigest()[:32]
-    return home / f"{key}.packed"
+    return folder / f"{key}.packed"
+
+
+def stamps(paths: Iterable[Path]) -> list[tuple[int, ...]]:
+    """What changes whenever one of these files does; nothing, if one has gone."""
+    try:
+        return [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, paths)]
+    except OSError:
+        return []
 
 
 def copies() -> Iterator[tuple[Path, Path]]:
     """Each file with its source. One whose label cannot be read counts as its own source."""
-    home = _home()
-    for path in sorted(home.glob(_NAMES)) if home else ():
+    folder = home()
+    for path in sorted(folder.glob(_NAMES)) if folder else ():
         with suppress(FileNotFoundError), path.open("rb") as file:
             _seek_label(file)
             label = file.read(_LABEL_BYTES).rstrip(b"\0")
@@ -117,7 +123,7 @@ def write(
             file.write(label + _checksum(path, data, label, threads))
 
 
-def _home() -> Path | None:
+def home() -> Path | None:
     chosen = os.environ.get(VARIABLE)
     try:
         return None if chosen == "off" else Path(chosen or platformdirs.user_cache_path("forerun"))

@@ -19,6 +19,7 @@ COMMANDS = {
     "list": "List the models on this machine.",
     "pull": "Download a model and its draft, for use offline.",
     "rm": "Remove a model from this machine.",
+    "cache": "Show or clear what is kept on disk.",
     "bench": "Time speculative against plain decoding.",
     "verify": "Check that drafting leaves a model's output unchanged.",
     "theory": "Work out what speculation can gain.",

@@ -9,7 +9,7 @@ them, in this order:
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Self, TypeVar
 
 from forerun.arrays import Floats
@@ -19,6 +19,32 @@ from forerun.sampling.sampler import Sampler
 from forerun.traits import Traits
 
 Path = tuple[int, ...]  # a place in a draft, as the guessed tokens that lead there; () is the root
+
+_Cache = TypeVar("_Cache", bound=Cache)
+
+
+class Disk:
+    """The caches that a request may keep on disk and get back. This base class keeps none.
+
+    A cache is found by its fingerprint and its tokens, which start with those that it holds.
+    """
+
+    keeps = False
+
+    def shared(self, cache: Cache, tokens: Sequence[int]) -> int:
+        """How far a stored cache has the same pages, whether or not it can go on from there."""
+        return 0
+
+    def reach(self, cache: Cache, tokens: Sequence[int]) -> int:
+        """The length that `restore` would give, if no file is damaged."""
+        return len(cache)
+
+    def restore(self, cache: _Cache, tokens: Sequence[int]) -> _Cache:
+        """A cache with as many more of these tokens as are stored, or else the same one."""
+        return cache
+
+    def keep(self, cache: Cache, tokens: Sequence[int]) -> None:
+        """Store its pages, and its state at its end and its marks, in the background."""
 
 
 @dataclass(eq=False)
@@ -33,6 +59,7 @@ class Context:
     cold: bool = False  # if so, nothing that other requests left may be used
     target_cache: Cache | None = None  # while the request runs: some of `tokens`, never the last
     marks: Sequence[int] = ()  # the lengths from which later requests are likely to start
+    disk: Disk = field(default_factory=Disk)
 
 
 class DraftState:

@@ -12,7 +12,7 @@ from forerun import _kernels
 from forerun.arrays import Floats
 from forerun.backends.interface import Cache, Model, ModelInfo, Output, Segment
 from forerun.backends.prefill import prefill
-from forerun.drafters.excerpt import OPENING, Excerpt
+from forerun.drafters.excerpt import OPENING, Excerpt, first_excerpt
 from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState, Footprint, Path
 from forerun.errors import ForerunError
 from forerun.sampling.guess import Guess
@@ -60,6 +60,7 @@ class ModelState(DraftState):
         self.pending = {}
 
     def close(self) -> Self | None:
+        self.context.disk.keep(self.cache, self._tokens(0, len(self.cache)))
         del self.context  # only the cache is of use now, and a request's grammar can be large
         return self
 
@@ -115,12 +116,13 @@ class ModelDrafter(Drafter[ModelState]):
         if earlier and context.target_cache is not None:
             cache, excerpt = earlier.cache, earlier.excerpt
             read = cache.reachable(excerpt.length(len(context.target_cache)))
+            new = excerpt.continued(read, len(context.tokens), self.model.info.context)
+            if self.model.info.on_cpu and new != excerpt:
+                excerpt, read = new, cache.reachable(min(read, OPENING))
+            cache = cache.fork(read)
         else:
-            cache, excerpt, read = self.model.new_cache(), Excerpt(), 0
-        new = excerpt.continued(read, len(context.tokens), self.model.info.context)
-        if self.model.info.on_cpu and new != excerpt:
-            excerpt, read = new, cache.reachable(min(read, OPENING))
-        cache = cache.fork(read)
+            excerpt = first_excerpt(self.model, context.tokens, context)
+            cache = context.disk.restore(self.model.new_cache(), excerpt.of(context.tokens)[:-1])
         cache.mark([excerpt.length(mark) for mark in context.marks])
         return self.state_type(context, self.model, cache, excerpt)
 

@@ -60,7 +60,7 @@ def cache_capacity(
         room = min(free)
         budget = max(room / 2, min(_CACHE_SHARE * room, room - _RESERVE_BYTES))
     bounds = tuple(each.cache_bounds for each in caching if each.cache_bounds)
-    max_saved = _max_saved(bounds, budget) if bounds and settings.share_prefixes else 0
+    max_saved = _max_saved(bounds, budget) if settings.share_prefixes else 0
     per_token = unwindowed = max(1, sum(each.cache_bytes_per_token for each in caching))
     shared = int(budget / per_token)
     for drafter in drafters:
@@ -74,6 +74,8 @@ def cache_capacity(
 
 def _max_saved(bounds: Sequence[CacheBounds], budget: float) -> int:
     """The first one's windows do not count, since they take no more than the whole past would."""
+    if not bounds:  # any length is in reach, and marks only say which to keep on disk
+        return MAX_SAVED
     room, state = _SAVED_SHARE * budget, sum(each.state_bytes for each in bounds)
     if state > room:
         log.info("Memory is too short to save states, so a chat may be read again each turn.")

@@ -15,6 +15,7 @@ import numpy as np
 from forerun.backends.interface import Cache, Model
 from forerun.backends.prefill import chunk_tokens
 from forerun.engine.budget import Capacity
+from forerun.engine.disk import DiskPrefixes
 from forerun.engine.job import DraftStates, Job
 from forerun.engine.marks import Marks, place_marks
 from forerun.engine.prefixes import Match, Prefix, PrefixStore
@@ -34,11 +35,17 @@ class Scheduler:
     """Other threads only append to `waiting`."""
 
     def __init__(
-        self, target: Model, speculator: Speculator, capacity: Capacity, share_prefixes: bool
+        self,
+        target: Model,
+        speculator: Speculator,
+        capacity: Capacity,
+        share_prefixes: bool,
+        disk: DiskPrefixes,
     ) -> None:
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         self.store = PrefixStore()
+        self.disk = disk
         self._target = target
         self._speculator = speculator
         self._budget = capacity
@@ -81,6 +88,7 @@ class Scheduler:
         """Frees every kept prefix. Returns whether there were any."""
         had_some = bool(self.store.prefixes)
         self.store.prefixes.clear()
+        self.disk.flush()  # which holds the pages of those that it has yet to write
         return had_some
 
     def lower_capacity(self) -> bool:
@@ -137,36 +145,42 @@ class Scheduler:
         if job not in self._uncached:
             self._uncached[job] = len(job.sequence.tokens)
             with suppress(MemoryError):
-                self._uncached[job] -= self._best_prefix(job).length
+                on_disk = self.disk.of(job.request).reach(self._target.new_cache(), _reusable(job))
+                self._uncached[job] -= max(on_disk, self._best_prefix(job).length)
         return sum(n for n in others_unread if n <= _MUCH_LONGER * self._uncached[job]) < chunk
 
     def _best_prefix(self, job: Job) -> Match:
         if not self._share or job.request.cold:
             return Match()
         tokens = np.array(job.sequence.tokens, np.int64)
-        most = job.unscored.start if job.unscored else len(tokens) - 1  # the rest gives logits
         live = (self._prefix(each, each.sequence.cache, each.draft_states) for each in self.running)
-        return self.store.best(tokens, most, job.request.scope, live)
+        return self.store.best(tokens, len(_reusable(job)), job.request.scope, live)
 
     def _start(self, job: Job) -> None:
-        cache, earlier = self._target.new_cache(), {}
+        context, cache, match = job.sequence.context, self._target.new_cache(), Match()
         with suppress(MemoryError, RuntimeError):  # no room to copy a prefix, so it starts cold
-            prefix, length, shared = self._best_prefix(job)
-            if prefix:
-                cache, earlier = prefix.cache.fork(length), prefix.draft_states
-                self.store.reuse(prefix, length)
-            if self._budget.max_saved:
-                inherited = prefix.marks if prefix else Marks()
-                job.marks = place_marks(job.request, inherited, length, shared)
-                job.sequence.context.marks = job.marks.lengths(self._budget.max_saved)
-            cache.mark(job.sequence.context.marks)
-        job.sequence.context.target_cache = cache
-        if job.cached_tokens is None:
-            job.cached_tokens = len(cache)
+            if (best := self._best_prefix(job)).prefix:
+                cache = best.prefix.cache.fork(best.length)
+                self.store.reuse(best.prefix, best.length)
+            match = best
         self.running.append(job)
         self.waiting.remove(job)
         self._uncached.pop(job, None)
-        self._speculator.open(job, earlier)
+        self._evict()  # which makes room for what the disk has
+        context.disk, tokens = self.disk.of(job.request), _reusable(job)
+        context.target_cache = cache = context.disk.restore(cache, tokens)
+        if self._budget.max_saved:
+            inherited = match.prefix.marks if match.prefix else Marks()
+            shared = max(match.shared, context.disk.shared(cache, tokens))
+            job.marks = place_marks(job.request, inherited, len(cache), shared)
+            context.marks = job.marks.lengths(self._budget.max_saved)
+        with suppress(MemoryError):
+            cache.mark(context.marks)
+        if job.cached_tokens is None:
+            job.cached_tokens = len(cache)
+        # Drafters take it that an earlier state has the same tokens as far as the target's cache.
+        prefix = match.prefix if match.length == len(cache) else None
+        self._speculator.open(job, prefix.draft_states if prefix else {})
 
     def _pause(self, job: Job, *, keep: bool) -> None:
         self.waiting.appendleft(job)
@@ -177,6 +191,7 @@ class Scheduler:
         states = self._speculator.close(job)
         cache = job.sequence.detach()
         if keep and self._share and len(cache):
+            job.sequence.context.disk.keep(cache, job.sequence.tokens)
             with suppress(MemoryError):
                 self.store.keep(self._prefix(job, cache, states, len(cache)))
             self._evict()
@@ -194,6 +209,11 @@ class Scheduler:
         request = job.request
         whole = frozenset([*request.message_ends, len(request.prompt_ids), *ends])
         return Prefix(tokens, cache, states, job.marks, size, request.scope, whole)
+
+
+def _reusable(job: Job) -> list[int]:
+    """The tokens that a prefix may spare it. The others have to give logits."""
+    return job.sequence.tokens[: job.unscored.start if job.unscored else -1]
 
 
 def _yielding(running: Sequence[Job]) -> list[tuple[int, Job]]:

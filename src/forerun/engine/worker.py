@@ -72,6 +72,10 @@ class Worker:
         try:
             while self._wait():
                 self._loop.step(self._schedule())
+            unfinished = list(scheduler.running)
+            scheduler.waiting += unfinished  # so that they are told
+            for job in unfinished:  # what they have read goes to disk too
+                scheduler.retire(job)
         except ForerunError as error:
             self.failure = ForerunError(f"The engine has stopped: {error}")
             log.error(str(self.failure))
@@ -86,6 +90,7 @@ class Worker:
         scheduler.evict_prefixes()
         for job in jobs:
             job.send(ForerunError(str(self.failure or CLOSED)))
+        scheduler.disk.close()
         atexit.unregister(self.close)
 
     def _wait(self) -> bool:
@@ -100,6 +105,7 @@ class Worker:
         with self._wake:
             if self._forget:
                 self._forget = False
+                self._scheduler.disk.close()
                 self._scheduler.drop_cancelled()  # or they would be remembered afterwards
                 self._scheduler.evict_prefixes()
                 for drafter in self._speculator.drafters.values():

@@ -14,6 +14,7 @@ from forerun.backends.native.machine import (
 from forerun.chat.template.renderer import template_of
 from forerun.checkpoint.interface import Checkpoint
 from forerun.checkpoint.source import open_checkpoint
+from forerun.engine.vault import find_vault
 from forerun.errors import ForerunError, log
 from forerun.loading.draft_loader import load_drafters
 from forerun.loading.drafters import Target
@@ -27,7 +28,7 @@ CUDA_DEVICE = "/dev/nvidia0"  # looking for it spares importing torch
 
 def load_runtime(settings: Settings) -> Runtime:
     spare_address_space()
-    threads = settings.threads or default_threads()
+    threads, vault = settings.threads or default_threads(), find_vault()
     if isinstance(settings.model, str | os.PathLike):
         checkpoint = open_checkpoint(settings.model)
         target, model = _from_files(replace(settings, threads=threads), checkpoint)
@@ -42,6 +43,7 @@ def load_runtime(settings: Settings) -> Runtime:
         eos_ids = frozenset([target.codec.eos_id])
     drafters = load_drafters(settings, target, model, threads)
     return_freed_memory()
+    stores = settings.share_prefixes and model.new_cache().fingerprint
     runtime = Runtime(
         settings,
         model,
@@ -49,6 +51,7 @@ def load_runtime(settings: Settings) -> Runtime:
         drafters,
         generation_config=generation_config,
         eos_ids=eos_ids,
+        vault=vault if stores and vault and vault.chosen_limit != 0 else None,
     )
     info, drafts = model.info, " + ".join(drafter.describe() for drafter in drafters) or "none"
     log.info(

@@ -1,7 +1,7 @@
 """From a prompt and options to a checked request."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from forerun.requests.options import Options, Prompt
 from forerun.requests.request import Request
 from forerun.requests.shaping import reasoning_openers, shaped
 from forerun.sampling.params import SamplingParams
-from forerun.tokenizer.codec import ENDS, Codec
+from forerun.tokenizer.codec import ENDS, TURN_START, Codec
 
 MAX_COUNTED = 2**18  # tokens in a text that is only to be counted, unless the context is longer
 
@@ -90,9 +90,7 @@ class Preparer:
             rules=self._config.rules(len(ids), eos_ids),
             source=chat,
             by_user=tuple(each["role"] == "user" for each in chat.messages) if chat else (),
-            message_ends=tuple(
-                i for i, token in enumerate(ids, 1) if token in self._message_end_ids
-            ),
+            message_ends=tuple(self._message_ends(ids)),
             continues_text=not chat or chat.continue_final,
             warnings=tuple(warnings),
         )
@@ -105,6 +103,18 @@ class Preparer:
         """The ids that `prepare` would give the prompt, even if the context cannot hold them."""
         tools = read_tools(options.tools, options.tool_choice, options.parallel_tool_calls)
         return self._counter.encode(prompt, options, tools, lambda: None).ids
+
+    def _message_ends(self, ids: Sequence[int]) -> Iterator[int]:
+        """A message that is left open, as SmolLM3's system message is, ends before the next."""
+        start, is_open = self._codec.token_id(TURN_START), False
+        for index, token in enumerate(ids):
+            if token in self._message_end_ids:
+                yield index + 1
+                is_open = False
+            elif token == start:
+                if is_open:
+                    yield index
+                is_open = True
 
     def _banning(self, sampling: SamplingParams, tokens: Sequence[int]) -> SamplingParams:
         """Ban these and the ids that have no text, unless the request itself raises one's odds."""

@@ -31,12 +31,6 @@ class Access(Declared):
         f"Ask clients for this key. Prefer {KEY_VARIABLE}, which ps does not show.", flag="KEY"
     )
     cors_origin: list[str] | None = option("Admit web pages from this origin.", flag="ORIGIN")
-    share_prefixes: bool = option(
-        "Let a request reuse the start of another from the same client.",
-        flag="",
-        default=True,
-        spelling="--share-prefixes/--no-share-prefixes",
-    )
     share_replies: bool = option(
         "Let drafters learn from other requests' replies. Statistics can then reveal them.",
         flag="",
@@ -60,9 +54,7 @@ class Access(Declared):
                 )
 
     def sharing(self, settings: Settings) -> Settings:
-        return replace(
-            settings, share_prefixes=self.share_prefixes, share_replies=self.share_replies
-        )
+        return replace(settings, share_replies=self.share_replies)
 
 
 @dataclass(frozen=True)

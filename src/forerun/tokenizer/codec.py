@@ -17,6 +17,7 @@ from forerun.tokenizer import saved
 # How the tokens are spelled that end a message in a chat, or any text.
 TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<turn|>")
 ENDS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<｜end▁of▁sentence｜>", *TURN_ENDS)
+TURN_START = "<|im_start|>"
 
 
 # Byte-level vocabularies spell a visible Latin-1 byte as itself and the others from U+0100 up.

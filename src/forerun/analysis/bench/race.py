@@ -67,6 +67,7 @@ def race(
         prompt_ids=first.prompt_ids[-_WARM_UP_TOKENS:],
         max_tokens=min(first.max_tokens, _WARM_UP_TOKENS),
     )
+    runtime.forget()
     runtime.finish(warm_up)
     runs: dict[int | None, list[Run]] = {gamma: [] for gamma in gammas}
     for index, case in enumerate(cases):

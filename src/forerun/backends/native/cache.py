@@ -1,7 +1,8 @@
 """The native Cache, and which part of one each layer of a model has."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 from forerun import _kernels
 from forerun._kernels import (
@@ -12,7 +13,8 @@ from forerun._kernels import (
     DeltaShape,
     KeysAndValues,
 )
-from forerun.backends.interface import CacheBounds
+from forerun.arrays import Bytes
+from forerun.backends.interface import CacheBounds, Piece
 from forerun.backends.pending import PendingTree
 from forerun.models.spec import Attention, DeltaNet, Layer, ShortConvolution
 
@@ -52,8 +54,19 @@ class CacheLayout:
         self.shape = CacheShape(attention, convolutions, deltas, CacheDtype[dtype])
         self._empty = _kernels.Cache(self.shape)
 
-    def new_cache(self, threads: int) -> "NativeCache":
-        return NativeCache(self._empty.empty(), threads, forgets=bool(self.bounds))
+    def new_cache(self, threads: int, fingerprint: str = "") -> "NativeCache":
+        return NativeCache(self._empty.empty(), self, threads, fingerprint)
+
+    def pieces(self, start: int, length: int) -> Iterator[Piece]:
+        """Those of a cache of `length` tokens, but for the full pages before `start`."""
+        shape = self.shape
+        firsts = {"whole": start} if shape.whole_page_bytes else {}
+        firsts |= {"sliding": max(0, length + 1 - shape.window)} if shape.window else {}
+        for kind, first in firsts.items():
+            for slot in range(first - first % PAGE, length, PAGE):
+                yield Piece(min(slot + PAGE, length), kind)
+        if shape.record_bytes:
+            yield Piece(length, "state")
 
     @property
     def bytes_per_token(self) -> int:
@@ -79,15 +92,17 @@ class NativeCache:
     def __init__(
         self,
         memory: _kernels.Cache,
+        layout: CacheLayout,
         threads: int,
-        *,
-        forgets: bool,
+        fingerprint: str,
         saved: Iterable[_kernels.Cache] = (),
     ) -> None:
         self.memory = memory
         self.tree = PendingTree(memory.length)
+        self.fingerprint = fingerprint
+        self._layout = layout
         self._threads = threads
-        self._forgets = forgets
+        self._forgets = bool(layout.bounds)
         self._saved = list(saved)
         self._marks: Collection[int] = ()
 
@@ -97,7 +112,7 @@ class NativeCache:
     def commit(self, path: Sequence[int]) -> None:
         self.tree.check_path(path)
         saved = []
-        for count in {mark - len(self) for mark in self._marks}:
+        for count in {mark - len(self) for mark in self._marks if self._forgets}:
             if 0 < count <= len(path):
                 with suppress(MemoryError):  # it would only have spared some reading
                     copy = self.memory.copy()
@@ -113,8 +128,8 @@ class NativeCache:
 
     def mark(self, lengths: Collection[int]) -> None:
         if self._forgets:
-            passed = {n for n in lengths if 0 < n <= len(self) and self.reachable(n) == n}
-            self._saved, self._marks = [self._source(n).fork(n) for n in passed], set(lengths)
+            self._saved = self._states(lengths)
+        self._marks = set(lengths)
 
     def truncate(self, length: int) -> None:
         other = self.fork(length)
@@ -124,8 +139,30 @@ class NativeCache:
     def fork(self, length: int) -> "NativeCache":
         self.tree.check_length(length)
         memory = self._source(length).fork(length) if length else self.memory.empty()
-        saved = (state for state in self._saved if state.length <= length)
-        return NativeCache(memory, self._threads, forgets=self._forgets, saved=saved)
+        return self._holding(memory)
+
+    def contents(self) -> dict[Piece, Callable[[], Bytes]]:
+        return {
+            piece: partial(_cleared_bytes, state, piece)
+            for state in self._states([*self._marks, len(self)])
+            for piece in self._layout.pieces(0, state.length)
+        }
+
+    def lacks(self, length: int) -> Iterator[Piece]:
+        return self._layout.pieces(len(self), length)
+
+    def extended(self, length: int) -> tuple["NativeCache", dict[Piece, Bytes]]:
+        memory = self.memory.extended(length)
+        return self._holding(memory), {piece: _bytes(memory, piece) for piece in self.lacks(length)}
+
+    def _holding(self, memory: _kernels.Cache) -> "NativeCache":
+        saved = (state for state in self._saved if state.length <= memory.length)
+        return NativeCache(memory, self._layout, self._threads, self.fingerprint, saved)
+
+    def _states(self, lengths: Iterable[int]) -> list[_kernels.Cache]:
+        """Forks at those of these lengths that it can go back to."""
+        passed = {n for n in lengths if 0 < n <= len(self) and self.reachable(n) == n}
+        return [self._source(n).fork(n) for n in passed]
 
     def _source(self, length: int) -> _kernels.Cache:
         """Of the states that can go back to this length, the one that remembers most before it."""
@@ -133,3 +170,14 @@ class NativeCache:
         if not able:
             raise ValueError(f"the cache can go back to {self.reachable(length)}, not to {length}")
         return min(able, key=lambda state: state.earliest)
+
+
+def _bytes(memory: _kernels.Cache, piece: Piece) -> Bytes:
+    if piece.kind == "state":
+        return memory.state()
+    return (memory.whole_page if piece.kind == "whole" else memory.sliding_page)(piece.length - 1)
+
+
+def _cleared_bytes(memory: _kernels.Cache, piece: Piece) -> Bytes:
+    """The rest of a page that is not full may hold later tokens, or refused guesses."""
+    return _bytes(memory.cleared() if piece.length % PAGE else memory, piece)

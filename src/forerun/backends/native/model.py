@@ -41,6 +41,7 @@ class NativeModel:
         max_context = min(spec.max_context, MAX_CONTEXT)
         self.layout = CacheLayout(dict(enumerate(spec.layers)), cache_dtype, max_context)
         self._lowered = Lowered(tensors, self._layers, self.layout, scores)
+        self.fingerprint = tensors.fingerprint(cache_dtype, list(self._layers))
         self.info = ModelInfo(
             name=name,
             backend="native",
@@ -67,7 +68,7 @@ class NativeModel:
         )
 
     def new_cache(self) -> NativeCache:
-        return self.layout.new_cache(self._threads)
+        return self.layout.new_cache(self._threads, self.fingerprint)
 
     def forward(self, segments: Sequence[Segment], *, taps: Taps = NO_TAPS) -> Output:
         check_taps(taps, self.info)

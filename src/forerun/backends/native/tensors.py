@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, groupby
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -18,11 +19,16 @@ from forerun.backends.native.matrix import (
     load_matrices,
     padded,
 )
+from forerun.checkpoint.store import stamps
 from forerun.checkpoint.weights import FLOATS, Table, Tensor, Weights
+from forerun.digest import digest
 from forerun.errors import ForerunError, log
 from forerun.models.multimodal import Prefixes, find_prefixes
 from forerun.models.spec import Linear, ModelSpec, Norm, Values
 from forerun.textfile import damaged
+
+# Another release may round otherwise. This is taken now, since an upgrade may replace the files.
+_CODE = stamps([Path(_kernels.__file__), *sorted(Path(__file__).parents[2].rglob("*.py"))])
 
 
 class Product(NamedTuple):
@@ -45,10 +51,21 @@ class ModelTensors:
         self._prefixes = find_prefixes(weights)
         self._used: set[str] = set()
         self._matrices: dict[Layout, _kernels.Matrix] = {}
+        self._files = sorted({path for tensor in weights.values() for path in tensor.paths})
+        self._stamps = stamps(self._files)
         sizes = Counter[str]()
         for linear in spec.linears:
             sizes[self._dtype(linear)] += linear.num_parameters
         self.dtype = sizes.most_common(1)[0][0]  # of most of the weights
+
+    def fingerprint(self, *use: object) -> str:
+        """Of the bits that follow from this use of the tensors, once they have been read.
+
+        It is empty if the files may have changed meanwhile.
+        """
+        if not (_CODE and self._stamps and self._stamps == stamps(self._files)):
+            return ""
+        return digest([_CODE, self._stamps, repr(self.spec), self._asked, *use])
 
     def norm(self, norm: Norm, multiplier: float = 1.0) -> _kernels.Norm:
         size = (norm.size,)

@@ -26,6 +26,8 @@ class TorchCache:
     A cache without `rollback` has no slots. Its `state` is the model's own kind of cache.
     """
 
+    fingerprint = ""  # torch rounds by the shape of a pass, so a stored cache could change a reply
+
     def __init__(self, *, rollback: bool, committed: int = 0) -> None:
         self.tree = PendingTree(committed)
         self.state: Any = None  # the model makes it in its first pass

@@ -17,7 +17,7 @@ from forerun.chat.messages import Chat, Message
 from forerun.chat.template.renderer import template_of
 from forerun.chat.template.rewrites import Fit
 from forerun.chat.template.whole import render_whole
-from forerun.drafters.excerpt import Excerpt
+from forerun.drafters.excerpt import Excerpt, first_excerpt
 from forerun.drafters.foreign.transcript import Continuation, PrefixIndex, Reader
 from forerun.drafters.foreign.tree import LOOKBACK, GuessTree
 from forerun.drafters.interface import Answer, Ask, Context, Drafter, DraftState, Footprint, Path
@@ -47,9 +47,11 @@ class ForeignState(DraftState):
         self._drafter = drafter
         self._target = drafter.target_speller
         ids, unfinished = self._opening()
-        self.excerpt: Excerpt = earlier.excerpt if earlier else Excerpt()
-        if drafter.model.info.on_cpu:
-            read = earlier.reader.reusable(self.excerpt.of(ids)) if earlier else 0
+        self.excerpt: Excerpt = (
+            earlier.excerpt if earlier else first_excerpt(drafter.model, ids, context)
+        )
+        if earlier and drafter.model.info.on_cpu:
+            read = earlier.reader.reusable(self.excerpt.of(ids))
             self.excerpt = self.excerpt.continued(read, len(ids), drafter.model.info.context)
         self.reader: Reader = Reader(
             drafter.model, drafter.speller, drafter.index, self.excerpt.of(ids)
@@ -57,6 +59,8 @@ class ForeignState(DraftState):
         self.reader.extend(unfinished, self._window)
         if earlier:
             self.reader.reuse(earlier.reader)
+        else:
+            self.reader.restore(context.disk)
         self._seen = len(context.tokens)  # the target's tokens that the reader has been given
         self._tree = GuessTree(self._target, context.tokens[-LOOKBACK:])
 
@@ -78,6 +82,7 @@ class ForeignState(DraftState):
 
     def close(self) -> Self | None:
         self.reader.end_round()
+        self.reader.keep(self.context.disk)
         del self.context
         return self
 

@@ -13,6 +13,7 @@ from forerun import _kernels
 from forerun.arrays import Floats
 from forerun.backends.interface import Model, Segment
 from forerun.backends.prefill import prefill
+from forerun.drafters.interface import Disk
 from forerun.tokenizer.codec import Codec
 from forerun.tokenizer.spelling import (
     Ids,
@@ -99,6 +100,12 @@ class Reader:
 
     def reuse(self, earlier: "Reader") -> None:
         self._cache = earlier._cache.fork(earlier.reusable(self._ids[: self.unread]))
+
+    def restore(self, disk: Disk) -> None:
+        self._cache = disk.restore(self._cache, self._ids[: self.unread])
+
+    def keep(self, disk: Disk) -> None:
+        disk.keep(self._cache, self._ids)
 
     def mark(self) -> None:
         """Keep the text so far within reach, but for its end, which a next turn may rewrite."""

@@ -81,7 +81,7 @@ class TappedDrafter(Drafter[State]):
         return f"{self.name}{origin} ({self._tensors.dtype})"
 
     def new_cache(self) -> NativeCache:
-        return self._layout.new_cache(self._threads)
+        return self._layout.new_cache(self._threads, self._fingerprint)
 
     def embed(self, tokens: Sequence[int]) -> Floats:
         return self._embeddings(tokens) * np.float32(self.spec.embedding_multiplier)
@@ -135,6 +135,8 @@ class TappedDrafter(Drafter[State]):
         )
         own_bytes = sum(matrix.nbytes for matrix in matrices.values()) + self._output.nbytes
         self.footprint = Footprint(own_bytes, self._cache_bytes)
+        of_target = self._target.new_cache().fingerprint
+        self._fingerprint = of_target and tensors.fingerprint(of_target, list(self.taps))
 
     def _output_layer(self, matrices: Sequence[_kernels.Matrix]) -> OutputLayer:
         tables: list[Table] = [PackedTable(matrix, self._threads) for matrix in matrices]

@@ -66,12 +66,14 @@ class ReadingState(TappedState):
         length = self._target_length
         if earlier is None or length < earlier._start:
             self._start, self.cache = length, new_cache()
-            return
-        # Where a row pairs a state with the next token, the last row may so keep a token that this
-        # request does not have. Its state is gone, and one row hardly moves a guess.
-        self._start = earlier._start
-        self.cache = earlier.cache.fork(min(length - self._start, len(earlier.cache)))
-        self._waiting = earlier._waiting[: length - self._end]
+            if context.disk.reach(self.cache, tokens := self._following[:length]) == length:
+                self._start, self.cache = 0, context.disk.restore(self.cache, tokens)
+        else:
+            # Where a row pairs a state with the next token, the last row may so keep a token that
+            # this request does not have. Its state is gone, and one row hardly moves a guess.
+            self._start = earlier._start
+            self.cache = earlier.cache.fork(min(length - self._start, len(earlier.cache)))
+            self._waiting = earlier._waiting[: length - self._end]
 
     @property
     def can_guess(self) -> bool:
@@ -109,8 +111,24 @@ class ReadingState(TappedState):
 
     def close(self) -> Self | None:
         self.prefill()
+        if self.context.disk.keeps and self._start == 0:  # no other is found by its tokens
+            self._keep()
         del self.context, self.shortlist
         return self
+
+    def _keep(self) -> None:
+        """With the row of the newest taps too, since those are not stored."""
+        cache, tokens = self.cache.fork(len(self.cache)), self._following
+        if self._waiting and (last := tokens[self._end : self._end + 1]):
+            self._read(cache, np.stack(self._waiting), last)
+            cache.commit([0])
+        cache.mark(self.context.marks)
+        self.context.disk.keep(cache, tokens)
+
+    @property
+    def _following(self) -> list[int]:
+        """For each row from the text's start, the last token that it may depend on."""
+        return self.context.tokens[1:]
 
     @property
     def _end(self) -> int:
