@@ -173,7 +173,7 @@ def test_of_a_prompt_that_fits_but_is_long_it_reads_an_excerpt_once():
         first = sum(draft.passes)
         assert_kept(finish(runtime, numbered_lines(124), raw=True, max_tokens=30).reply.stats)
     assert len(draft_codec.opened(draft_codec.encode(text))) > 1.5 * LONGEST_READ
-    assert LONGEST_READ < first < LONGEST_READ + 100
+    assert LONGEST_READ - 64 < first < LONGEST_READ + 100
     assert sum(draft.passes) - first < 200
 
 

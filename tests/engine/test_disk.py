@@ -1,5 +1,6 @@
 """What a new engine gets back from disk, for each kind of layer and drafter."""
 
+import os
 import shutil
 from dataclasses import replace
 
@@ -71,6 +72,20 @@ def test_raw_prompts_share_whole_pages_and_a_forgetful_model_learns_where(tmp_pa
     folder, start = make_chat_model(tmp_path / "model", family), random_tokens(400)
     found = [cached(folder, start + [letter] * 200) for letter in range(3)]
     assert found == [0, 384 if family == "llama" else 0, 384]
+
+
+def test_a_state_at_an_edited_system_prompts_end_is_saved_and_stays_in_use(tmp_path, vault):
+    folder = make_chat_model(tmp_path / "model", "qwen3_5_text")
+    edited = RULES | {"content": RULES["content"].replace("Rule 9", "Law 9")}
+    after_restart(folder, ask("Why?"))
+    first = after_restart(folder, ask("Why?", edited)).reply
+    turn = [*ask("Why?", edited), assistant(first.text), user("And another?")]
+    assert cached(folder, turn) > ends(first)[0]
+    newest = vault.files()[-1].used_ns
+    for file in vault.files():
+        if file.used_ns < newest - 10**5:  # not used by that turn
+            os.unlink(file.path)
+    assert cached(folder, ask("How?", edited)) == ends(first)[0]
 
 
 def test_a_message_that_the_template_leaves_open_ends_before_the_next(folder):

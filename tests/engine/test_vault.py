@@ -117,14 +117,39 @@ def test_a_suspended_process_does_not_hold_up_the_exit(folder, vault, monkeypatc
     assert "another process has held" in caplog.text
 
 
+def test_after_a_failure_what_waits_is_dropped(folder, monkeypatch):
+    tries, all_asked = [], threading.Event()
+
+    def failing(*arguments):
+        tries.append(all_asked.wait(60))
+        raise TimeoutError
+
+    monkeypatch.setattr(Vault, "write", failing)
+    with forerun.load(folder, draft="none", threads=1) as engine:
+        list(engine.generate_many([[n] * 300 for n in range(4)], **OPTIONS))
+        all_asked.set()
+    assert tries == [True]
+
+
+def test_a_disk_without_locks_leaks_no_handles(vault, monkeypatch):
+    def failing(*arguments):
+        raise OSError(errno.ENOSYS, "no locks")
+
+    monkeypatch.setattr(fcntl, "flock", failing)
+    before = len(os.listdir("/dev/fd"))
+    with pytest.raises(OSError, match="no locks"):
+        vault.write(bytes(KEY_BYTES), np.zeros(9, np.uint8), 1)
+    assert len(os.listdir("/dev/fd")) <= before
+
+
 def test_a_stalled_disk_holds_up_no_reply_and_is_given_no_more(folder, vault, monkeypatch):
-    stalled, freed, keep = threading.Event(), threading.Event(), Vault.keep
+    stalled, freed, write = threading.Event(), threading.Event(), Vault.write
 
     def stalling(*arguments):
         stalled.set()
-        return freed.wait(60) and keep(*arguments)
+        return freed.wait(60) and write(*arguments)
 
-    monkeypatch.setattr(Vault, "keep", stalling)
+    monkeypatch.setattr(Vault, "write", stalling)
     with forerun.load(folder, draft="none", threads=1) as engine:
         engine.generate([1] * 300, **OPTIONS)
         assert stalled.wait(60)
@@ -172,7 +197,7 @@ def test_a_limit_that_is_no_size_is_refused(folder, monkeypatch, value):
 def test_a_spoiled_tally_is_counted_again(vault, tally):
     vault, data = Vault(vault.folder, 10_000), np.zeros(972, np.uint8)
     for used in range(1, 30):
-        assert vault.keep(os.urandom(KEY_BYTES), lambda: data, used * 10**9)
+        assert vault.write(os.urandom(KEY_BYTES), data, used * 10**9)
         assert min(used, 9) * 1000 <= total(vault) <= 10_000
         if used % 4 == 0:
             (vault.folder / "size").write_bytes(tally)
@@ -219,6 +244,8 @@ def test_the_files_are_the_owners_alone_and_look_like_noise(folder, vault, tmp_p
     data = b"".join(path.read_bytes() for path in from_the_root(vault))
     assert len(zlib.compress(data, 9)) > len(data) and secret.read_bytes() not in data
     assert len({file.size for file in vault.files()}) == 1  # even a page that is not full
+    times = [file.used_ns for file in vault.files()]
+    assert set(np.diff(times)) == {0, disk._NS_PER_PAGE}  # and so no message's exact length
 
 
 def test_on_another_machine_the_same_prompt_finds_and_opens_nothing(folder, vault, monkeypatch):

@@ -95,9 +95,13 @@ class Piece(NamedTuple):
     kind: str
 
 
+# Any thread may get the bytes, at any later time. None is for those of a mark that is out of reach.
+Contents = Mapping[Piece, Callable[[], Bytes] | None]
+
+
 class StorableCache(Cache, Protocol):
-    def contents(self) -> Mapping[Piece, Callable[[], Bytes]]:
-        """What it takes to go on from its end or a mark. Any thread may get the bytes later."""
+    def contents(self) -> Contents:
+        """What it takes to go on from its end, or from one of its marks."""
 
     def lacks(self, length: int) -> Iterator[Piece]:
         """What would extend it to a greater length, the earliest of each kind first."""

@@ -5,10 +5,11 @@ fingerprint, the client's scope, and the tokens that the piece depends on. So co
 their common pages, a match is found without an index, and only the prompt opens its files.
 """
 
+import math
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
@@ -18,8 +19,7 @@ from typing import NamedTuple, TypeGuard, TypeVar, cast
 
 import numpy as np
 
-from forerun.arrays import Bytes
-from forerun.backends.interface import Cache, Piece, StorableCache
+from forerun.backends.interface import Cache, Contents, Piece, StorableCache
 from forerun.drafters.interface import Disk
 from forerun.engine.marks import PAGE_TOKENS
 from forerun.engine.task import Task
@@ -27,8 +27,8 @@ from forerun.engine.vault import KEY_BYTES, VARIABLE, Vault, machine_secret
 from forerun.errors import WarningLog, log
 
 SHORTEST_PROMPT = 256  # tokens. Fewer are soon read, and seldom come again
-# A piece counts as used this much earlier for each token before it, so leaves go before roots.
-_NS_PER_TOKEN = 100
+# A piece counts as used this much earlier for each page before it, so leaves go before roots.
+_NS_PER_PAGE = 1000
 _MOST_BEHIND_S = 30  # what waits to be written stays in memory, so a stalled disk gets no more
 
 _Cache = TypeVar("_Cache", bound=Cache)
@@ -55,7 +55,7 @@ class _Keys:
 
 class _Write(NamedTuple):
     keys: _Keys
-    contents: Mapping[Piece, Callable[[], Bytes]]
+    contents: Contents
     asked: float
 
 
@@ -79,13 +79,16 @@ class DiskPrefixes:
             return _Scope(self, self._vault, secret, request.scope)
         return Disk()
 
-    def write(self, keys: _Keys, contents: Mapping[Piece, Callable[[], Bytes]]) -> None:
+    def write(self, keys: _Keys, contents: Contents) -> None:
         now = time.monotonic()
         if self._vault and now - (self._writing or now) < _MOST_BEHIND_S:
             self._writes.put(_Write(keys, contents, now))
 
-    def flush(self) -> None:
+    def flush(self) -> bool:
+        """Wait for what is being written, which holds its pages. Returns whether there was any."""
+        had_some = self._writes.unfinished_tasks > 0
         self._writes.join()
+        return had_some
 
     def close(self) -> None:
         """Finish what is being written. Later requests neither read nor write."""
@@ -111,11 +114,14 @@ class DiskPrefixes:
         return secret
 
     def _run(self, vault: Vault) -> None:
+        failed = -math.inf
         while write := self._writes.get():
             self._writing = write.asked
             try:
-                _keep(vault, write)
+                if write.asked > failed:  # or each would wait for a held lock in its turn
+                    _keep(vault, write)
             except Exception as error:  # a full disk, as a rule
+                failed = time.monotonic()
                 self._warn(error)
             self._writing = write = None  # which frees its pages
             self._writes.task_done()
@@ -131,8 +137,9 @@ class DiskPrefixes:
 def _keep(vault: Vault, write: _Write) -> None:
     now = time.time_ns()
     for piece in sorted(write.contents):
-        used = now - _NS_PER_TOKEN * piece.length
-        if not vault.keep(write.keys[piece], write.contents[piece], used):
+        key, data = write.keys[piece], write.contents[piece]
+        used = now - _NS_PER_PAGE * math.ceil(piece.length / PAGE_TOKENS)
+        if not vault.touch(key, used) and data and not vault.write(key, data(), used):
             return
 
 
@@ -195,7 +202,9 @@ class _Scope(Disk):
         while length > len(cache):
             if not (missing := next(filter(is_missing, cache.lacks(length)), None)):
                 return length
-            length = missing.length - 1  # since every length between them needs it too
+            length = missing.length  # since every length between them needs it too
+            while length > len(cache) and is_missing(Piece(length, missing.kind)):
+                length -= 1
         return len(cache)
 
 

@@ -22,7 +22,7 @@ class Marks(NamedTuple):
     turn: int = 0  # the end of the prompt's last message
     shared: int = 0  # of what other conversations have too, such as a system prompt
     question: int = 0  # the end of the user's last message, before any calls and their results
-    start: int = 0  # where this request began to read, should its last message be edited
+    start: int = 0  # of this request's own part, should its last message be edited
 
     def lengths(self, most: int) -> list[int]:
         return [length for length in dict.fromkeys(self) if length][:most]
@@ -41,15 +41,18 @@ def place_marks(request: Task, earlier: Marks, reused: int, shared: int) -> Mark
     turn = ends[-1] if has_header else before_header - before_header % PAGE_TOKENS
     kept = Marks(*(length if length <= reused else 0 for length in earlier))
     common = shared if reused + _WORTH_SAVING <= shared < turn else kept.shared
-    if not common and len(ends) > 1:
+    start = reused if reused + _USUAL_HEADER < turn else kept.start
+    if len(ends) > 1:
         # Templates add messages of their own, such as for tools, so `by_user` does not count them.
         is_first_turn = sum(by_user) == 1 and by_user[-1]
         before_user = ends[-2] if is_first_turn else ends[0]
-        common = before_user if before_user >= _WORTH_SAVING else 0
+        if before_user >= _WORTH_SAVING:
+            common = common or before_user
+            start = max(start, before_user) if is_first_turn else start
     question = turn if by_user and by_user[-1] else kept.question
     return Marks(
         turn=turn,
         shared=common,
         question=question if by_user else len(prompt) - 1,  # for the same raw prompt again
-        start=reused if reused + _USUAL_HEADER < turn else kept.start,
+        start=start,
     )

@@ -88,8 +88,7 @@ class Scheduler:
         """Frees every kept prefix. Returns whether there were any."""
         had_some = bool(self.store.prefixes)
         self.store.prefixes.clear()
-        self.disk.flush()  # which holds the pages of those that it has yet to write
-        return had_some
+        return self.disk.flush() or had_some
 
     def lower_capacity(self) -> bool:
         """Memory ran out with no prefix kept. Returns False if only one request is to blame.

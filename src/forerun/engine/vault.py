@@ -8,7 +8,7 @@ import fcntl
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,15 +73,19 @@ class Vault:
             return False
         return True
 
-    def keep(self, key: bytes, data: Callable[[], Bytes], used_ns: int) -> bool:
-        """Write the file unless it is there. Returns False if newer ones take all the room."""
+    def touch(self, key: bytes, used_ns: int) -> bool:
+        """Returns whether the file is there."""
         with suppress(FileNotFoundError):
             os.utime(self._path(key), ns=(used_ns, used_ns))
             return True
+        return False
+
+    def write(self, key: bytes, data: Bytes, used_ns: int) -> bool:
+        """Returns False if files that were used later take all the room."""
         from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
         nonce = os.urandom(_NONCE_BYTES)
-        message = AESGCM(key[_NAME_BYTES:]).encrypt(nonce, data().data, None)
+        message = AESGCM(key[_NAME_BYTES:]).encrypt(nonce, data.data, None)
         with self._locked() as tally:
             if not self._make_room(tally, len(nonce) + len(message), used_ns):
                 return False
@@ -161,9 +165,12 @@ def find_vault() -> Vault | None:
 
 def machine_secret() -> bytes:
     """It lies apart from the cache, so that a copy of the cache cannot even confirm a guess."""
-    folder = platformdirs.user_state_path("forerun")
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    with _open_locked(folder / "prompt-cache-secret") as handle:
+    path = platformdirs.user_state_path("forerun") / "prompt-cache-secret"
+    with suppress(FileNotFoundError):  # it may be mounted read-only
+        if len(secret := path.read_bytes()) == _SECRET_BYTES:
+            return secret
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with _open_locked(path) as handle:
         if len(secret := os.pread(handle, _SECRET_BYTES, 0)) < _SECRET_BYTES:
             os.pwrite(handle, secret := os.urandom(_SECRET_BYTES), 0)
         return secret
@@ -183,7 +190,8 @@ def _open_locked(path: Path) -> Iterator[int]:
             time.sleep(_LOCK_POLL_S)
         yield handle
     finally:
-        fcntl.flock(handle, fcntl.LOCK_UN)  # or a child that was forked meanwhile would hold it
+        with suppress(OSError):  # a child that was forked meanwhile would otherwise hold the lock
+            fcntl.flock(handle, fcntl.LOCK_UN)
         os.close(handle)
 
 

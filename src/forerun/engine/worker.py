@@ -87,10 +87,10 @@ class Worker:
         jobs = dict.fromkeys([*scheduler.running, *scheduler.waiting])
         scheduler.running.clear()
         scheduler.waiting.clear()
-        scheduler.evict_prefixes()
         for job in jobs:
             job.send(ForerunError(str(self.failure or CLOSED)))
         scheduler.disk.close()
+        scheduler.evict_prefixes()
         atexit.unregister(self.close)
 
     def _wait(self) -> bool:

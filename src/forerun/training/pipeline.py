@@ -108,6 +108,7 @@ def fitted(
 
     with folder.claim():
         with load_runtime(replace(settings, draft=("none",), gamma="auto")) as runtime:
+            runtime.forget()  # its prompts never come again, and would push others off the disk
             if not runtime.target.info.rollback:
                 raise ForerunError(f"{settings.model} cannot be rolled back, as drafting needs")
             name = source_name(runtime, options)

@@ -1,6 +1,6 @@
 """The native Cache, and which part of one each layer of a model has."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -14,7 +14,7 @@ from forerun._kernels import (
     KeysAndValues,
 )
 from forerun.arrays import Bytes
-from forerun.backends.interface import CacheBounds, Piece
+from forerun.backends.interface import CacheBounds, Contents, Piece
 from forerun.backends.pending import PendingTree
 from forerun.models.spec import Attention, DeltaNet, Layer, ShortConvolution
 
@@ -141,8 +141,9 @@ class NativeCache:
         memory = self._source(length).fork(length) if length else self.memory.empty()
         return self._holding(memory)
 
-    def contents(self) -> dict[Piece, Callable[[], Bytes]]:
-        return {
+    def contents(self) -> Contents:
+        passed = (mark for mark in self._marks if 0 < mark <= len(self))
+        return {piece: None for mark in passed for piece in self._layout.pieces(0, mark)} | {
             piece: partial(_cleared_bytes, state, piece)
             for state in self._states([*self._marks, len(self)])
             for piece in self._layout.pieces(0, state.length)

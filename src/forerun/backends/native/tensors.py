@@ -1,5 +1,6 @@
 """The tensors that a `ModelSpec` names: checked, fused into matrices, and each given a format."""
 
+import platform
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -65,7 +66,8 @@ class ModelTensors:
         """
         if not (_CODE and self._stamps and self._stamps == stamps(self._files)):
             return ""
-        return digest([_CODE, self._stamps, repr(self.spec), self._asked, *use])
+        libraries = np.__version__, platform.libc_ver(), platform.mac_ver()  # for exp, sin and cos
+        return digest([_CODE, libraries, self._stamps, repr(self.spec), self._asked, *use])
 
     def norm(self, norm: Norm, multiplier: float = 1.0) -> _kernels.Norm:
         size = (norm.size,)
