@@ -110,7 +110,9 @@ def main() -> None:
             f"{sum(file.size for file in vault.files()) / 1e6:.0f} MB then took "
             f"{cold.closing_s:.2f} s, {cold.closing_s / cold.request_s:.1%} of the request"
         )
+        start = time.time()
         same = [engine.generate(QUESTIONS[0], **options).token_ids == cold.token_ids]
+        print(f"that request took {cold.request_s / (time.time() - start):.3f} of one without disk")
         same.append(restarted(QUESTIONS[0]).token_ids == cold.token_ids)
         from_disk, from_memory = [], []
         for number, question in enumerate(QUESTIONS[1:]):
