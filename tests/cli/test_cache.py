@@ -48,7 +48,9 @@ def test_it_shows_and_clears_both_kinds_and_nothing_else(capsys, vault, flags, m
 
 
 def test_with_no_folder_it_says_how_to_find_the_old_one(capsys):
-    assert "unset it" in refusal(call(capsys, "cache"))
+    shown = call(capsys, "cache")
+    assert shown.status == 0 and "unset FORERUN_CACHE" in shown.err
+    assert "unset FORERUN_CACHE" in refusal(call(capsys, "cache", "--clear"))
 
 
 def test_bench_and_verify_neither_read_nor_write(capsys, vault, flags, tmp_path):

@@ -17,10 +17,10 @@ def command(
 ) -> None:
     """Show the packed weights and the prompts that Forerun keeps on disk. Both are disposable."""
     if (vault := find_vault()) is None:
-        raise ForerunError(
-            f"nothing is being kept; set {store.VARIABLE} to a folder, or unset it to see or clear "
-            "what was kept before"
-        )
+        off = f"nothing is being kept; unset {store.VARIABLE} to see or clear what was kept before"
+        if clear:
+            raise ForerunError(off)
+        return console.print_json({}) if as_json else console.note(off)
     packed = [path for path, _ in store.copies()]
     sizes = sum(path.stat().st_size for path in packed), sum(f.size for f in vault.files())
     if clear:
