@@ -101,4 +101,8 @@ def _print(report: "Report", as_json: bool) -> None:
             f"drafting and checking {report.gamma} guesses takes {report.round_cost:.2f} plain "
             "passes.\n"
         )
-    console.write(f"Use it with --draft {shlex.quote(str(Path(report.out).resolve()))}\n")
+    flag = f"--draft {shlex.quote(str(Path(report.out).resolve()))}"
+    if report.tokens_per_pass.after < report.tokens_per_pass.before:
+        console.write(f"It guesses worse than before. Run forerun bench before you use {flag}\n")
+    else:
+        console.write(f"Use it with {flag}\n")
