@@ -37,6 +37,7 @@ def replies_to(engine, messages, **options):
 
 
 def leave(child):
+    child.expect_exact("> ")  # a Ctrl-D that comes before the line editor is listening is lost
     child.sendeof()
     child.expect(pexpect.EOF)
     child.close()
@@ -65,7 +66,6 @@ def test_lines_can_be_edited_and_recalled(flags, engine):
     child.expect_exact("> ")
     child.sendline("x" * 600)
     child.expect("error: [^\n]*512")
-    child.expect_exact("> ")
     leave(child)
 
 
@@ -111,7 +111,6 @@ def test_pasted_lines_are_one_message(flags, engine):
     child.sendline("\x1b[200~one\r\ttwo\x1b[201~")
     child.expect_exact(next(replies_to(engine, ["one\n\ttwo"])) + "\r\n")
     child.expect_exact("; 27 prompt tokens")
-    child.expect_exact("> ")
     leave(child)
 
 
@@ -130,7 +129,6 @@ def test_ctrl_c_ends_the_reply_and_not_the_chat(tmp_path):
     child.expect_exact("never mind")
     child.sendintr()
     child.expect_exact("Ctrl-D ends the chat")
-    child.expect_exact("> ")
     leave(child)
 
 
