@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from forerun.analysis.bench.figures import compare
-from forerun.analysis.bench.race import Case, Run, prepare_cases
+from forerun.analysis.bench.race import Case, Run, prepare_cases, turns
 from forerun.loading.drafters import GENERAL_DRAFT
 from forerun.loading.start import load_runtime
 from forerun.requests.options import Options
@@ -20,13 +20,10 @@ from forerun.settings import Settings
 
 
 def race(runtimes: list[Runtime], cases: list[Case]) -> list[list[Run]]:
-    """Each runtime's runs. They take turns at going first."""
     runs: dict[Runtime, list[Run]] = {runtime: [] for runtime in runtimes}
-    for index, case in enumerate(cases):
-        lead = index % len(runtimes)
-        for runtime in runtimes[lead:] + runtimes[:lead]:
-            ending = runtime.finish(case.request)
-            runs[runtime].append(Run(case, ending.reply, ending.tally))
+    for case, runtime in turns(cases, runtimes):
+        ending = runtime.finish(case.request)
+        runs[runtime].append(Run(case, ending.reply, ending.tally))
     return list(runs.values())
 
 
@@ -40,10 +37,10 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=128)
     args = parser.parse_args()
     settings = Settings(model=args.model, dtype=args.dtype, threads=2, share_replies=False)
-    drafts = args.start, *args.folders
-    rivals = [load_runtime(replace(settings, draft=(draft, "lookup"))) for draft in drafts]
-    for rival in rivals:
-        rival.forget()  # so that none reads from disk what another has left there
+    rivals = [  # on disk, one would find what another has left there
+        load_runtime(replace(settings, draft=(draft, "lookup")), use_disk=False)
+        for draft in (args.start, *args.folders)
+    ]
     prompts, usual = read_prompts(args.prompts), Options(max_tokens=args.max_tokens, temperature=0)
     ways = {"as served": usual, "thinking off": replace(usual, reasoning_effort="none")}
     if len({tuple(rivals[0].tokenize("Hello", options)) for options in ways.values()}) == 1:

@@ -186,8 +186,8 @@ def test_the_target_is_freed_before_fitting_and_a_full_memory_is_named(
 ):
     targets = []
 
-    def load_noting_the_target(settings):
-        runtime = load_runtime(settings)
+    def load_noting_the_target(settings, **options):
+        runtime = load_runtime(settings, **options)
         targets.append(weakref.ref(runtime.target))
         return runtime
 

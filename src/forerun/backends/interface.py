@@ -59,9 +59,7 @@ class Cache(Protocol):
     nothing. One thread uses a cache at a time, and dropping it frees its memory.
     """
 
-    # Stands for all that decides its bits besides its tokens. It is empty if they also depend on
-    # how the cache was filled, and otherwise the cache is a `StorableCache`.
-    fingerprint: str
+    fingerprint: str  # that of its `ModelInfo`
 
     def __len__(self) -> int:
         """The number of committed tokens."""
@@ -180,6 +178,9 @@ class ModelInfo:
     rollback: bool = True  # if not, all pending tokens are committed, and nothing is cut or forked
     files: tuple[Path, ...] = ()  # that passes still read
     version: Callable[[], int] = int  # of the weights, if their owner may change them
+    # Stands for all that decides the bits of a cache besides its tokens. It is empty if they also
+    # depend on how the cache was filled, and otherwise each cache is a `StorableCache`.
+    fingerprint: str = ""
 
     @property
     def on_cpu(self) -> bool:

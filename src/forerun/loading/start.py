@@ -26,7 +26,8 @@ from forerun.tokenizer.codec import Codec
 CUDA_DEVICE = "/dev/nvidia0"  # looking for it spares importing torch
 
 
-def load_runtime(settings: Settings) -> Runtime:
+def load_runtime(settings: Settings, *, use_disk: bool = True) -> Runtime:
+    """Without `use_disk`, prompts are neither kept on disk nor looked for there."""
     spare_address_space()
     threads, vault = settings.threads or default_threads(), find_vault()
     if isinstance(settings.model, str | os.PathLike):
@@ -43,7 +44,7 @@ def load_runtime(settings: Settings) -> Runtime:
         eos_ids = frozenset([target.codec.eos_id])
     drafters = load_drafters(settings, target, model, threads)
     return_freed_memory()
-    stores = settings.share_prefixes and model.new_cache().fingerprint
+    stores = use_disk and settings.share_prefixes and model.info.fingerprint
     runtime = Runtime(
         settings,
         model,

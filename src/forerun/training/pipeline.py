@@ -107,8 +107,9 @@ def fitted(
     torch.set_num_threads(settings.threads or default_threads())
 
     with folder.claim():
-        with load_runtime(replace(settings, draft=("none",), gamma="auto")) as runtime:
-            runtime.forget()  # its prompts never come again, and would push others off the disk
+        # These prompts never come again, and would push others off the disk.
+        plain = replace(settings, draft=("none",), gamma="auto")
+        with load_runtime(plain, use_disk=False) as runtime:
             if not runtime.target.info.rollback:
                 raise ForerunError(f"{settings.model} cannot be rolled back, as drafting needs")
             name = source_name(runtime, options)

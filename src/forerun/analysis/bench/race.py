@@ -1,8 +1,9 @@
 """Races ways of decoding against each other on one runtime."""
 
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from forerun.engine.results import Reply, Tally
 from forerun.errors import ContextError, ForerunError, RequestError, log
@@ -12,6 +13,7 @@ from forerun.requests.request import Request
 from forerun.runtime import Runtime
 
 _WARM_UP_TOKENS = 16
+_Rival = TypeVar("_Rival")
 
 
 @dataclass(frozen=True)
@@ -50,17 +52,20 @@ def prepare_cases(runtime: Runtime, prompts: Sequence[TaskPrompt], options: Opti
     return cases
 
 
+def turns(cases: Sequence[Case], rivals: Sequence[_Rival]) -> Iterator[tuple[Case, _Rival]]:
+    """Case by case, with each rival first in turn, so that the machine's drift falls on all."""
+    for index, case in enumerate(cases):
+        lead = index % len(rivals)
+        yield from ((case, rival) for rival in [*rivals[lead:], *rivals[:lead]])
+
+
 def race(
     runtime: Runtime,
     cases: Sequence[Case],
     gammas: Sequence[int | None],
     on_run: Callable[[], None] = lambda: None,
 ) -> dict[int | None, list[Run]]:
-    """Run each case once at each draft length: 0 is plain, None the engine's own choice.
-
-    The contestants take turns prompt by prompt, and turns at going first, so that the machine's
-    drift falls on all alike.
-    """
+    """Run each case once at each draft length: 0 is plain, None the engine's own choice."""
     first = cases[0].request
     warm_up = replace(
         first,
@@ -70,11 +75,9 @@ def race(
     runtime.forget()
     runtime.finish(warm_up)
     runs: dict[int | None, list[Run]] = {gamma: [] for gamma in gammas}
-    for index, case in enumerate(cases):
-        lead = index % len(gammas)
-        for gamma in [*gammas[lead:], *gammas[:lead]]:
-            runtime.forget()  # or this run would replay the last one's prefix and reply
-            ending = runtime.finish(replace(case.request, gamma=gamma))
-            runs[gamma].append(Run(case, ending.reply, ending.tally))
-            on_run()
+    for case, gamma in turns(cases, gammas):
+        runtime.forget()  # or this run would replay the last one's prefix and reply
+        ending = runtime.finish(replace(case.request, gamma=gamma))
+        runs[gamma].append(Run(case, ending.reply, ending.tally))
+        on_run()
     return runs

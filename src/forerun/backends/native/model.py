@@ -41,7 +41,6 @@ class NativeModel:
         max_context = min(spec.max_context, MAX_CONTEXT)
         self.layout = CacheLayout(dict(enumerate(spec.layers)), cache_dtype, max_context)
         self._lowered = Lowered(tensors, self._layers, self.layout, scores)
-        self.fingerprint = tensors.fingerprint(cache_dtype, list(self._layers))
         self.info = ModelInfo(
             name=name,
             backend="native",
@@ -65,10 +64,11 @@ class NativeModel:
             prompt_layers=self._lowered.prompt_layers,
             chunk_tokens=_chunk_tokens(self._lowered.weight_bytes, self.layout.shape.record_bytes),
             files=tensors.weight(spec.layer_inputs.table).paths if spec.layer_inputs else (),
+            fingerprint=tensors.fingerprint(cache_dtype, list(self._layers)),
         )
 
     def new_cache(self) -> NativeCache:
-        return self.layout.new_cache(self._threads, self.fingerprint)
+        return self.layout.new_cache(self._threads, self.info.fingerprint)
 
     def forward(self, segments: Sequence[Segment], *, taps: Taps = NO_TAPS) -> Output:
         check_taps(taps, self.info)

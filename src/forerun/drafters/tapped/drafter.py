@@ -135,7 +135,7 @@ class TappedDrafter(Drafter[State]):
         )
         own_bytes = sum(matrix.nbytes for matrix in matrices.values()) + self._output.nbytes
         self.footprint = Footprint(own_bytes, self._cache_bytes)
-        of_target = self._target.new_cache().fingerprint
+        of_target = self._target.info.fingerprint
         self._fingerprint = of_target and tensors.fingerprint(of_target, list(self.taps))
 
     def _output_layer(self, matrices: Sequence[_kernels.Matrix]) -> OutputLayer:
